@@ -1,5 +1,6 @@
 """Helpers for the tests. As a script, it is train.py with a tiny model and an optional mishap."""
 
+import csv
 import json
 import os
 import signal
@@ -72,6 +73,16 @@ def read_json(path):
 def read_log(run):
     lines = Path(run, "log.jsonl").read_text().splitlines()
     return [{**json.loads(line, parse_constant=pytest.fail), "seconds": 0} for line in lines]
+
+
+def rows(path):
+    with open(path, encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def same_weights(first, second):
+    a, b = (torch.load(path)["state_dict"] for path in (first, second))
+    return all(a[name].equal(b[name]) for name in a)
 
 
 def contents(folder):

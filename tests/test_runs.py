@@ -1,6 +1,5 @@
 """train.py from its command line: the stages, the run's folder, mistakes and interruptions."""
 
-import csv
 import os
 import shutil
 import socket
@@ -11,7 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from support import ROOT, SMALL, cli, contents, graded, picture, read_json, read_log, refusal
+from support import (
+    ROOT,
+    SMALL,
+    cli,
+    contents,
+    graded,
+    picture,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+    same_weights,
+)
 
 import data
 import runs
@@ -20,16 +31,6 @@ import train
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 PLAIN = f"{MES} --protocol std-a"
 SCRIPT = str(ROOT / "tests/support.py")
-
-
-def rows(path):
-    with open(path, encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def same_weights(first, second):
-    a, b = (torch.load(path)["state_dict"] for path in (first, second))
-    return all(a[name].equal(b[name]) for name in a)
 
 
 # The stages

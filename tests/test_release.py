@@ -1,0 +1,83 @@
+"""What commit 4da9970 released keeps working.
+
+released.txt lists its names, arguments (= marks a default) and flags. version1/ holds three run
+folders that it wrote with the tiny model, with {root} in place of the folder that held set/.
+"""
+
+import importlib
+import inspect
+import os
+import re
+import shutil
+import sys
+from functools import cache, reduce
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, SMALL, cli, read_json, read_log, rows
+
+import report
+
+RELEASED = (ROOT / "tests/released.txt").read_text().splitlines()
+MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
+
+
+def test_released_names_and_arguments_remain():
+    for line in (line for line in RELEASED if " --" not in line):
+        name, _, listed = line.removesuffix(")").partition("(")
+        module, *attributes = name.split(".")
+        found = reduce(getattr, attributes, importlib.import_module(module))
+        if "(" in line:
+            arguments = listed.split(", ") if listed else []
+            names = [argument.removesuffix("=") for argument in arguments]
+            signature = inspect.signature(found)
+            assert list(signature.parameters)[: len(names)] == names, line
+            signature.bind(**{name: None for name in names if name in arguments})
+
+
+def test_released_flags_and_choices_remain(monkeypatch, capsys):
+    @cache
+    def help_of(command):
+        monkeypatch.setattr(sys, "argv", [*command.split(), "--help"])
+        with pytest.raises(SystemExit):
+            importlib.import_module(command.partition(".")[0]).main()
+        return dict(re.findall(r"^  --([\w-]+) ?(\S*)", capsys.readouterr().out, re.MULTILINE))
+
+    for command, rest in (line.split(" --") for line in RELEASED if " --" in line):
+        flag, *choices = re.findall(r"[\w-]+", rest)
+        assert set(choices) <= set(re.findall(r"[\w-]+", help_of(command)[flag]))
+
+
+@pytest.fixture
+def version_1(tiny):
+    shutil.copytree(ROOT / "tests/version1", ".", dirs_exist_ok=True)
+    for table in Path().glob("*/*.csv"):
+        table.write_text(table.read_text().replace("{root}", os.getcwd()))
+
+
+def test_version_1_folders_open_and_give_whole_reports(version_1, capsys):
+    cli("--stage eval --checkpoint finished/model.pt --data finished/frames.csv --device cpu")
+    then, now = rows("finished/predictions.csv"), rows("runs/eval/predictions.csv")
+    for old, new in zip(then, now, strict=True):
+        assert list(new)[: len(old)] == list(old) and "low" not in new
+        assert new["prediction"] == old["prediction"]
+        assert float(new["p_1"]) == pytest.approx(float(old["p_1"]), abs=1e-6)
+    for run in ("finished", "scored"):
+        html = report.write_report(Path(run)).read_text(encoding="utf-8")
+        assert 'alt="t-SNE' in html and 'alt="Confusion' in html and "multiply-adds" in html
+    cli(f"{MES} --out finished --resume")
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_an_unfinished_version_1_run_resumes_to_the_released_result(version_1):
+    assert len(read_log("unfinished")) == 3
+    cli(f"{MES} --out unfinished --resume")
+    for got, want in zip(read_log("unfinished"), read_log("finished"), strict=True):
+        assert got.pop("phase") == want.pop("phase")
+        assert got == pytest.approx(want, rel=1e-3)  # another CPU gives other last digits
+    got, want = (read_json(f"{run}/metrics.json") for run in ("unfinished", "finished"))
+    assert got["selected"] == want["selected"]
+    assert got["test"]["confusion"] == want["test"]["confusion"]
+    got, want = (torch.load(f"{run}/model.pt")["state_dict"] for run in ("unfinished", "finished"))
+    torch.testing.assert_close(got["6.weight"], want["6.weight"], atol=1e-3, rtol=0)
