@@ -20,12 +20,13 @@ import cloe
 
 if TYPE_CHECKING or not __package__:
     import data
+    import grader
     import metrics
     import models
     import runs
     import train
 else:
-    from . import data, metrics, models, runs, train
+    from . import data, grader, metrics, models, runs, train
 
 Args = argparse.Namespace
 FIGURES = {
@@ -46,13 +47,11 @@ def score(run: Args, select: str, split: str) -> dict[str, Any]:
     """A finished run's cost, its figures, and their draws over resampled patients."""
     last_phase = run.out / "model-last-phase.pt"  # absent when model.pt is that phase's best too
     use_last = select == "last-phase" and last_phase.exists()
-    model, about = models.load_model(last_phase if use_last else run.out / "model.pt")
-    classes = about["classes"]
+    model = grader.Grader(last_phase if use_last else run.out / "model.pt", device=run.device)
+    classes = model.classes
     frames = [f for f in data.find_frames(run.out / "frames.csv", classes) if f.split == split]
-    probs, unreadable = train.predict(model, about, [f.path for f in frames], run.device)
-    if unreadable:
-        raise ValueError(f"cannot read {data.examples(unreadable)}. Restore the images.")
-    truth, predicted = data.class_indices(frames, classes), probs.argmax(dim=1)
+    probs = grader.probabilities(model([frame.path for frame in frames]), classes)
+    truth, predicted = data.class_indices(frames, classes), probs.argmax(axis=1)
     log = runs.read_log(run.out)
     return {
         **metrics.overall(metrics.confusion_matrix(truth, predicted, len(classes))),
@@ -196,8 +195,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         run = train.parse_args([*flags, "--mix", fixed or mix, "--seed", str(seed), *others])
         own.out = own.out or run.root / "ablate"
         name = f"{run.backbone}-{protocol}-{run.mix}-seed{seed}"
-        run.out = own.out / re.sub(r"[^\w.-]", "-", name)
-        planned[run.out] = run
+        out = own.out / re.sub(r"[^\w.-]", "-", name)
+        planned[out] = Args(**{**vars(run), "out": out})
     return own, list(planned.values())
 
 
@@ -212,7 +211,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for i, run in enumerate(sorted(planned, key=lambda run: run.seed), 1):
             print(f"\nRun {i} of {len(planned)}: {run.out}")
             train.run(run)
-            phased = len(train.PROTOCOLS[run.protocol]) > 1  # else the two rules agree
+            phased = len(cloe.PROTOCOLS[run.protocol].phases) > 1  # else the two rules agree
             for select in dict.fromkeys(own.select if phased else own.select[:1]):
                 key = (run.backbone, run.protocol, run.mix, select)
                 scores.setdefault(key, []).append(score(run, select, own.split))

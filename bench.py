@@ -38,8 +38,10 @@ if TYPE_CHECKING or not __package__:
     import models
     import runs
     import train
+    from harness.settings import Settings
 else:
     from . import data, demo, loader, models, runs, train
+    from .harness.settings import Settings
 
 Args = argparse.Namespace
 Epoch = Callable[[], Any]
@@ -126,7 +128,8 @@ def ours(model: nn.Module, args: Args) -> Epoch:
     preprocess = loader.Preprocess(args.image_size, MEAN, STD)
     targets = F.one_hot(data.class_indices(frames, list(range(GRADES))), GRADES).float()
     shuffle = partial(torch.randperm, len(frames))
-    return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, args)
+    settings = Settings.of(args)
+    return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, settings)
 
 
 def ceiling(model: nn.Module, args: Args) -> Epoch:
@@ -135,7 +138,8 @@ def ceiling(model: nn.Module, args: Args) -> Epoch:
     images = images.to(args.device, memory_format=torch.channels_last)
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
-    return lambda: [train.train_step(*parts, images, targets, args) for _ in steps][-1].item()
+    settings = Settings.of(args)
+    return lambda: [train.train_step(*parts, images, targets, settings) for _ in steps][-1].item()
 
 
 def conventional_predict(model: nn.Module, args: Args) -> Epoch:
@@ -286,8 +290,7 @@ def main() -> None:
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames)]
-        args = train.parse_args(flags)
-        args.frames = own.frames
+        args = Args(**vars(train.parse_args(flags)), frames=own.frames)
         models.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")

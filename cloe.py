@@ -1,8 +1,19 @@
-"""The CLoE method: the curriculum, the batch mixes and the losses. Needs only torch."""
+"""The CLoE method: the curriculum, the batch mixes and the losses. Needs only torch.
+
+From Ozdemir, Keles and Tanriover 2025, "CLoE: Curriculum Learning on Endoscopic Images for Robust
+MES Classification" (arXiv:2508.13280). Sections and tables are that paper's.
+
+Dirty frames get unreliable grades. So a small classifier gives each frame a quality score, its
+probability of being clean (section 3.1). The grader then trains on the clean frames, on all
+frames and on the noisy ones (section 3.2), with ResizeMix (section 3.3).
+
+Shapes: N frames in all, B in a batch, and K grades.
+"""
 
 import math
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +22,44 @@ from torch import Tensor
 PHASES = ("clean", "all", "noisy")
 
 
-class Curriculum:
-    """Says which frames to train on: the clean ones, then all, then the noisy ones.
+@dataclass(frozen=True)
+class Protocol:
+    """How training uses the quality scores."""
 
-    A frame is clean if its score is at least `tau`. A phase ends after `patience` epochs in a
-    row without a higher validation accuracy, or after `max_epochs`. The state is plain values:
-    to resume, build it again and `step` through the accuracies seen so far.
+    phases: tuple[str, ...] = ("all",)
+    weighted: bool = False  # each frame's loss is multiplied by its score
+    ordered: bool = False  # each epoch runs from the highest score to the lowest
+    shuffled: bool = False  # the scores are first permuted within each grade
+
+    @property
+    def needs_scores(self) -> bool:
+        return self != Protocol()
+
+
+PROTOCOLS = {
+    "cl": Protocol(PHASES),  # CLoE (section 3.2)
+    "std-a": Protocol(),  # ordinary training (Table 9)
+    "std-c": Protocol(("clean",)),  # the clean frames alone (Table 9)
+    "weighted": Protocol(weighted=True),  # tried and dropped in section 3.2
+    "ordered": Protocol(ordered=True),  # tried and dropped in section 3.2
+    "shuffled": Protocol(PHASES, shuffled=True),  # our control: CLoE's phases, blind to quality
+}
+
+
+class Curriculum:
+    """Says which frames to train on: the clean ones, then all, then the noisy ones (section 3.2).
+
+    `scores` is (N,). A frame is clean if its score is at least `tau`. A phase ends after
+    `patience` epochs in a row without a higher validation accuracy, or after `max_epochs`. To
+    resume, build it again and `step` through the accuracies seen so far.
+
+    >>> curriculum = Curriculum([0.9, 0.2, 0.7, 0.4], patience=1)
+    >>> curriculum.phase, curriculum.indices
+    ('clean', [0, 2])
+    >>> curriculum.step(0.6), curriculum.step(0.5)  # the second epoch is no better
+    (False, True)
+    >>> curriculum.phase, curriculum.indices
+    ('all', [0, 1, 2, 3])
     """
 
     def __init__(
@@ -97,7 +140,13 @@ class Curriculum:
 
 
 def shuffle_within_grades(scores: Tensor, labels: Tensor) -> Tensor:
-    """The control: phases keep their sizes and grade shares, but say nothing of quality."""
+    """Permute scores (N,) among frames with the same label (N,).
+
+    The phases then keep their sizes and their shares of each grade, but ignore quality.
+
+    >>> shuffle_within_grades(torch.tensor([0.9, 0.1, 0.5]), torch.tensor([0, 0, 1]))[2]
+    tensor(0.5000)
+    """
     shuffled = scores.clone()
     for grade in labels.unique():
         members = scores[labels == grade]
@@ -106,17 +155,29 @@ def shuffle_within_grades(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def draw_balanced(labels: Tensor) -> Tensor:
-    """Draw len(labels) positions with replacement, each grade being equally likely."""
+    """Draw positions (N,) in labels (N,), with replacement, each grade being equally likely.
+
+    >>> draw_balanced(torch.tensor([0, 0, 0, 1])).shape
+    torch.Size([4])
+    """
     weights = 1 / labels.bincount()[labels]
     return torch.multinomial(weights, len(labels), replacement=True)
 
 
-# The mixes take float images (B, C, H, W) and soft targets (B, K), and return new tensors.
-# Lambda and the box are drawn on the CPU, so the loop never waits for a GPU.
+# The mixes (section 3.3, compared in Table 8) pair each image with a partner from its batch. A
+# target becomes each one's share of the pixels. Lambda and the box are drawn on the CPU, so that
+# the loop never waits for a GPU.
 
 
 def resizemix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Shrink a whole partner image into a random box, so no lesion of its is cropped away."""
+    """Shrink a whole partner image into a random box. CutMix may cut a lesion off; this cannot.
+
+    Takes float images (B, C, H, W) and soft targets (B, K), and returns new ones.
+
+    >>> images, targets = resizemix(torch.rand(4, 3, 32, 32), torch.eye(4))
+    >>> targets.sum(dim=1)
+    tensor([1., 1., 1., 1.])
+    """
     partner = _draw_partners(images, targets)
     rows, columns, kept = _draw_box(images, lam=0.1 + 0.7 * torch.rand(()).item())
     mixed = images.clone()
@@ -127,7 +188,10 @@ def resizemix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def cutmix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Replace a random box by the same box of a partner image."""
+    """Replace a random box by the same box of a partner. Images (B, C, H, W), targets (B, K).
+
+    >>> images, targets = cutmix(torch.rand(4, 3, 32, 32), torch.eye(4))
+    """
     partner = _draw_partners(images, targets)
     rows, columns, kept = _draw_box(images, lam=torch.rand(()).item())
     mixed = images.clone()
@@ -136,10 +200,16 @@ def cutmix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def mixup(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Blend each image with a partner."""
+    """Blend each image with a partner. Images (B, C, H, W), targets (B, K).
+
+    >>> images, targets = mixup(torch.rand(4, 3, 32, 32), torch.eye(4))
+    """
     partner = _draw_partners(images, targets)
     lam = torch.distributions.Beta(0.8, 0.8).sample().item()
     return lam * images + (1 - lam) * images[partner], lam * targets + (1 - lam) * targets[partner]
+
+
+MIXES = {"resizemix": resizemix, "cutmix": cutmix, "mixup": mixup}
 
 
 def _draw_partners(images: Tensor, targets: Tensor) -> Tensor:
@@ -168,11 +238,24 @@ def _draw_box(images: Tensor, lam: float) -> tuple[slice, slice, float]:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The paper's loss (section 4.3): the batch's mean, for logits (B, K) and soft targets (B, K).
+
+    >>> cross_entropy(torch.zeros(4, 4), torch.eye(4))  # log 4
+    tensor(1.3863)
+    """
+    _check_targets(logits, targets)
     return -(targets * logits.float().log_softmax(dim=1)).sum(dim=1).mean()
 
 
 def cdw_cross_entropy(logits: Tensor, targets: Tensor, power: float = 2.0) -> Tensor:
-    """Class distance weighted cross-entropy (Polat et al. 2022): far mistakes cost more."""
+    """Class distance weighted cross-entropy (Polat et al. 2022), in which far mistakes cost more.
+
+    Takes logits (B, K) and soft targets (B, K). The paper does not use it.
+
+    >>> cdw_cross_entropy(torch.zeros(1, 3), torch.eye(3)[:1])  # -(1 + 4) log(2 / 3)
+    tensor(2.0273)
+    """
+    _check_targets(logits, targets)
     grades = torch.arange(logits.shape[1], device=logits.device)
     distance = (grades[:, None] - grades).abs().float()  # (K, K)
     # log(1 - p_i) is taken from the other classes, since 1 - p_i rounds to 0 when p_i is high.
@@ -180,4 +263,6 @@ def cdw_cross_entropy(logits: Tensor, targets: Tensor, power: float = 2.0) -> Te
     return -(targets.float() @ distance**power * others.logsumexp(dim=2)).sum(dim=1).mean()
 
 
-MIXES = {"resizemix": resizemix, "cutmix": cutmix, "mixup": mixup}
+def _check_targets(logits: Tensor, targets: Tensor) -> None:
+    if targets.shape != logits.shape:  # labels (B,) would broadcast, and give a wrong loss
+        raise ValueError("targets must be (B, K): pass F.one_hot(labels, K).float()")

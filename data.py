@@ -252,13 +252,21 @@ def format_table(rows: Sequence[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
+def format_rows(rows: Sequence[dict[str, Any]], classes: Sequence[Label]) -> str:
+    """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
+    columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
+    columns += ["expected_grade", "quality", "error"]
+    known = [name for name in columns if any(row.get(name) is not None for row in rows)]
+    return format_table([{name: row.get(name) for name in known} for row in rows])
+
+
 def format_predictions(
     frames: Sequence[Frame],
     probs: Tensor,
     classes: Sequence[Label],
     unreadable: dict[str, str] | None = None,
 ) -> str:
-    """predictions.csv. `probs` has a row for each frame that is not in `unreadable`."""
+    """`format_rows` for probabilities (N, K) of the frames that are not in `unreadable`."""
     grades = [label if isinstance(label, int) else i for i, label in enumerate(classes)]
     results = iter(probs.tolist())
     rows = []
@@ -273,10 +281,7 @@ def format_predictions(
         row["expected_grade"] = float(np.dot(p, grades))
         row["quality"] = p[1] if list(classes) == QUALITY_CLASSES else frame.quality
         rows.append(row)
-    columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
-    columns += ["expected_grade", "quality", "error"]
-    known = [name for name in columns if any(row.get(name) is not None for row in rows)]
-    return format_table([{name: row.get(name) for name in known} for row in rows])
+    return format_rows(rows, classes)
 
 
 # Folders
@@ -294,21 +299,25 @@ def _walk(folder: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list
         yield from _walk(inner, (*above, real))
 
 
-def _grade_depth(root: Path, folders: list[list[str]], classes: Sequence[Label] | None) -> int:
-    """The class folders' depth: where names say so (Mayo 2), else where numbers differ."""
-    ranks, numbered = [], []
+def _grade_depths(
+    folders: list[list[str]], classes: Sequence[Label] | None
+) -> dict[int, list[str]]:
+    """The depth at which the class folders lie, with their names. Two depths mean ambiguity."""
+    found: dict[int, list[str]] = {}
     for depth in range(max(map(len, folders), default=0)):
         here = {names[depth] for names in folders if len(names) > depth}
         if grades := sorted(name for name in here if parse_label(name, classes) is not None):
-            ranks.append((not all(map(str.isdigit, grades)), len(grades) > 1, -depth))
-            numbered += [grades] if ranks[-1][:2] == (False, True) else []
-    named, _, depth = max(ranks, default=(False, False, 0))
-    if not named and (rivals := [row for row in numbered[1:] if max(map(int, row)) <= 10]):
-        raise ValueError(
-            f"{root}: the grades could be the folders {examples(numbered[0])}, or "
-            f"{examples(rivals[0])} inside them. Name the grade folders Mayo 0, Mayo 1 and so on."
-        )
-    return -depth
+            found[depth] = grades
+    # A name such as "Mayo 2" is surer than a bare number, and several grades are surer than one.
+    named = {depth: names for depth, names in found.items() if not all(map(str.isdigit, names))}
+    candidates = named or found
+    candidates = {d: names for d, names in candidates.items() if len(names) > 1} or candidates
+    # The shallowest wins, unless bare numbers further down are small enough to be grades too.
+    return {
+        depth: names
+        for depth, names in candidates.items()
+        if depth == min(candidates) or (not named and len(names) > 1 and max(map(int, names)) <= 10)
+    }
 
 
 def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: bool) -> list[Frame]:
@@ -329,12 +338,16 @@ def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: boo
         )
 
     levels = {parts: [part for part in parts if not parse_split(part)] for parts in images}
-    try:
-        depth = _grade_depth(root, list(levels.values()), classes)
-    except ValueError:
-        if labelled:
-            raise
+    depths = _grade_depths(list(levels.values()), classes)
+    if len(depths) > 1 and not labelled:
         return [Frame(path) for paths in images.values() for path in paths]
+    if len(depths) > 1:
+        outer, inner, *_ = map(examples, depths.values())
+        raise ValueError(
+            f"{root}: the grades could be the folders {outer}, or {inner} inside them. Name the "
+            "grade folders Mayo 0, Mayo 1 and so on."
+        )
+    depth = min(depths, default=0)
 
     frames, parents = [], set()
     left_out: Counter[str] = Counter()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 T = TypeVar("T")
+Source = str | Image.Image  # a path, or a picture in memory
 Decoded = tuple[NDArray[np.uint8], float]  # pixels (S, S, 3), and the true width / height
 
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
@@ -53,6 +54,22 @@ def stored_side(size: int) -> int:
     return round(size / 0.875)
 
 
+def as_source(image: Any) -> Source:
+    """What `decode` takes, from a path, a PIL image or a uint8 RGB array (H, W, 3)."""
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    if isinstance(image, Image.Image):
+        return _upright_rgb(image)  # a copy, so the caller may close or reuse the original
+    array = np.asarray(image)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        raise ValueError(
+            f"an image must be a path, a PIL image or a uint8 RGB array (H, W, 3), but this "
+            f"{type(image).__name__} is {array.dtype} {array.shape}. Pass values from 0 to 255, "
+            "not normalised, with the channels last."
+        )
+    return Image.fromarray(array)
+
+
 def read_image(path: str, side: int | None = None) -> Image.Image:
     """The one way from a file to pixels: upright, RGB, 8 bits. It may shrink as far as `side`."""
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
@@ -62,11 +79,16 @@ def read_image(path: str, side: int | None = None) -> Image.Image:
             raise ValueError("several pictures in one file are unsupported")
         if side:
             file.draft("RGB", (side, side))  # a JPEG can be decoded at a fraction of its size
-        zero_is_white = getattr(file, "tag_v2", {}).get(262) == 0  # in a TIFF
-        image = ImageOps.exif_transpose(file)
+        image = _upright_rgb(file)
     if file.format == "PNG":  # decoding skips the checksums, which show a half-copied file
         with Image.open(path) as again:
             again.verify()
+    return image
+
+
+def _upright_rgb(original: Image.Image) -> Image.Image:
+    zero_is_white = getattr(original, "tag_v2", {}).get(262) == 0  # in a TIFF
+    image = ImageOps.exif_transpose(original)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
@@ -77,18 +99,18 @@ def read_image(path: str, side: int | None = None) -> Image.Image:
     return image.convert("RGB")
 
 
-def decode(path: str, size: int) -> Decoded:
+def decode(path: Source, size: int) -> Decoded:
     """A frame squeezed into a square, with its true shape, from which crops are then drawn."""
     side = stored_side(size)
-    image = read_image(path, side)
+    image = path if isinstance(path, Image.Image) else read_image(path, side)
     square = image.resize((side, side), Image.Resampling.BILINEAR)
     return np.asarray(square), image.width / image.height
 
 
-def decode_all(paths: Sequence[str], size: int) -> Iterator[Decoded | str]:
+def decode_all(paths: Sequence[Source], size: int) -> Iterator[Decoded | str]:
     """Decode in parallel and in order, a chunk at a time. A bad file yields the reason."""
 
-    def attempt(path: str) -> Decoded | str:
+    def attempt(path: Source) -> Decoded | str:
         try:
             return decode(path, size)
         except Image.UnidentifiedImageError:
@@ -126,21 +148,24 @@ class Images:
         shape = (len(paths), stored_side(size), stored_side(size), 3)
         total = math.prod(shape) + len(paths) * self.FACTS.itemsize
         file = cache_path(paths, f"{size}px-v1.u8")
-        if not file.exists() or file.stat().st_size != total:
+        # A file can become readable without changing, after a chmod for instance.
+        if not (file.exists() and file.stat().st_size == total and self._open(file, paths, size)):
             self._fill(file, total, paths, size)
+            self._open(file, paths, size)
+
+    def _open(self, file: Path, paths: Sequence[str], size: int) -> bool:
+        """Map the file. Returns whether the frames that it lacks are still unreadable."""
+        shape = (len(paths), stored_side(size), stored_side(size), 3)
         facts = np.fromfile(file, self.FACTS, offset=math.prod(shape))
         bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
         again = zip(bad, decode_all(bad, size), strict=True)
         self.unreadable = {path: reason for path, reason in again if isinstance(reason, str)}
-        if len(self.unreadable) < len(set(bad)):
-            file.unlink()  # a file has become readable without changing, by chmod for instance
-            Images.__init__(self, paths, size)
-            return
         self.pixels = np.memmap(file, np.uint8, "r", shape=shape)
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
         self.digests = facts["digest"].tolist()
         self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
         self.resident: Tensor | None = None
+        return len(self.unreadable) == len(set(bad))
 
     def _fill(self, file: Path, total: int, paths: Sequence[str], size: int) -> None:
         remedy = f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."

@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 import re
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -161,6 +162,10 @@ def head(model: Any) -> nn.Module:
     return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
 
 
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def place(model: Any, device: torch.device) -> None:
     """Move to the device, channels last: that is fastest, but on MPS it breaks batch norm."""
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
@@ -201,7 +206,12 @@ def pretrained(
         state, config = _hub_weights(weights.removeprefix("hf:"))
     else:
         state = read_tensors(Path(weights))
-        config = state if state.get("format") == "cloe" else config
+        if state.get("format") == "cloe":
+            config = state
+            warnings.warn(
+                f"--weights takes only the backbone of {weights}, and starts a new head. To "
+                "continue from the whole model, pass it as --checkpoint."
+            )
     count = load_backbone(model, state, weights)
     return model, _describe(f"{weights} ({count} tensors loaded)", config)
 
@@ -366,12 +376,17 @@ def read_checkpoint(path: Path, keys: Iterable[str]) -> dict[str, Any]:
     return saved
 
 
-def load_model(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
-    """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
+def read_model(path: str | Path) -> dict[str, Any]:
+    """The entries of a run's model.pt."""
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
         raise ValueError(f"{path} is not a trained model. Pass {folder / 'model.pt'}.")
-    about = read_checkpoint(Path(path), [*ABOUT, "state_dict"])
+    return read_checkpoint(Path(path), [*ABOUT, "state_dict"])
+
+
+def load_model(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
+    """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
+    about = read_model(path)
     model = build(about["backbone"], len(about["classes"]), about["image_size"])
     try:
         model.load_state_dict(about.pop("state_dict"))

@@ -32,9 +32,12 @@ if TYPE_CHECKING or not __package__:
     import loader
     import models
     import runs
-    import train
+    from grader import Grader, errors
+    from harness.terminal import DEMO_NOTE
 else:
-    from . import data, loader, models, runs, train
+    from . import data, loader, models, runs
+    from .grader import Grader, errors
+    from .harness.terminal import DEMO_NOTE
 
 COLOURS = {"clean": "#0072b2", "all": "#999999", "noisy": "#e69f00"}  # safe for colour blindness
 PLOT_STYLE: Any = {
@@ -79,7 +82,8 @@ class Run:
         return self.results["classes"]
 
     def model(self) -> tuple[torch.nn.Module, dict[str, Any]]:
-        return models.load_model(self.config["checkpoint"] or self.folder / "model.pt")
+        trained = self.config["stage"] in runs.TRAINING_STAGES
+        return models.load_model(self.folder / "model.pt" if trained else self.config["checkpoint"])
 
 
 def read_run(folder: Path) -> Run:
@@ -218,8 +222,7 @@ def tsne(run: Run) -> tuple[Figure, str]:
     model, about = run.model()
     batches = []
     models.head(model).register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
-    _, unreadable = train.predict(model, about, [f.path for f in run.test], train.best_device())
-    if unreadable:
+    if unreadable := errors(Grader((model, about)).stream([frame.path for frame in run.test])):
         raise ValueError(f"{data.examples(unreadable, 1)} moved or cannot be read")
     features = torch.cat(batches).numpy()
     if len(np.unique(features, axis=0)) < 5:
@@ -344,7 +347,7 @@ def write_report(folder: Path) -> Path:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{text(title, 'title')}<style>{PAGE_STYLE}</style>{text(title, 'h1')}",
-        text(train.DEMO_NOTE.strip(), kind="note") if run.results["demo"] else "",
+        text(DEMO_NOTE.strip(), kind="note") if run.results["demo"] else "",
         text(
             f"Stage {run.config['stage']} on {run.config['data']}, with the weights of epoch "
             f"{selected['epoch']} ({selected['phase']} phase). Research software, not a medical "

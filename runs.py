@@ -1,4 +1,4 @@
-"""What a run leaves behind: its folder, its files written whole or not at all, its last words."""
+"""A run's folder: its lock, files that are written whole or not at all, and its messages."""
 
 import io
 import json
@@ -17,7 +17,7 @@ FIGURES = ("curves", "confusion", "quality", "frames", "tsne", "mistakes")
 # config.json, which marks the folder as ours, goes last.
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
-    *("log.jsonl", "frames.csv", "predictions.csv", "report.html"),
+    *("log.jsonl", "frames.csv", "predictions.csv", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )
@@ -208,15 +208,16 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
 def noted_warnings(quiet: bool) -> Iterator[list[str]]:
     """Show warnings as plain lines, and collect those that are ours, and not a library's."""
     notes = []
+    ours = (Path(__file__).parent, Path(__file__).parent / "harness")
 
     def note(message: Warning | str, category: Any, file: str, *_: Any) -> None:
-        if Path(file).parent == Path(__file__).parent:
+        if Path(file).parent in ours:
             notes.append(str(message))
         if not quiet:
             print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", module=r"(cloe\.)?(__main__|train|data)$")
+        warnings.filterwarnings("always", module=r"(cloe|__main__|train|data|harness)\b")
         warnings.showwarning = note  # type: ignore[assignment]
         yield notes
 

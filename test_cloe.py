@@ -1,6 +1,7 @@
 """The core files, against values worked out by hand and against torchvision. See also tests/."""
 
 import argparse
+import doctest
 import json
 import math
 import random
@@ -135,6 +136,18 @@ def test_resizemix_pastes_the_whole_partner_into_about_a_third():
 def test_a_mix_refuses_hard_labels():
     with pytest.raises(ValueError, match="one_hot"):
         cloe.resizemix(torch.zeros(2, 3, 8, 8), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("loss", [cloe.cross_entropy, cloe.cdw_cross_entropy])
+@pytest.mark.parametrize("labels", [torch.arange(4), torch.arange(4.0), torch.arange(4)[:, None]])
+def test_a_loss_refuses_hard_labels(loss, labels):
+    with pytest.raises(ValueError, match="one_hot"):
+        loss(torch.zeros(4, 4), labels)
+
+
+def test_the_docstrings_examples_run():
+    failed, attempted = doctest.testmod(cloe)
+    assert attempted and not failed
 
 
 def test_cross_entropy_equals_torchs():
@@ -493,9 +506,9 @@ def watch(monkeypatch):
     Path("table.csv").write_text("\n".join(rows))
     layers = lambda k: [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, k)]  # noqa: E731
     monkeypatch.setattr(models, "build", lambda name, k, size: nn.Sequential(*layers(k)))
-    steps, real_step = [], train.train_step
+    steps, real_step = [], train.step
 
-    def spy(model, optimizer, scaler, images, targets, *rest):
+    def spy(model, optimizer, scaler, criterion, images, targets, *rest):
         grey = 255 * (images[:, 0] * models.IMAGENET_STD[0] + models.IMAGENET_MEAN[0])
         steps.append(
             {
@@ -505,15 +518,16 @@ def watch(monkeypatch):
                 "fresh": not optimizer.state,
             }
         )
-        return real_step(model, optimizer, scaler, images, targets, *rest)
+        return real_step(model, optimizer, scaler, criterion, images, targets, *rest)
 
     def run(flags):
         steps.clear()
         common = "--stage mes --data table.csv --weights none --image-size 32 --tau 0.4 --mix none"
-        train.run(train.parse_args(f"{common} --epochs 1 --out run --overwrite {flags}".split()))
+        common += " --device cpu --epochs 1 --out run --overwrite"
+        train.run(train.parse_args(f"{common} {flags}".split()))
         return steps, [step["frames"].round().int().tolist() for step in steps]
 
-    monkeypatch.setattr(train, "train_step", spy)
+    monkeypatch.setattr(train, "step", spy)
     return run
 
 
@@ -572,7 +586,9 @@ def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeyp
     args = train.parse_args(f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4".split())
     args.device, args.precision = torch.device("meta"), "fp32"
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
-    monkeypatch.setattr(train, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta))
+    monkeypatch.setattr(
+        train.devices, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta)
+    )
     pixels = torch.zeros(4, 37, 37, 3, dtype=torch.uint8, device="meta")
     store = argparse.Namespace(take=lambda *_: (pixels, torch.ones(4)))
     model = nn.Sequential(nn.Conv2d(3, 2, 32), nn.Flatten()).to("meta")
@@ -585,7 +601,7 @@ def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeyp
 def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
     select, epoch, other, watch, monkeypatch
 ):
-    right = iter([3, 2, 4, 1, 1, 2, 4, 4])  # of four frames: two epochs a phase, then val and test
+    right = iter([3, 2, 4, 1, 1, 2])  # of four frames, with two epochs a phase
     weights = []
 
     def scripted(model, *_):
@@ -602,7 +618,6 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
     assert [line["lr"] for line in log] == pytest.approx([0.1, 0.05] * 3)
     assert json.loads(Path("run/metrics.json").read_text())["selected"]["epoch"] == epoch
     assert torch.load("run/model.pt")["state_dict"]["2.weight"].equal(weights[epoch - 1])
-    assert weights[-1].equal(weights[epoch - 1])  # the test figures are the selected epoch's
     assert Path("run/model-last-phase.pt").exists() == bool(other)
     if other:
         kept = torch.load("run/model-last-phase.pt")["state_dict"]["2.weight"]

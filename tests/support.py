@@ -54,6 +54,18 @@ def graded(root, sizes=(20, 20, 20), names=None):
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
 
 
+def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entries):
+    """Save an untrained model.pt whose outputs still depend clearly on the frame."""
+    torch.manual_seed(0)
+    model = models.build(backbone, len(classes), size)
+    nn.init.normal_(models.head(model).weight, std=models.head(model).weight.shape[1] ** -0.5)
+    about = {"stage": "mes", "backbone": backbone, "classes": list(classes), "image_size": size}
+    about |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3], "tau": 0.5, "demo": False}
+    with open(path, "wb") as file:
+        models.save_checkpoint(file, {**about, "state_dict": model.state_dict(), **entries})
+    return str(path)
+
+
 def cli(flags):
     train.main(flags.split())
 
@@ -115,8 +127,8 @@ def arrange(mishap):
             file.seek(0)
         real(contents, file)
 
-    before(train, "train_step", lambda *_: "step")
-    before(train, "save", lambda name, *_: name)
+    before(train, "step", lambda *_: "step")
+    before(train.saving, "save", lambda name, *_: name)
     torch.save = half_a_write
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 

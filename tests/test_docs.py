@@ -54,7 +54,9 @@ def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
 
 
 def test_the_readmes_example_runs_through_three_phases(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+    *_, example = re.findall(
+        r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL
+    )
     exec(example, {})
     phases = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert list(dict.fromkeys(phases)) == ["clean", "all", "noisy"]
@@ -65,7 +67,8 @@ def test_the_wheel_is_one_package_whose_command_trains():
     (wheel,) = Path("dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"cloe"}
-    assert len([name for name in names if name.endswith(".py")]) == len(list(ROOT.glob("*.py"))) - 1
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("harness/*.py")]
+    assert len([name for name in names if "dist-info" not in name]) == len(sources) - 1
     install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
 
@@ -75,3 +78,6 @@ def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run(["site/bin/cloe", *flags.split()], env=installed, check=True)
     subprocess.run([sys.executable, "-m", "cloe.report", "run"], env=installed, check=True)
     assert len(read_log("run")) == 3 and Path("run/report.html").exists()
+    use = "from cloe.grader import Grader; print(Grader('run/model.pt')('set/0/0-00.png'))"
+    said = subprocess.check_output([sys.executable, "-c", use], env=installed, text=True)
+    assert "'prediction'" in said

@@ -4,6 +4,7 @@ released.txt lists its names, arguments (= marks a default) and flags. version1/
 folders that it wrote with the tiny model, with {root} in place of the folder that held set/.
 """
 
+import argparse
 import importlib
 import inspect
 import os
@@ -17,7 +18,9 @@ import pytest
 import torch
 from support import ROOT, SMALL, cli, read_json, read_log, rows
 
+import models
 import report
+import train
 
 RELEASED = (ROOT / "tests/released.txt").read_text().splitlines()
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
@@ -81,3 +84,24 @@ def test_an_unfinished_version_1_run_resumes_to_the_released_result(version_1):
     assert got["test"]["confusion"] == want["test"]["confusion"]
     got, want = (torch.load(f"{run}/model.pt")["state_dict"] for run in ("unfinished", "finished"))
     torch.testing.assert_close(got["6.weight"], want["6.weight"], atol=1e-3, rtol=0)
+
+
+def test_released_functions_take_a_plain_namespace_and_keep_their_effects(version_1):
+    flags = read_json("finished/config.json")  # so it has no setting that came later
+    flags |= {name: Path(flags[name]) for name in ("data", "root", "default_out")}
+    flags |= {"out": None, "classes": None, "precision": None, "device": torch.device("cpu")}
+    args = argparse.Namespace(**flags)
+    train.set_up_device(args)
+    assert args.precision == "fp32"
+    train.run(args)
+    assert (args.out, args.classes) == (Path("runs/mes-convnext_tiny"), [0, 1, 2])
+
+    model, about = models.load_model(args.out / "model.pt")
+    test = rows(args.out / "predictions.csv")
+    probs, unreadable = train.predict(model, about, ["gone.png", test[0]["path"]], args.device)
+    assert list(unreadable) == ["gone.png"]
+    assert probs[0, 0].item() == pytest.approx(float(test[0]["p_0"]), abs=1e-5)
+    parts = model, torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler(enabled=False)
+    images, targets = torch.rand(3, 3, 32, 32), torch.eye(3)
+    loss = train.train_step(*parts, images, targets, args, weight=2)
+    torch.testing.assert_close(loss, 2 * torch.nn.functional.cross_entropy(model(images), targets))

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -139,7 +140,8 @@ def test_small_and_lopsided_data_trains(sizes, flags, phases, warning, tiny):
     graded("set", sizes)
     cli(f"{MES} --out run {flags}")
     assert len(read_log("run")) == 2 * phases
-    assert warning in " ".join(read_json("run/metrics.json")["warnings"])
+    if warning:
+        assert warning in " ".join(read_json("run/metrics.json")["warnings"])
 
 
 def test_frames_with_no_patient_among_others_are_reported(tiny):
@@ -165,38 +167,55 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(tiny, m
     assert len(torch.load("run/last.pt")["log"]) == 1
 
 
+def test_fine_tuning_continues_from_the_whole_model(tiny, capsys):
+    cli(f"{PLAIN} --backbone resnet50 --image-size 40 --out first")
+    tune = "--stage mes --data set --protocol std-a --device cpu --checkpoint first/model.pt"
+    cli(f"{tune} --epochs 1 --lr 1e-9 --out second")
+    first, second = (torch.load(f"{run}/model.pt") for run in ("first", "second"))
+    torch.testing.assert_close(second["state_dict"]["6.weight"], first["state_dict"]["6.weight"])
+    assert (second["backbone"], second["image_size"]) == ("resnet50", 40)
+    assert read_json("second/config.json")["optimizer"] == "sgd"  # that backbone's recipe
+
+    assert "fixes --image-size at 40" in refusal(f"{tune} --image-size 32", capsys)
+    assert "pass it as --weights" in refusal(f"{tune} --stage quality", capsys)
+    picture("set/3/new.png")
+    assert "--checkpoint has only 0, 1, 2" in refusal(tune, capsys)
+    cli(f"{PLAIN} --weights first/model.pt --out third")
+    assert "starts a new head" in read_json("third/metrics.json")["warnings"][0]
+
+
 # Mistakes
 
 
-@pytest.mark.parametrize(
-    "flags, words",
-    [
-        ("--data nowhere", "--data nowhere: no such"),
-        ("--data empty", "holds no images"),
-        ("--data one --protocol std-a", "only one grade"),
-        ("--data set", "Run --stage quality first"),
-        ("--quality partial.csv", "no quality score for 59 of 60"),
-        ("--quality run/model.pt --out other", "--stage quality run"),
-        ("--protocol std-c --tau 1", "0 clean"),
-        ("--tau 1.5", "--tau: must be from 0 to 1"),
-        ("--lr nan", "--lr: must be"),
-        ("--batch-size 1", "--batch-size: must be at least 2"),
-        ("--weights nothing.pth", "nothing.pth: no such file"),
-        ("--device cuda:99", "--device cuda:99"),
-        ("--fold 1", "--folds"),
-        ("--patient-pattern (", "--patient-pattern"),
-        ("--classes 0,1", "has grade 2"),
-        ("--data run/frames.csv", "inputs"),
-    ],
-)
-def test_a_mistake_is_named_and_harms_no_earlier_run(flags, words, tiny, capsys):
+MISTAKES = [
+    ("--data nowhere", "--data nowhere: no such"),
+    ("--data empty", "holds no images"),
+    ("--data one --protocol std-a", "only one grade"),
+    ("--data set", "Run --stage quality first"),
+    ("--quality partial.csv", "no quality score for 59 of 60"),
+    ("--quality run/model.pt --out other", "--stage quality run"),
+    ("--protocol std-c --tau 1", "0 clean"),
+    ("--tau 1.5", "--tau: must be from 0 to 1"),
+    ("--lr nan", "--lr: must be"),
+    ("--batch-size 1", "--batch-size: must be at least 2"),
+    ("--weights nothing.pth", "nothing.pth: no such file"),
+    ("--device cuda:99", "--device cuda:99"),
+    ("--fold 1", "--folds"),
+    ("--patient-pattern (", "--patient-pattern"),
+    ("--classes 0,1", "has grade 2"),
+    ("--data run/frames.csv", "inputs"),
+]
+
+
+def test_a_mistake_is_named_and_harms_no_earlier_run(tiny, capsys):
     cli(f"{PLAIN} --out run --epochs 1")
     before = contents("run")
     os.mkdir("empty")
     graded("one", (9,))
     Path("partial.csv").write_text("path,quality\nset/0/0-00.png,1")
-    assert words in refusal(f"{MES} --out run --overwrite {flags}", capsys)
-    assert contents("run") == before
+    for flags, words in MISTAKES:
+        assert words in refusal(f"{MES} --out run --overwrite {flags}", capsys)
+        assert contents("run") == before, flags
 
 
 def test_a_folder_is_never_reused_by_accident(tiny, capsys):
@@ -236,8 +255,6 @@ def version_1():
 
 
 def test_a_version_1_checkpoint_opens():
-    manual = (ROOT / "docs/runs.md").read_text(encoding="utf-8")
-    assert all(f"`{key}`" in manual for key in version_1())
     torch.save(version_1(), "model.pt")
     cli(f"--stage predict --checkpoint model.pt --data {picture('a.png')} --out p")
     (got,) = rows("p/predictions.csv")
@@ -296,7 +313,7 @@ def test_resume_names_what_differs(tiny, monkeypatch, capsys):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(train, "finish", interrupt)
+        patch.setattr(train.saving, "finish", interrupt)
         assert "--resume" in refusal(f"{MES} --out run", capsys)
     before, resume = contents("run"), f"{MES} --out run --resume"
     assert "lr was 0.03, and is now 0.1" in refusal(f"{resume} --lr 0.1", capsys)
@@ -322,7 +339,7 @@ def test_two_processes_train_one_run(noisy, tiny):
     data.draw_splits(frames)
     for i, frame in enumerate(sorted(frames, key=lambda frame: frame.split != "train")):
         frame.quality = float(i >= noisy)
-    Path("set.csv").write_text(data.format_table([train.asdict(frame) for frame in frames]))
+    Path("set.csv").write_text(data.format_table([asdict(frame) for frame in frames]))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = (

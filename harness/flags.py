@@ -1,0 +1,217 @@
+"""From the command line to settings in which every default is resolved."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloe
+
+from . import data, devices, models, runs
+from .settings import Settings
+
+Args = argparse.Namespace
+
+EXAMPLES = """examples:
+  python train.py --stage quality --data datasets/hyperkvasir
+  python train.py --stage mes --backbone convnext_tiny --data datasets/limuc
+  python train.py --stage eval --checkpoint runs/mes-convnext_tiny/model.pt --data datasets/limuc
+  python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data new_frames
+  python train.py --stage export --checkpoint runs/mes-convnext_tiny/model.pt
+"""
+DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
+# The demo or a checkpoint can replace these defaults, so the parser leaves them at None.
+DEFAULTS = {
+    name: getattr(Settings, name)
+    for name in ("weights", "image_size", "crop_scale", "epochs", "tau")
+}
+STAGE_DEFAULTS = {
+    "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
+    "mes": {"backbone": "convnext_tiny", "protocol": "cl", "mix": "resizemix"},
+}
+# Small batches, since MobileNetV2's batch norms need some 70 steps to settle from random weights.
+DEMO = {"weights": "none", "image_size": 32, "crop_scale": 0.6, "epochs": 8, "batch_size": 16}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+
+
+def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
+            limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
+    return parse
+
+
+def class_list(text: str) -> list[Any]:
+    names = [name.strip() for name in text.split(",")]
+    grades = [data.parse_label(name) for name in names]
+    classes: list[Any] = names if None in grades else grades
+    if "" in names or len({data.parse_label(n, classes) for n in names}) < max(len(names), 2):
+        raise argparse.ArgumentTypeError("list two or more different names, lowest grade first")
+    return classes
+
+
+def _group(parser: Parser, title: str) -> Callable[..., None]:
+    """A function that adds a flag under `title`, and shows its default in the help."""
+    section = parser.add_argument_group(title)
+
+    def add(flag: str, text: str, **options: Any) -> None:
+        default = options.get("default", DEFAULTS.get(flag[2:].replace("-", "_")))
+        shown = "" if default is None else f" (default: {default})"
+        section.add_argument(flag, help=text + shown, **options)
+
+    return add
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        description="CLoE: curriculum learning from clean to noisy endoscopy frames.\n"
+        "With no --data and no default dataset, quality and mes run a synthetic demo, with\n"
+        + " ".join(f"--{key.replace('_', '-')} {value}" for key, value in DEMO.items()),
+        usage="%(prog)s --stage {quality,mes,eval,predict,export} [flags]",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    count, index, share = number(int, 1), number(int, 0), number(float, 0, 1)
+
+    add = _group(parser, "what to run")
+    add("--stage", "what to do", choices=[*DATASETS, "eval", "predict", "export"], required=True)
+    add("--data", "folder or CSV (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
+    add("--quality", "quality model or CSV (default: the newest runs/quality*)", type=Path)
+    add("--checkpoint", "a run's model.pt: to apply, to export or to fine-tune", type=Path)
+    add("--out", "the run's folder (default: a new one in runs/)", type=Path)
+    add("--resume", "continue the run in --out (else the newest), or start it", action="store_true")
+    add("--overwrite", "replace the run in --out", action="store_true")
+
+    add = _group(parser, "data")
+    add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
+    add("--split-by", "what a split keeps whole", choices=["patient", "image"], default="patient")
+    add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
+    add("--folds", "LIMUC's fold folder, or HyperKvasir's 5_fold_split.csv", type=Path)
+    add("--fold", "which of the --folds, from 0", type=index)
+    add("--skip-unreadable", "leave out bad images, and record them", action="store_true")
+
+    add = _group(parser, "model")
+    backbones = f"{', '.join(models.RECIPES)} or timm:NAME"
+    add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
+    add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
+    add("--train-blocks", "a pretrained ViT's last blocks to train", type=index, default=2)
+    add("--image-size", "the input's side in pixels", type=number(int, 32, 2048))
+
+    add = _group(parser, "method")
+    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
+    add("--tau", "the lowest score of a clean frame", type=share)
+    add("--epochs", "the most epochs of one phase", type=count)
+    add("--patience", "epochs without gain that end a phase", type=count, default=5)
+    add("--select", "the weights to keep", choices=["best", "last-phase"], default="best")
+    add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
+    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
+    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"], default="ce")
+    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10), default=2.0)
+    add("--balance", "draw frames so that grades are equally likely", action="store_true")
+    add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
+    add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
+    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
+    add("--seed", "for weights, order and crops; not for splits", type=index, default=0)
+
+    add = _group(parser, "machine")
+    add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
+    add("--compile", "train through torch.compile", action="store_true")
+    add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")
+    return parser
+
+
+def _check(args: Args) -> None:
+    """Refuse flags that contradict each other, and paths that lead nowhere."""
+    training = args.stage in runs.TRAINING_STAGES
+    if args.resume and args.overwrite:
+        raise ValueError("pass either --resume or --overwrite")
+    if args.resume and not training:
+        raise ValueError("--resume is for training: use --overwrite")
+    if args.overwrite and not args.out:
+        raise ValueError("--overwrite needs --out, to name the run to replace")
+    if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
+        raise ValueError(f"--out is a folder for several files, not a {args.out.suffix}")
+    if (args.folds is None) != (args.fold is None):
+        raise ValueError("pass --folds and --fold together")
+    if not training and not args.checkpoint:
+        raise ValueError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
+    if args.stage in ("eval", "predict") and not args.data:
+        raise ValueError(f"--stage {args.stage} needs --data")
+    for_mes = args.protocol not in (None, "std-a") or args.quality or args.classes
+    if args.stage == "quality" and for_mes:
+        raise ValueError("--protocol, --quality and --classes are for --stage mes")
+    if args.checkpoint and args.weights:
+        raise ValueError("pass either --checkpoint or --weights")
+    if not training and (args.backbone or args.image_size or args.classes):
+        raise ValueError("the checkpoint fixes --backbone, --image-size and --classes")
+    for flag in ("data", "quality", "checkpoint", "folds"):
+        if (path := getattr(args, flag)) and not path.exists():
+            raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
+
+
+def _inherited(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that fine-tuning takes from --checkpoint."""
+    path = given["checkpoint"]
+    about = models.read_model(path)
+    if about["stage"] != given["stage"]:
+        raise ValueError(
+            f"--checkpoint {path} is from --stage {about['stage']}. To start --stage "
+            f"{given['stage']} from its backbone under a new head, pass it as --weights."
+        )
+    fixed = {name: about[name] for name in ("backbone", "image_size", "classes", "mean", "std")}
+    for name in fixed.keys() & given.keys():
+        if given[name] != fixed[name]:
+            raise ValueError(
+                f"--checkpoint fixes --{name.replace('_', '-')} at {fixed[name]}. Leave that flag "
+                "out, or pass the model as --weights to keep its backbone only."
+            )
+    return {**fixed, "weights": None}
+
+
+def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
+    """In rising order of priority: defaults, the recipe, the demo's, the checkpoint's, flags."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    if args.backbone == "vit":
+        given["backbone"] = "vit_b_16"
+    if args.checkpoint and args.checkpoint.is_file():  # a folder is refused on loading
+        given |= _inherited(given)
+    values = {**DEFAULTS, **STAGE_DEFAULTS[args.stage]}
+    values["data"] = root / "data" / args.stage if demo else DATASETS[args.stage]
+    backbone = given.get("backbone", values["backbone"])
+    values |= asdict(models.recipe(backbone, args.optimizer))
+    values |= DEMO if demo else {}
+    if args.stage == "quality":
+        values["classes"] = data.QUALITY_CLASSES
+    else:
+        values["default_out"] = root / re.sub(r"[^\w.-]", "-", f"mes-{backbone}")
+    return values | given
+
+
+def parse_args(argv: Sequence[str] | None = None, demo: bool = False) -> Args:
+    """The flags, with every default resolved. `Settings.of` freezes them."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    training = args.stage in runs.TRAINING_STAGES
+    demo = demo or (training and not args.data and not DATASETS[args.stage].exists())
+    root = Path("runs/demo" if demo else "runs")
+    values = {**vars(args), "demo": demo, "root": root, "default_out": root / args.stage}
+    try:
+        _check(args)
+        values |= _training_values(args, root, demo) if training else {}
+        values["device"] = devices.find_device(args.device)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    return Args(**values)

@@ -1,0 +1,77 @@
+"""Grader against `predict`, and the exported model against Grader."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from support import SHARED, checkpoint, cli, needs_shared, picture, rows
+
+from grader import Grader, probabilities
+
+GRADES = [0, 1, 2, 3]
+
+
+def test_paths_pictures_and_arrays_give_predicts_rows(tiny):
+    checkpoint("model.pt")
+    checkpoint("quality.pt", classes=["noisy", "clean"], stage="quality")
+    cli("--stage predict --checkpoint model.pt --quality quality.pt --data set --device cpu")
+    table = rows("runs/predict/predictions.csv")
+    paths = [row["path"] for row in table]
+    grader = Grader("model.pt", quality="quality.pt", device="cpu")
+    arrays = np.stack([Image.open(path) for path in paths])
+    for images in (paths, map(Path, paths), map(Image.open, paths), list(arrays), arrays):
+        for got, want in zip(grader(images), table, strict=True):
+            assert str(got["prediction"]) == want["prediction"]
+            for key in ("p_0", "p_3", "expected_grade", "quality"):
+                assert got[key] == pytest.approx(float(want[key]), abs=1e-5)
+    assert list(grader(paths[0])) == [column for column in table[0] if column != "label"]
+    assert grader(arrays[7])["p_1"] == pytest.approx(float(table[7]["p_1"]), abs=1e-5)
+    assert grader([]) == []
+
+
+def test_a_picture_in_memory_is_turned_upright_like_its_file(tiny):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.linear_gradient("L").resize((80, 40)).save("a.png", exif=exif)
+    grader = Grader(checkpoint("model.pt"), device="cpu")
+    assert {"path": "a.png", **grader(Image.open("a.png"))} == grader("a.png")
+
+
+def test_what_is_no_picture_is_refused(tiny):
+    grader = Grader(checkpoint("model.pt"), device="cpu")
+    pixels = np.zeros((20, 30, 3), np.uint8)
+    first = pixels.transpose(2, 0, 1)
+    for wrong in (pixels / 255, first, first[None], pixels[..., 0], torch.rand(3, 9, 9), [None]):
+        with pytest.raises(ValueError, match=r"uint8 RGB array \(H, W, 3\)"):
+            grader(wrong)
+    with pytest.raises(ValueError, match="gone.png: No such file"):
+        grader([picture("a.png"), "gone.png"])
+    with pytest.raises(ValueError, match="--stage quality run"):
+        Grader("model.pt", quality="model.pt")
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
+)
+def test_the_export_gives_graders_probabilities_on_real_frames(backbone, size):
+    checkpoint("model.pt", backbone, size=size)
+    cli("--stage export --checkpoint model.pt --out exported --device cpu")
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == GRADES
+    assert b"grader.py" not in Path("exported/model.onnx").read_bytes()
+
+    paths = sorted((SHARED / "data/hyperkvasir-grade-1").iterdir())[:6]
+    frames = [np.asarray(Image.open(path)) for path in paths]
+    batches = [frame[None] for frame in frames] + [frames[0][None, :, :300], frames[1][None, ::30]]
+    batches.append(np.stack([Image.open(p) for p in (SHARED / "data/limuc-frames").rglob("*.png")]))
+    grader = Grader("model.pt", device="cpu")
+    got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
+    want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])
+    assert abs(got - want).max() < 1e-3 < want.std(axis=0).max() / 10
+    for file in ("model.pt", "exported/model.onnx"):
+        Path(file).unlink()  # pytest keeps its folders, and these are large
