@@ -49,7 +49,11 @@ def score(run: Args, select: str, split: str) -> dict[str, Any]:
     use_last = select == "last-phase" and last_phase.exists()
     model = grader.Grader(last_phase if use_last else run.out / "model.pt", device=run.device)
     classes = model.classes
-    frames = [f for f in data.find_frames(run.out / "frames.csv", classes) if f.split == split]
+    frames = [
+        f
+        for f in data.frames_of(data.read_rows(run.out / "frames.csv", classes))
+        if f.split == split
+    ]
     probs = grader.probabilities(model([frame.path for frame in frames]), classes)
     truth, predicted = data.class_indices(frames, classes), probs.argmax(axis=1)
     log = runs.read_log(run.out)
@@ -102,7 +106,8 @@ def tabulate(scores: dict[tuple[str, ...], list[dict[str, Any]]]) -> list[dict[s
 
 
 def escape(text: str) -> str:
-    return re.sub(r"[|\\<>*`\[\]&]", r"\\\g<0>", text)
+    line = " ".join(text.encode(errors="backslashreplace").decode().split())
+    return re.sub(r"[|\\<>*`\[\]&]", r"\\\g<0>", line)
 
 
 def caveats(own: Args, planned: list[Args]) -> list[str]:

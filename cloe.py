@@ -3,9 +3,10 @@
 From Ozdemir, Keles and Tanriover 2025, "CLoE: Curriculum Learning on Endoscopic Images for Robust
 MES Classification" (arXiv:2508.13280). Sections and tables are that paper's.
 
-Dirty frames get unreliable grades. So a small classifier gives each frame a quality score, its
-probability of being clean (section 3.1). The grader then trains on the clean frames, on all
-frames and on the noisy ones (section 3.2), with ResizeMix (section 3.3).
+The Mayo endoscopic subscore (MES) grades ulcerative colitis from 0 to 3, and dirty frames get
+unreliable grades. So a small classifier, trained on ratings of bowel preparation (BBPS), gives
+each frame a quality score: its probability of being clean (section 3.1). The grader then trains on
+the clean frames, on all frames and on the noisy ones (section 3.2), with ResizeMix (section 3.3).
 
 Shapes: N frames in all, B in a batch, and K grades.
 """
@@ -40,8 +41,8 @@ PROTOCOLS = {
     "cl": Protocol(PHASES),  # CLoE (section 3.2)
     "std-a": Protocol(),  # ordinary training (Table 9)
     "std-c": Protocol(("clean",)),  # the clean frames alone (Table 9)
-    "weighted": Protocol(weighted=True),  # tried and dropped in section 3.2
-    "ordered": Protocol(ordered=True),  # tried and dropped in section 3.2
+    "weighted": Protocol(weighted=True),  # the paper tried and rejected this (section 3.2)
+    "ordered": Protocol(ordered=True),  # and this
     "shuffled": Protocol(PHASES, shuffled=True),  # our control: CLoE's phases, blind to quality
 }
 
@@ -164,9 +165,9 @@ def draw_balanced(labels: Tensor) -> Tensor:
     return torch.multinomial(weights, len(labels), replacement=True)
 
 
-# The mixes (section 3.3, compared in Table 8) pair each image with a partner from its batch. A
-# target becomes each one's share of the pixels. Lambda and the box are drawn on the CPU, so that
-# the loop never waits for a GPU.
+# The mixes (section 3.3, compared in Table 8) pair each image with a partner from its batch. The
+# two targets are averaged, each weighted by its image's share of the pixels. Lambda, the first
+# image's share, is drawn on the CPU like the box, so that the loop never waits for a GPU.
 
 
 def resizemix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +180,8 @@ def resizemix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     tensor([1., 1., 1., 1.])
     """
     partner = _draw_partners(images, targets)
-    rows, columns, kept = _draw_box(images, lam=0.1 + 0.7 * torch.rand(()).item())
+    lam = 0.1 + 0.7 * torch.rand(()).item()  # uniform from 0.1 to 0.8, as in MMPretrain
+    rows, columns, kept = _draw_box(images, lam)
     mixed = images.clone()
     box = mixed[:, :, rows, columns]
     if box.numel():

@@ -1,6 +1,6 @@
 """From a folder or a table to a list of frames: find, label, split and check them.
 
-Doubts about the data are raised with `warnings.warn`, and mistakes as ValueError or OSError.
+What was understood is printed. Doubts are warnings, and mistakes are ValueError or OSError.
 """
 
 import csv
@@ -13,6 +13,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unicodedata import normalize
@@ -23,6 +24,8 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+Columns = dict[str, str]  # which header is which of our columns; an empty one is left unread
+Rows = list[tuple[int, dict[str, str]]]  # a table's line numbers, and their cells by column
 Label = int | str  # a grade's number, or one of the names whose order the user gave
 
 QUALITY_CLASSES: list[Label] = ["noisy", "clean"]
@@ -44,6 +47,9 @@ COLUMNS = {
     "quality": r"(image )?quality ?(score)?",
     "fold": r"fold|split index",
 }
+MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
+PATIENT = r"(?i)patient[ _-]?(\d+)(?![a-z\d])"
+SEPARATORS = ",;\t|"
 
 
 @dataclass(slots=True)
@@ -68,6 +74,10 @@ def _words(name: str) -> str:
     return " ".join(re.split(r"[\s_-]+", normalize("NFC", name).casefold())).strip()
 
 
+def _suffix(name: str | Path) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
 def parse_label(name: str, classes: Sequence[Label] | None = None) -> Label | None:
     """The class that a folder name or a cell states, if it states exactly one."""
     words = _words(name)
@@ -85,11 +95,20 @@ def parse_split(name: str) -> str | None:
     return next((split for split, form in SPLITS.items() if re.fullmatch(form, words)), None)
 
 
+def _split_of(folders: Sequence[str]) -> str | None:
+    return next(filter(None, map(parse_split, reversed(folders))), None)
+
+
 # Tables
 
 
-def read_table(path: Path, need: str = "path") -> list[tuple[int, dict[str, str]]]:
-    """(line, cells) for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS."""
+def read_table(
+    path: Path, need: str = "path", columns: Columns | None = None, images: Path | None = None
+) -> Rows:
+    """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
+
+    The paths start from `images`, or else from the table's folder.
+    """
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf")):
         raise ValueError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
@@ -98,7 +117,8 @@ def read_table(path: Path, need: str = "path") -> list[tuple[int, dict[str, str]
     except UnicodeDecodeError:
         text = raw.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
 
-    for delimiter in ",;\t|":
+    widest: list[str] = []
+    for delimiter in SEPARATORS:
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
         )
@@ -107,43 +127,61 @@ def read_table(path: Path, need: str = "path") -> list[tuple[int, dict[str, str]
         except csv.Error:  # a runaway cell, as quotes make when the delimiter is wrong
             continue
         for at, (line, header) in enumerate(lines):  # whatever precedes the header is a title
-            columns = _find_columns(header, need, f"{path}, line {line}")
-            if columns:
-                return _read_rows(path, lines[at + 1 :], columns, len(header))
-    wanted = " and ".join(dict.fromkeys(["path", need]))
-    first = text.lstrip().partition("\n")[0].strip()[:80]
-    raise ValueError(f"{path} needs a header with the column(s) {wanted}, but starts {first!r}.")
+            if places := _find_columns(header, need, columns or {}, f"{path}, line {line}"):
+                return _read_rows(path, images or path.parent, lines[at + 1 :], places, len(header))
+        widest = max([widest, *(list(filter(None, row)) for _, row in lines[:9])], key=len)
+    wanted = {"path": "path", need: need} | {k: v for k, v in (columns or {}).items() if v}
+    seen = examples((repr(cell[:60]) for cell in widest), 20) or "missing"
+    remedy = "Say which is which: --columns " + ",".join(f"{name}=HEADER" for name in wanted)
+    if len(widest) == 1:
+        remedy += "\nIf that is several, check the separator: a comma, semicolon, tab or bar."
+    needed = examples(wanted.values(), 9)
+    raise ValueError(f"{path} needs the column(s) {needed}, but its headers are {seen}.\n{remedy}")
 
 
-def _find_columns(header: list[str], need: str, where: str) -> dict[str, int]:
+def _find_columns(header: list[str], need: str, given: Columns, where: str) -> dict[str, int]:
+    """The place of each column that a line has, or nothing if the line is not the header."""
     names = [_words(cell) for cell in header]
+    taken = {_words(name) for name in given.values()}
+    free = [(i, name) for i, name in enumerate(names) if name not in taken]
     found = {  # a column's own name wins over its synonyms
-        column: [i for i, name in enumerate(names) if name == column]
-        or [i for i, name in enumerate(names) if re.fullmatch(synonyms, name)]
+        column: [i for i, name in free if name == column]
+        or [i for i, name in free if re.fullmatch(synonyms, name)]
+        or [i for i, name in free if name == "score" and column == need != "path"]
         for column, synonyms in COLUMNS.items()
     }
-    if need != "path" and not found[need] and "score" in names:  # a grade or a quality
-        found[need] = [names.index("score")]
-    if not found["path"] or not found[need]:
+    for column, wanted in given.items():
+        found[column] = [i for i, name in enumerate(names) if wanted and name == _words(wanted)]
+    if not all(found[column] for column in ["path", need, *filter(given.get, given)]):
         return {}
     for column, places in found.items():
         if len(places) > 1:
             rivals = " and ".join(header[i] for i in places)
-            raise ValueError(f"{where}: {rivals} could each be the {column}. Name only one so.")
+            raise ValueError(
+                f"{where}: {rivals} could each be the {column}. Choose one with --columns."
+            )
     columns = {column: places[0] for column, places in found.items() if places}
-    for i, name in enumerate(names):
-        hint = re.search(r"patient|split|train|mayo|(?<!expected )grade|label|quality", name)
-        if hint and i not in columns.values():
-            used = ", ".join(f"{column} from {header[at]!r}" for column, at in columns.items())
-            warn(f"{where}: the column {header[i]!r} is not used. CLoE reads {used}.")
+
+    used = ", ".join(f"{column} from {header[at]!r}" for column, at in columns.items())
+    unused = [i for i, name in enumerate(names) if name and i not in columns.values()]
+    print(f"{where}: reading {used}.")
+    if unused:
+        listing = ", ".join(repr(header[i]) for i in unused)
+        print(f"  Not used: {listing}. To use one, name it as in --columns split=HEADER.")
+    for i in unused:
+        hint = re.search(r"patient|split|train|mayo|(?<!expected )grade|label|quality", names[i])
+        if hint and not given:
+            warn(f"{where}: the column {header[i]!r} is not used. See --columns.")
     return columns
 
 
 def _read_rows(
-    path: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
-) -> list[tuple[int, dict[str, str]]]:
+    path: Path, root: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
+) -> Rows:
     rows: dict[str, tuple[int, dict[str, str]]] = {}
+    by_stem = cache(_images_by_stem)
     for line, cells in lines:
+        where = f"{path}, line {line}"
         # A note may span lines, unless those name images: then a stray quote has swallowed rows.
         spill = "".join(cell.partition("\n")[2] for cell in cells).lower()
         swallowed = any(suffix in spill for suffix in IMAGE_SUFFIXES)
@@ -152,31 +190,60 @@ def _read_rows(
             continue
         if any(cells[width:]) or swallowed or any("\n" in cells[i] for i in columns.values()):
             raise ValueError(
-                f"{path}, line {line}: the cells do not match the header. Put quotes around "
-                "values that hold the separator, and close every quote."
+                f"{where}: the cells do not match the header. Put quotes around values that hold "
+                "the separator, and close every quote."
             )
-        row = {name: re.sub(r"^'(?='*[=+@-])", "", cells[i]) for name, i in columns.items()}
+        row = {name: _unguard(cells[i]) for name, i in columns.items()}
+        for name in row.keys() - {"path", "label"}:  # "none" can be the name of a grade
+            row[name] = "" if re.fullmatch(MISSING, row[name]) else row[name]
         if not row["path"]:
-            raise ValueError(f"{path}, line {line}: the path is empty. Fill it in or drop the row.")
-        row["path"] = _spelling(path, row["path"])
-        first, earlier = rows.setdefault(_locate(path, row["path"]), (line, row))
+            raise ValueError(f"{where}: the path is empty. Fill it in or drop the row.")
+        row["path"] = _spelling(root, row["path"])
+        folder, name = os.path.split(_locate(root, row["path"]))
+        if _suffix(name) not in IMAGE_SUFFIXES and not os.path.isfile(os.path.join(folder, name)):
+            fitting = by_stem(folder).get(name, [row["path"]])
+            if len(fitting) > 1:
+                raise ValueError(f"{where}: {name} could be {examples(fitting)}. Write it in full.")
+            row["path"] = fitting[0]
+        first, earlier = rows.setdefault(_locate(root, row["path"]), (line, row))
         if {**earlier, "path": ""} != {**row, "path": ""}:
-            raise ValueError(
-                f"{path}, line {line}: conflicts with line {first} about {row['path']}. Keep one."
-            )
+            raise ValueError(f"{where}: conflicts with line {first} about {row['path']}. Keep one.")
     return list(rows.values())
 
 
-def _spelling(table: Path, written: str) -> str:
-    """The path as this disk spells it. Windows has other slashes, and macOS other accents."""
+def _images_by_stem(folder: str) -> dict[str, list[str]]:
+    """The images in and below a folder, by their names without the suffix."""
+    found = defaultdict(list)
+    for inner, names in _walk(folder) if os.path.isdir(folder) else ():
+        for name in (name for name in names if _suffix(name) in IMAGE_SUFFIXES):
+            found[normalize("NFC", os.path.splitext(name)[0])].append(os.path.join(inner, name))
+    return found
+
+
+def _spelling(root: Path, written: str) -> str:
+    """The path as this disk spells it, which may differ in slashes, accents and a suffix's case."""
     plain = written.replace("\\", "/")
     usual = normalize("NFC", plain)
-    forms = dict.fromkeys([written, plain, usual, normalize("NFD", plain)])  # mostly just one
-    return next((form for form in forms if os.path.exists(_locate(table, form))), usual)
+    stem, suffix = os.path.splitext(usual)
+    forms = [
+        written,
+        plain,
+        usual,
+        normalize("NFD", plain),
+        stem + suffix.upper(),
+        stem + suffix.lower(),
+    ]
+    return next((form for form in forms if os.path.exists(_locate(root, form))), usual)
 
 
-def _locate(table: Path, written: str) -> str:
-    return os.path.abspath(os.path.join(table.parent, written))
+def _locate(root: Path, written: str) -> str:
+    return os.path.abspath(os.path.join(root, written))
+
+
+def _below(root: Path, path: str) -> list[str]:
+    """The folders between `root` and a file, or none if the file lies elsewhere."""
+    start = os.path.join(os.path.abspath(root), "")
+    return path[len(start) :].split(os.sep)[:-1] if path.startswith(start) else []
 
 
 def _parse_quality(cell: str) -> float | None:
@@ -195,42 +262,77 @@ def _cell(
     return value
 
 
-def _frames_in_table(path: Path, classes: Sequence[Label] | None, labelled: bool) -> list[Frame]:
-    rows = read_table(path, "label" if labelled else "path")
+def _frames_in_table(
+    path: Path,
+    classes: Sequence[Label] | None,
+    labelled: bool,
+    columns: Columns,
+    root: Path,
+    skip_unlabelled: bool,
+) -> list[Frame]:
+    rows = read_table(path, "label" if labelled else "path", columns, root)
+    filled = {column for _, row in rows for column, cell in row.items() if cell}
+    if not labelled and any(_parse_quality(row.get("quality") or "0") is None for _, row in rows):
+        warn(f"{path}: the quality column is not from 0 to 1, so it is not used")
+        filled.remove("quality")
     named = classes and isinstance(classes[0], str)
     grade = f"one of {classes}" if named else "a whole grade (2, Mayo 2), or named in --classes"
-    has_splits = labelled and any(row.get("split") for _, row in rows)
-    frames = []
+    frames, unlabelled = [], []
     for line, row in rows:
         where = f"{path}, line {line}"
-        frame = Frame(_locate(path, row["path"]), patient=row.get("patient") or None)
+        frame = Frame(_locate(root, row["path"]), patient=row.get("patient") or None)
         frame.label = parse_label(row.get("label", ""), classes)
+        if labelled and frame.label is None and re.fullmatch(MISSING, row["label"]):
+            if not skip_unlabelled:
+                raise ValueError(
+                    f"{where}: the label is missing. Add it, or pass --skip-unreadable."
+                )
+            unlabelled.append(line)
+            continue
         if labelled:
-            frame.label = _cell(where, row, "label", lambda s: parse_label(s, classes), grade)
-        if has_splits:
+            frame.label = _cell(where, row, "label", partial(parse_label, classes=classes), grade)
+        if labelled and "split" in filled:
             frame.split = _cell(where, row, "split", parse_split, "train, val or test")
-        if row.get("quality"):
-            frame.quality = _cell(where, row, "quality", _parse_quality, "from 0 to 1")
+        elif labelled and "split" not in columns:
+            frame.split = _split_of(_below(root, frame.path))
+        if "quality" in filled and row["quality"]:
+            share = "from 0 to 1, or left unread with --columns quality="
+            frame.quality = _cell(where, row, "quality", _parse_quality, share)
         frames.append(frame)
+    if unlabelled:
+        warn(f"{path}: {len(unlabelled)} unlabelled row(s) skipped: line {examples(unlabelled)}")
+    if "split" not in filled and any(frame.split for frame in frames):
+        print(f"Splits are read from the folders below {os.path.abspath(root)}.")
+        print("  To draw them afresh instead, pass --columns split=")
     return frames
 
 
-def read_scores(table: Path, frames: Sequence[Frame]) -> list[float | None]:
+def _by_ending(paths: Iterable[str], depth: int) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for path in paths:
+        found[_ending(path, depth)].append(path)
+    return found
+
+
+def _ending(path: str, depth: int) -> str:
+    return normalize("NFC", os.sep.join(path.split(os.sep)[-depth:]))
+
+
+def read_scores(
+    table: Path, frames: Sequence[Frame], columns: Columns | None = None, images: Path | None = None
+) -> list[float | None]:
     """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
-    by_name = defaultdict(list)
-    for frame in frames:
-        by_name[normalize("NFC", os.path.basename(frame.path))].append(frame.path)
+    by_ending = cache(partial(_by_ending, [frame.path for frame in frames]))
     scores: dict[str, tuple[int, float]] = {}
-    for line, row in read_table(table, "quality"):
+    for line, row in read_table(table, "quality", columns, images):
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"
         score = _cell(where, row, "quality", _parse_quality, "from 0 to 1")
-        paths = [_locate(table, row["path"])]
+        paths = [_locate(images or table.parent, row["path"])]
         if not os.path.exists(paths[0]):
-            ending = os.sep + os.path.normpath(row["path"])
-            namesakes = by_name[os.path.basename(ending)]
-            paths = [path for path in namesakes if normalize("NFC", path).endswith(ending)]
+            ending = os.path.normpath(row["path"])
+            paths = by_ending(ending.count(os.sep) + 1).get(ending, [])
         if len(paths) > 1:
             raise ValueError(f"{where}: {row['path']} could be {examples(paths)}. Add its folders.")
         for path in paths:
@@ -240,16 +342,52 @@ def read_scores(table: Path, frames: Sequence[Frame]) -> list[float | None]:
     return [scores.get(os.path.realpath(frame.path), (0, None))[1] for frame in frames]
 
 
+# Our own tables
+
+
 def format_table(rows: Sequence[dict[str, Any]]) -> str:
-    """CSV text in which no cell is a formula to a spreadsheet. `read_table` undoes the guard."""
+    """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    # Python before 3.13 would leave a lone carriage return unquoted.
+    odd = any("\r" in str(cell) for row in rows for cell in row.values())
+    writer = csv.writer(text, lineterminator="\r\n" if odd else "\n")
     for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
         writer.writerow(
             f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
             for cell in cells
         )
     return text.getvalue()
+
+
+def _unguard(cell: str) -> str:
+    return re.sub(r"^'(?='*[=+@-])", "", cell)
+
+
+def read_rows(path: Path, classes: Sequence[Label]) -> list[dict[str, Any]]:
+    """A table that a run wrote, exactly as it was written. Empty cells are left out."""
+    by_name = {str(label): label for label in classes}
+
+    def value(column: str, cell: str) -> Any:
+        if column in ("label", "prediction"):
+            return by_name[cell]
+        is_number = column in ("quality", "expected_grade") or column.startswith("p_")
+        return float(cell) if is_number else cell
+
+    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
+        try:
+            rows = [
+                {column: value(column, _unguard(cell)) for column, cell in row.items() if cell}
+                for row in csv.DictReader(file)
+            ]
+            if not rows or not all("path" in row for row in rows):
+                raise ValueError("a path is missing")
+        except (KeyError, ValueError, TypeError, csv.Error) as error:
+            raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
+    return rows
+
+
+def frames_of(rows: Iterable[dict[str, Any]]) -> list[Frame]:
+    return [Frame(**{name: row[name] for name in Frame.__slots__ if name in row}) for row in rows]
 
 
 def format_rows(rows: Sequence[dict[str, Any]], classes: Sequence[Label]) -> str:
@@ -320,32 +458,41 @@ def _grade_depths(
     }
 
 
-def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: bool) -> list[Frame]:
-    images: dict[tuple[str, ...], list[str]] = {}  # by the folder's parts below the root
-    others = []
+def _files_in_folder(root: Path) -> tuple[dict[tuple[str, ...], list[str]], str]:
+    """The images, by their folders below `root`, and a hint about any table that lies there."""
+    images = defaultdict(list)
+    tables, others = [], []
     for folder, names in _walk(os.path.abspath(root)):
+        parts = Path(os.path.relpath(folder, root)).parts
         for name in names:
-            suffix = os.path.splitext(name)[1].lower()
-            if suffix not in IMAGE_SUFFIXES | PAPERWORK_SUFFIXES:
+            if _suffix(name) in IMAGE_SUFFIXES:
+                images[parts].append(os.path.join(folder, name))
+            elif _suffix(name) in (".csv", ".tsv", ".xlsx"):
+                tables.append(os.path.join(root, *parts, name))
+            elif _suffix(name) not in PAPERWORK_SUFFIXES:
                 others.append(os.path.join(folder, name))
-        if names := [n for n in names if os.path.splitext(n)[1].lower() in IMAGE_SUFFIXES]:
-            parts = Path(os.path.relpath(folder, root)).parts
-            images[parts] = [os.path.join(folder, name) for name in names]
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
             "Export the frames of videos and DICOM files as PNG or JPEG."
         )
+    hint = f" If the labels are in {examples(sorted(tables))}, pass that as --data."
+    return images, hint if tables else ""
 
+
+def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: bool) -> list[Frame]:
+    images, hint = _files_in_folder(root)
     levels = {parts: [part for part in parts if not parse_split(part)] for parts in images}
     depths = _grade_depths(list(levels.values()), classes)
+    if len(depths) > 1:  # a stray folder beside the splits adds a level, so let the splits decide
+        depths = _grade_depths([levels[p] for p in images if _split_of(p)], classes) or depths
     if len(depths) > 1 and not labelled:
         return [Frame(path) for paths in images.values() for path in paths]
     if len(depths) > 1:
         outer, inner, *_ = map(examples, depths.values())
         raise ValueError(
             f"{root}: the grades could be the folders {outer}, or {inner} inside them. Name the "
-            "grade folders Mayo 0, Mayo 1 and so on."
+            f"grade folders Mayo 0, Mayo 1 and so on.{hint}"
         )
     depth = min(depths, default=0)
 
@@ -354,25 +501,22 @@ def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: boo
     for parts, paths in images.items():
         name = levels[parts][depth] if len(levels[parts]) > depth else ""
         label = parse_label(name, classes)
-        split = next(filter(None, map(parse_split, reversed(parts))), None)
         if label is None and labelled:
             left_out[name or os.path.join(root, *parts)] += len(paths)
-        else:
-            frames += [Frame(path, label, split) for path in paths]
-            parents.add("/".join(levels[parts][:depth]))
-    listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
+            continue
+        frames += [Frame(path, label, _split_of(parts)) for path in paths]
+        parents |= {"/".join(levels[parts][:depth])} if label is not None else set()
     if left_out and not frames:
-        wanted = "named as grades (0, Mayo 1)"
-        remedy = (
-            "To train on other names, give their order: --classes mild,severe. Clean and noisy "
-            "frames are for --stage quality, and unlabelled ones for --stage predict."
-        )
-        if classes and isinstance(classes[0], str):
-            wanted = f"named {examples(classes, 9)}"
-            remedy = "Check the names, and that the --stage or --checkpoint is for these classes."
-        raise ValueError(f"{root} has no folders {wanted}. Its images are in {listing}.\n{remedy}")
+        raise ValueError(_no_class_folders(root, levels, classes) + hint)
     if left_out:
+        listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
         warn(f"images outside the class folders are left out: {listing}")
+    if depths and not classes and _unlikely_grades(depths[depth], parents, root):
+        names = sorted(depths[depth], key=int)
+        warn(
+            f"the folders {names[0]} to {names[-1]} are read as grades, but look like patients or "
+            f"visits. If they are grades, confirm them with --classes.{hint}"
+        )
     if labelled and len(parents) > 1:
         warn(
             f"the class folders in {examples(sorted(parents))} are pooled. If those are splits, "
@@ -381,49 +525,139 @@ def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: boo
     return frames
 
 
+def _unlikely_grades(names: list[str], parents: set[str], root: Path) -> bool:
+    """Whether folders with bare numbers more probably count patients or visits."""
+    if not all(map(str.isdigit, names)):
+        return False
+    lowest, highest = min(map(int, names)), max(map(int, names))
+    above = " ".join([root.resolve().name, *parents])
+    return (
+        highest > (5 if lowest else 10)  # a scale that starts at 0 may be longer
+        or (lowest > 0 and (len(parents) > 1 or names[0].startswith("0")))
+        or re.search(r"(?i)\b(patient|subject|visit|case)s\b", above) is not None
+    )
+
+
+def _no_class_folders(
+    root: Path, levels: dict[tuple[str, ...], list[str]], classes: Sequence[Label] | None
+) -> str:
+    seen = examples((os.path.join(root, *parts) for parts in levels), 5)
+    if classes and isinstance(classes[0], str):
+        return (
+            f"{root} has no folders named {examples(classes, 9)}. Its images are in {seen}.\n"
+            "Check the names, and that the --stage or --checkpoint is for these classes."
+        )
+    names = sorted({folders[-1] for folders in levels.values() if folders})
+    example = ",".join(names) if 1 < len(names) <= 10 else "mild,severe"
+    return (
+        f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
+        f"To train on other names, give them lowest first: --classes {example}. Clean and noisy "
+        "frames are for --stage quality, and unlabelled ones for --stage predict."
+    )
+
+
+# Frames
+
+
 def find_frames(
     path: str | Path,
     classes: Sequence[Label] | None = None,
     patient_pattern: str | None = None,
     labelled: bool = True,
+    *,
+    columns: Columns | None = None,
+    images: Path | None = None,
+    skip_unlabelled: bool = False,
 ) -> list[Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
+    The last three arguments are for tables.
     """
     path = Path(path)
-    if path.is_dir():
-        frames = _frames_in_folder(path, classes, labelled)
-    elif not path.exists():
+    root = path if path.is_dir() else images or path.parent
+    columns = {} if path.is_dir() else columns or {}
+    if not path.exists():
         raise FileNotFoundError(f"--data {path}: no such file or folder. Check the path.")
-    elif path.suffix.lower() in IMAGE_SUFFIXES and not labelled:
-        frames = [Frame(os.path.abspath(path))]
-    elif path.suffix.lower() in PAPERWORK_SUFFIXES:
-        frames = _frames_in_table(path, classes, labelled)
-    else:
+
+    def read(classes: Sequence[Label] | None) -> list[Frame]:
+        if path.is_dir():
+            return _frames_in_folder(path, classes, labelled)
+        if _suffix(path) in PAPERWORK_SUFFIXES:
+            return _frames_in_table(path, classes, labelled, columns, root, skip_unlabelled)
+        if _suffix(path) in IMAGE_SUFFIXES and not labelled:
+            return [Frame(os.path.abspath(path))]
         raise ValueError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
             "to --stage predict. Unpack archives, and export videos and DICOM files as frames."
         )
+
+    frames = _clean_or_noisy(read) if labelled and classes == QUALITY_CLASSES else read(classes)
     if not frames:
         raise ValueError(f"--data {path} holds no images. Pass JPEG, PNG, BMP, TIFF or WebP files.")
+    if patient_pattern or columns.get("patient") != "":
+        _find_patients(frames, root, patient_pattern)
+    return sorted(frames, key=lambda frame: frame.path)
 
+
+def _clean_or_noisy(read: Callable[[Sequence[Label]], list[Frame]]) -> list[Frame]:
+    """Frames for the quality stage: named clean and noisy, or else scored on the BBPS."""
     try:
-        pattern = re.compile(patient_pattern or r"(?i)patient[ _-]?(\d+)(?![a-z\d])")
+        return read(QUALITY_CLASSES)
+    except ValueError as unnamed:
+        try:
+            frames = read([f"{word}{n}" for word in ("", "bbps ", "bbps") for n in range(10)])
+        except ValueError:
+            raise unnamed from None
+        if not {str(frame.label)[-1] for frame in frames} <= set("0123"):
+            raise
+    warn("the labels are read as BBPS scores of a segment: 0 and 1 are noisy, and 2 and 3 clean")
+    for frame in frames:
+        frame.label = "clean" if str(frame.label)[-1] in "23" else "noisy"
+    return frames
+
+
+def _find_patients(frames: list[Frame], root: Path, given: str | None) -> None:
+    """Fill in patients from file names, or else from the folders below `root`."""
+    try:
+        pattern = re.compile(given or PATIENT)
     except re.error as error:
         raise ValueError(f"--patient-pattern: {error}. Pass a regular expression.") from None
-    root = os.path.abspath(path if path.is_dir() else path.parent)
-    for frame in frames:
-        if frame.patient is None or patient_pattern:
-            inside = frame.path.removeprefix(root).replace(os.sep, "/").lstrip("/")
-            found = pattern.search(os.path.basename(frame.path))
-            if not found and (patient_pattern or path.is_dir()):
-                found = pattern.search(inside)
-            if found:
-                frame.patient = next(filter(None, found.groups()), found[0])
-            elif patient_pattern:
-                raise ValueError(f"--patient-pattern finds no patient in {inside}. Widen it.")
-    return sorted(frames, key=lambda frame: frame.path)
+    use_folders = not any(frame.patient for frame in frames)  # not if a table has the column
+    example, longer_ids = "", defaultdict(set)
+    for frame in (frame for frame in frames if given or not frame.patient):
+        name = os.path.basename(frame.path)
+        inside = "/".join([*_below(root, frame.path), name])
+        found = pattern.search(name)
+        if not found and given:
+            inside = frame.path.removeprefix(os.path.abspath(root) + os.sep).replace(os.sep, "/")
+        found = found or (pattern.search(inside) if given or use_folders else None)
+        if found:
+            frame.patient = next(filter(None, found.groups()), found[0])
+            example = example or f"{frame.patient} in {found.string}"
+            longer_ids[frame.patient].add(_longer_id(found))
+        elif given:
+            raise ValueError(f"--patient-pattern finds no patient in {inside}. Widen it.")
+    if example:
+        print(f"Patients are read from the paths below {os.path.abspath(root)}, as {example}")
+    if not given and (merged := [sorted(ids) for ids in longer_ids.values() if len(ids) > 1]):
+        warn(
+            f"{examples(merged[0])} are read as one patient. If they are several, pass a pattern "
+            r"for the whole id, such as --patient-pattern 'patient_(\d+_\d+)'"
+        )
+
+
+def _longer_id(found: re.Match[str]) -> str:
+    """A patient's id with the numbers that follow it, which may be part of it."""
+    numbers = re.match(r"([_-]\d+)*", found.string[found.end() :])
+    assert numbers
+    rest, is_year = (
+        found.string[found.end() + numbers.end() :],
+        re.search(r"\D20[0-3]\d$", found[0]),
+    )
+    if re.fullmatch(r"\.\w+", rest) and not is_year:  # a name's last number counts the frames
+        return found[0] + numbers[0].removesuffix(numbers[1] or "")
+    return found[0] + numbers[0]
 
 
 def patients(frames: Sequence[Frame]) -> list[str]:
@@ -442,31 +676,75 @@ def class_indices(frames: Sequence[Frame], classes: list[Any]) -> Tensor:
 # Splits
 
 
-def apply_fold(frames: Sequence[Frame], folds: Path, fold: int) -> None:
-    """Apply an official fold: LIMUC's is the validation split, HyperKvasir's the test split."""
-    listed: dict[tuple[Label | None, str], str] = {}
+def apply_fold(
+    frames: Sequence[Frame],
+    folds: Path,
+    fold: int,
+    columns: Columns | None = None,
+    images: Path | None = None,
+) -> None:
+    """Apply an official fold: LIMUC's is the validation split, and a table's the test split."""
     if folds.is_dir():
-        for split in ("train", "val"):
-            file = folds / f"fold_{fold}" / f"{split}.json"
-            try:
-                for grade, names in json.loads(file.read_bytes()).items():  # names repeat by grade
-                    listed |= {(parse_label(grade), Path(name).stem): split for name in names}
-            except (OSError, ValueError, AttributeError, TypeError) as error:
-                raise ValueError(
-                    f"cannot read {file}: {error}. Check --folds and --fold."
-                ) from None
         frames = [frame for frame in frames if frame.split != "test"]
+        splits = _limuc_splits(frames, folds / f"fold_{fold}")
     else:
-        for line, row in read_table(folds, "fold"):
+        listed = {}
+        for line, row in read_table(folds, "fold", columns, images):
             index = _cell(f"{folds}, line {line}", row, "fold", parse_label, "a whole number")
-            listed[None, Path(row["path"]).stem] = "test" if index == fold else "train"
+            listed[_locate(images or folds.parent, row["path"])] = (
+                "test" if index == fold else "train"
+            )
         if "test" not in listed.values():
             raise ValueError(f"--fold {fold} is not in {folds}. Folds count from 0.")
-    for frame in frames:
-        key = (frame.label if folds.is_dir() else None, Path(frame.path).stem)
-        if key not in listed:
+        splits = _match_paths([frame.path for frame in frames], listed)
+    for frame, found in zip(frames, splits, strict=True):
+        if not found:
             raise ValueError(f"--folds {folds} does not list {frame.path}. Pass this data's folds.")
-        frame.split = listed[key]
+        if len(found) > 1:
+            raise ValueError(
+                f"--folds {folds} cannot tell {frame.path} from another frame of that name. List "
+                "the frames with their folders, in a table."
+            )
+        frame.split = found.pop()
+
+
+def _limuc_splits(frames: Sequence[Frame], folder: Path) -> list[set[str | None]]:
+    listed: dict[Any, set[str | None]] = defaultdict(set)
+    for split in ("train", "val"):
+        file = folder / f"{split}.json"
+        try:
+            for grade, names in json.loads(file.read_bytes()).items():  # names repeat by grade
+                for name in names:
+                    listed[parse_label(grade), Path(name).stem].add(split)
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            raise ValueError(f"cannot read {file}: {error}. Check --folds and --fold.") from None
+    return [set(listed[frame.label, Path(frame.path).stem]) for frame in frames]
+
+
+def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | None]]:
+    """For each path, the values of the listed paths that share its longest ending.
+
+    Suffixes are ignored. None joins the values if that ending fits more frames than rows.
+    """
+
+    def stem(path: str) -> str:
+        return os.path.splitext(path)[0] if _suffix(path) in IMAGE_SUFFIXES else path
+
+    values = defaultdict(set)
+    for path, value in listed.items():
+        values[stem(path)].add(value)
+    rows = cache(partial(_by_ending, list(map(stem, listed))))
+    frames = cache(partial(_by_ending, list(map(stem, paths))))
+
+    def match(path: str) -> set[str | None]:
+        for depth in range(path.count(os.sep) + 1, 0, -1):
+            ending = _ending(stem(path), depth)
+            if fitting := rows(depth).get(ending):
+                unsure = {None} if len(frames(depth)[ending]) > len(fitting) else set()
+                return unsure.union(*(values[row] for row in fitting))
+        return set()
+
+    return [{listed[path]} if path in listed else match(path) for path in paths]
 
 
 def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
@@ -522,10 +800,11 @@ def _choose_groups(
 
 
 def drop_unreadable(frames: list[Frame], unreadable: dict[str, str], skip: bool) -> list[Frame]:
-    listing = "".join(f"\n  {path}: {reason}" for path, reason in unreadable.items())
-    problem = f"{len(unreadable)} unreadable image(s):{listing}"
+    lines = [f"\n  {path}: {reason}" for path, reason in unreadable.items()]
+    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
+    problem = f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
     if len(unreadable) == len(frames):
-        raise ValueError(f"{problem}\nMend them. A table's paths start from the table's folder.")
+        raise ValueError(f"{problem}\nMend them. A table's paths start at its folder, or --images.")
     if unreadable and not skip:
         raise ValueError(f"{problem}\nReplace them, or pass --skip-unreadable.")
     if unreadable:
@@ -562,7 +841,16 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
             f"{len(unknown)} of {len(frames)} frames have no patient, so one can be "
             f"in two splits unnoticed: {examples(unknown)}. Give every frame its patient."
         )
+    if odd := [frame.path for frame in frames if re.search("[\r\n\ud800-\udfff]", frame.path)]:
+        warn(
+            f"{len(odd)} path(s) hold a line break or bytes that are not UTF-8, as {odd[0]!a}. "
+            "Rename them if you want to pass this run's tables as --data or --quality."
+        )
     grades = [label for label in classes if isinstance(label, int)]
+    if grades != sorted(grades):
+        warn(
+            f"--classes {grades} is out of numerical order, and QWK and MAE follow the order given"
+        )
     if grades and max(grades) - min(grades) >= len(grades):
         warn(
             f"the grades {grades} have gaps, but QWK and MAE count each as one step from the "
@@ -571,6 +859,8 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
 
 
 def check_spread(scores: Sequence[float]) -> None:
+    if set(scores) == {0, 1}:
+        warn("the quality scores are only 0 and 1. Check that 1 means clean, since it is read so.")
     if len(scores) > 1 and np.std(scores) < 0.01:
         warn(
             f"the quality scores are nearly constant ({min(scores):.3f} to {max(scores):.3f}), so "
@@ -624,5 +914,15 @@ def report_leaks(frames: Sequence[Frame], digests: Sequence[int]) -> None:
                 for group in same.values()
             ]
             warn(f"{len(same)} picture(s) have the same pixels {where}: {examples(pairs)}")
-    if names := straddling((os.path.basename(frame.path) for frame in frames), "label"):
-        warn(f"{len(names)} file name(s) occur under two grades, all kept: {examples(names, 8)}")
+    names = [os.path.basename(frame.path) for frame in frames]
+    # Names such as frame_1.png repeat harmlessly. One that holds its patient should not.
+    if twice := straddling((name if re.search(PATIENT, name) else None for name in names), "label"):
+        warn(f"{len(twice)} file name(s) occur under two grades, all kept: {examples(twice, 8)}")
+    # Roboflow names its altered copies of a picture NAME.rf.HASH.jpg.
+    if copies := straddling(
+        (n.partition(".rf.")[0] if ".rf." in n else None for n in names), "split"
+    ):
+        warn(
+            f"{len(copies)} picture(s) have augmented copies in two splits ({examples(copies)}). "
+            r"To keep them together, pass --patient-pattern '^(.+)\.rf\.'"
+        )

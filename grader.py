@@ -1,6 +1,7 @@
 """From a checkpoint to grades, in Python or as ONNX. Every stage and tool grades through here."""
 
 import importlib.util
+import io
 import json
 import logging
 import os
@@ -8,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from copy import deepcopy
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -58,28 +59,33 @@ class Grader:
     def must_score_quality(self) -> None:
         if self.about["stage"] != "quality":
             raise ValueError(
-                f"--quality {self.name} is a grader, from --stage {self.about['stage']}. "
+                f"{self.name} gives grades, not quality scores. "
                 "Pass the model.pt of a --stage quality run."
             )
 
     def __call__(self, images: Any) -> Any:
         """A dict for a path, a PIL image or a uint8 RGB array (H, W, 3), or a list for several."""
-        single = isinstance(images, str | bytes | os.PathLike | Image.Image)
-        single = single or getattr(images, "ndim", 4) in (2, 3)
+        if self.about.get("demo"):
+            warnings.warn(f"{self.name} is a demo model, trained on synthetic frames")
         rows = []
-        for row in self.stream([images] if single else images):
+        for row in self.stream(images):
             if "error" in row:
                 raise ValueError(f"cannot grade {row.get('path', 'an image')}: {row['error']}")
             rows.append(row)
-        return rows[0] if single else rows
+        warn_of_pictures(rows)
+        for row in rows:
+            del row["facts"]
+        return rows[0] if _is_single(images) else rows
 
-    def stream(self, images: Iterable[Any], known: Iterable[Row] | None = None) -> Iterator[Row]:
+    def stream(self, images: Any, known: Iterable[Row] | None = None) -> Iterator[Row]:
         """Yield each image's row, which for an unreadable file holds its `error`.
 
-        `known` holds other columns for each image, such as its label.
+        `known` holds other columns for each image, such as its label. Besides its columns, a
+        graded row has the `facts` that decoding found.
         """
+        images = [images] if _is_single(images) else images
         if isinstance(images, Sized) and len(images) > BATCH:
-            images = loader.progress(images, len(images), "scoring")
+            images = loader.progress(cast(Any, images), len(images), "scoring")
         batch = []
         for image, columns in zip(images, known or repeat({}), strict=False):
             source = loader.as_source(image)
@@ -100,13 +106,20 @@ class Grader:
             pairs = zip(known, judged, strict=True)
             known = [{**row, "quality": other.get("quality")} for row, other in pairs]
         for got, row in zip(decoded, known, strict=True):
-            yield {**row, "error": got} if isinstance(got, str) else self._row(next(probs), row)
+            if isinstance(got, str):
+                yield {**row, "error": got}
+            else:
+                yield {**self._row(next(probs), row), "facts": got.facts}
 
     @torch.no_grad()
     def _forward(self, frames: Sequence[loader.Decoded]) -> list[list[float]]:
         pixels, aspects = zip(*frames, strict=True)
         on_device = loader.send(torch.from_numpy(np.stack(pixels)), self.device)  # (B, S, S, 3)
         logits = self.model(self.preprocess(on_device, torch.tensor(aspects)))  # (B, K)
+        if not logits.isfinite().all():
+            raise FloatingPointError(
+                f"{self.name} gives outputs that are not finite. Restore it, or train it again."
+            )
         return logits.softmax(dim=1).tolist()
 
     def _row(self, probs: list[float], known: Row) -> Row:
@@ -128,6 +141,7 @@ class Grader:
             raise ImportError(
                 "this needs onnxscript, from the export extra: pip install '.[export]'"
             )
+        next(self.stream(Image.new("RGB", (64, 64))))  # refuses outputs that are not finite
         whole = _WithPreprocessing(self).eval()
         example = torch.zeros(2, 50, 70, 3, dtype=torch.uint8)
         # The exporter's notes are about its own internals.
@@ -144,7 +158,8 @@ class Grader:
             )
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # these hold stack traces, with this computer's paths
-        program.model.metadata_props["classes"] = json.dumps(self.classes)
+        for key in ("classes", "demo"):
+            program.model.metadata_props[key] = json.dumps(self.about[key])
         return program.model_proto.SerializeToString()
 
 
@@ -171,6 +186,18 @@ class _WithPreprocessing(nn.Module):
         boxes = loader.centre_boxes(aspects, self.size)
         images = loader.crop(images.permute(0, 2, 3, 1), boxes, self.size)
         return self.model((images - self.mean) / self.std).softmax(dim=1)
+
+
+def _is_single(images: Any) -> bool:
+    if isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable):
+        return True
+    return getattr(images, "ndim", 4) < 4
+
+
+def warn_of_pictures(rows: Sequence[Row]) -> None:
+    graded = [row for row in rows if "facts" in row]
+    names = [row.get("path", "an image in memory") for row in graded]
+    loader.warn_of_pictures(names, [row["facts"] for row in graded])
 
 
 def errors(rows: Iterable[Row]) -> dict[str, str]:

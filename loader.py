@@ -1,29 +1,58 @@
 """From image files to batches: decode once into a shared cache, then crop and flip by the batch."""
 
 import hashlib
+import io
 import math
 import os
+import re
 import shutil
 import sys
 import time
+import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 T = TypeVar("T")
 Source = str | Image.Image  # a path, or a picture in memory
-Decoded = tuple[NDArray[np.uint8], float]  # pixels (S, S, 3), and the true width / height
 
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
+CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
+UPRIGHT = {  # what undoes each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Facts(NamedTuple):
+    """What decoding found out about a frame."""
+
+    aspect: float = 0  # the true width / height, or 0 if the frame is unreadable
+    digest: int = 0  # of the stored pixels
+    file_digest: int = 0  # of the file's bytes, which no setting changes
+    dark: bool = False
+
+
+class Decoded(tuple[NDArray[np.uint8], float]):
+    """The pair of pixels (S, S, 3) and aspect, which also carries the other `facts`."""
+
+    facts: Facts
 
 
 def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
@@ -59,19 +88,50 @@ def as_source(image: Any) -> Source:
     if isinstance(image, str | os.PathLike):
         return os.fspath(image)
     if isinstance(image, Image.Image):
-        return _upright_rgb(image)  # a copy, so the caller may close or reuse the original
+        try:
+            return _upright_rgb(image)  # a copy, so the caller may close or reuse the original
+        except (OSError, AssertionError) as error:
+            raise ValueError(f"cannot read {image}: its file is damaged or closed") from error
     array = np.asarray(image)
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        got = f"{array.dtype} {array.shape}" if array.ndim else type(image).__name__
         raise ValueError(
-            f"an image must be a path, a PIL image or a uint8 RGB array (H, W, 3), but this "
-            f"{type(image).__name__} is {array.dtype} {array.shape}. Pass values from 0 to 255, "
-            "not normalised, with the channels last."
+            f"an image must be a path, a PIL image or a uint8 RGB array (H, W, 3), not {got}. "
+            "An array needs values from 0 to 255, not normalised, with the channels last."
         )
     return Image.fromarray(array)
 
 
 def read_image(path: str, side: int | None = None) -> Image.Image:
     """The one way from a file to pixels: upright, RGB, 8 bits. It may shrink as far as `side`."""
+    try:
+        return _read(path, side)
+    except Exception:  # Pillow refuses a whole PNG for one bad note or colour profile
+        raw = Path(path).read_bytes()
+        if not raw.startswith(b"\x89PNG"):
+            raise
+        return _read(io.BytesIO(_without_metadata(raw)), side)
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """A PNG's essential chunks, its animation, and its orientation if that is intact."""
+    kept, at = [png[:8]], 8
+    while at < len(png):
+        chunk = png[
+            at : at + 12 + int.from_bytes(png[at : at + 4], "big")
+        ]  # length, name, data, sum
+        name, intact = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
+        if (
+            name[:1].isupper()
+            or name in (b"acTL", b"fcTL", b"fdAT")
+            or (name == b"eXIf" and intact)
+        ):
+            kept.append(chunk)
+        at += len(chunk)
+    return b"".join(kept)
+
+
+def _read(path: str | BinaryIO, side: int | None) -> Image.Image:
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
@@ -88,7 +148,10 @@ def read_image(path: str, side: int | None = None) -> Image.Image:
 
 def _upright_rgb(original: Image.Image) -> Image.Image:
     zero_is_white = getattr(original, "tag_v2", {}).get(262) == 0  # in a TIFF
-    image = ImageOps.exif_transpose(original)
+    original.load()  # this alone turns a TIFF upright
+    image = original.copy()
+    with suppress(Exception):  # no orientation, or metadata that cannot be read
+        image = image.transpose(UPRIGHT[original.getexif()[0x0112]])
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
@@ -103,8 +166,25 @@ def decode(path: Source, size: int) -> Decoded:
     """A frame squeezed into a square, with its true shape, from which crops are then drawn."""
     side = stored_side(size)
     image = path if isinstance(path, Image.Image) else read_image(path, side)
-    square = image.resize((side, side), Image.Resampling.BILINEAR)
-    return np.asarray(square), image.width / image.height
+    pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
+    decoded = Decoded((pixels, image.width / image.height))
+    pixel_digest = digest(pixels.tobytes())
+    file_digest = pixel_digest if isinstance(path, Image.Image) else digest(Path(path).read_bytes())
+    decoded.facts = Facts(decoded[1], pixel_digest, file_digest, dark=bool(pixels.max() <= 20))
+    return decoded
+
+
+def digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+
+
+def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
+    """Warn of frames that a model cannot see properly."""
+    if dark := [name for name, frame in zip(names, facts, strict=True) if frame.dark]:
+        warnings.warn(
+            f"{len(dark)} of {len(names)} frames are almost black, such as {dark[0]}. If they hold "
+            "10-bit or 12-bit values in 16-bit files, rescale them to the full range."
+        )
 
 
 def decode_all(paths: Sequence[Source], size: int) -> Iterator[Decoded | str]:
@@ -125,65 +205,109 @@ def decode_all(paths: Sequence[Source], size: int) -> Iterator[Decoded | str]:
             yield from pool.map(attempt, paths[start : start + 128])
 
 
+# The cache
+
+
 def cache_path(paths: Iterable[str], purpose: str) -> Path:
     """A name in the cache folder that changes whenever one of the files does."""
-    digest = hashlib.sha256()
+    name = hashlib.sha256()
     for path in paths:
         stat = os.stat(path) if os.path.exists(path) else None
-        digest.update(ascii((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
+        name.update(ascii((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("CLOE_CACHE") or home / "cloe")
-    return folder / f"{digest.hexdigest()[:24]}-{purpose}"
+    return folder / f"{name.hexdigest()[:24]}-{purpose}"
+
+
+def _make_room(keep: Path, needed: int) -> None:
+    """Remove abandoned writes, and the longest unused files until `keep` fits within the limit."""
+    try:
+        room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
+    except ValueError:
+        raise ValueError("CLOE_CACHE_GB must be a number of gigabytes, such as 20.") from None
+    files = []
+    for file in keep.parent.glob("*"):
+        with suppress(OSError):  # another run may be tidying too
+            if file != keep and re.match(r"\.?[0-9a-f]{24}-(\d+px|scores)-", file.name):
+                files.append((file.stat().st_mtime, file.stat().st_size, file))
+    for used, size, file in sorted(files, reverse=True):
+        if file.suffix == ".tmp":
+            unwanted = time.time() - used > 3600
+        else:
+            room -= size
+            unwanted = room < 0
+        if unwanted:
+            with suppress(OSError):
+                file.unlink()
 
 
 class Images:
     """Frames decoded once into one memory-mapped file, which runs and processes share.
 
-    The file holds all pixels (N, S, S, 3) and then one FACTS record for each frame.
+    The file holds all pixels (N, S, S, 3), a FACTS record for each frame, and a checksum.
     """
 
-    FACTS = np.dtype([("aspect", "<f8"), ("digest", "<i8")])  # an unreadable frame has aspect 0
+    FACTS = np.dtype(list(Facts.__annotations__.items()))
 
     def __init__(self, paths: Sequence[str], size: int) -> None:
-        shape = (len(paths), stored_side(size), stored_side(size), 3)
-        total = math.prod(shape) + len(paths) * self.FACTS.itemsize
-        file = cache_path(paths, f"{size}px-v1.u8")
-        # A file can become readable without changing, after a chmod for instance.
-        if not (file.exists() and file.stat().st_size == total and self._open(file, paths, size)):
-            self._fill(file, total, paths, size)
-            self._open(file, paths, size)
+        self.paths, self.size = paths, size
+        self.shape = (len(paths), stored_side(size), stored_side(size), 3)
+        self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
+        self.resident: Tensor | None = None
+        file = cache_path(paths, f"{size}px-v2.u8")
+        _make_room(file, self.total)
+        if not (self._is_intact(file) and self._open(file)):
+            self._fill(file)
+            self._open(file)
+        with suppress(OSError):
+            file.touch()  # the time of its last use decides how long it stays
 
-    def _open(self, file: Path, paths: Sequence[str], size: int) -> bool:
-        """Map the file. Returns whether the frames that it lacks are still unreadable."""
-        shape = (len(paths), stored_side(size), stored_side(size), 3)
-        facts = np.fromfile(file, self.FACTS, offset=math.prod(shape))
-        bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
-        again = zip(bad, decode_all(bad, size), strict=True)
+    def _is_intact(self, file: Path) -> bool:
+        if not file.exists():
+            return False
+        if file.stat().st_size == self.total:
+            whole = np.memmap(file, np.uint8, "r")
+            if zlib.crc32(whole[:-4].data) == int.from_bytes(whole[-4:].tobytes(), "little"):
+                return True
+        print(f"{file} is damaged, so the frames are decoded again.")
+        return False
+
+    def _open(self, file: Path) -> bool:
+        """Map the file. Returns False if a frame that it lacks has since become readable."""
+        facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
+        bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
+        again = zip(bad, decode_all(bad, self.size), strict=True)
         self.unreadable = {path: reason for path, reason in again if isinstance(reason, str)}
-        self.pixels = np.memmap(file, np.uint8, "r", shape=shape)
+        self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
         self.digests = facts["digest"].tolist()
         self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
-        self.resident: Tensor | None = None
+        self.facts = [
+            Facts(*record) for record in facts[self.rows.numpy()].tolist()
+        ]  # of those too
         return len(self.unreadable) == len(set(bad))
 
-    def _fill(self, file: Path, total: int, paths: Sequence[str], size: int) -> None:
+    def _fill(self, file: Path) -> None:
         remedy = f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
         partial = file.with_suffix(f".{os.urandom(4).hex()}.tmp")
-        facts = np.zeros(len(paths), self.FACTS)
+        decoded = progress(decode_all(self.paths, self.size), len(self.paths), "decoding")
+        facts, checksum = np.zeros(len(self.paths), self.FACTS), 0
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            if (free := shutil.disk_usage(file.parent).free) < total:
-                raise OSError(f"they need {total / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free")
+            if (free := shutil.disk_usage(file.parent).free) < self.total:
+                raise OSError(
+                    f"they need {self.total / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free"
+                )
             with open(partial, "wb") as out:
-                for i, got in enumerate(progress(decode_all(paths, size), len(paths), "decoding")):
+                for i, got in enumerate(decoded):
                     if isinstance(got, str):
-                        out.write(bytes(3 * stored_side(size) ** 2))
-                        continue
-                    out.write(got[0].data)
-                    digest = hashlib.sha256(got[0].data).digest()[:8]
-                    facts[i] = got[1], int.from_bytes(digest, "little", signed=True)
+                        pixels = bytes(math.prod(self.shape[1:]))
+                    else:
+                        pixels, facts[i] = got[0].tobytes(), got.facts
+                    out.write(pixels)
+                    checksum = zlib.crc32(pixels, checksum)
                 out.write(facts.tobytes())
+                out.write(zlib.crc32(facts.tobytes(), checksum).to_bytes(4, "little"))
                 out.flush()
                 os.fsync(out.fileno())
             partial.replace(file)

@@ -3,7 +3,7 @@
 Labels are class indices, 0 to K - 1, as lists, arrays or tensors. An undefined figure is NaN.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,18 @@ def top_k_accuracy(y_true: Any, scores: Any, k: int) -> float:
     return float((ranked[:, :k] == true[:, None]).any(axis=1).mean())
 
 
+def _resamples(groups: Any, frames: int, rounds: int, width: int = 1) -> Iterator[Array]:
+    """How often each frame is drawn (some rounds, N), in pieces that bound the caller's memory."""
+    names, member = np.unique(
+        np.arange(frames) if groups is None else _array(groups), return_inverse=True
+    )
+    rng, count = np.random.default_rng(0), len(names)
+    piece = max(1, 2**18 // max(frames, width))
+    for start in range(0, rounds, piece):
+        draws = [rng.integers(count, size=count) for _ in range(min(piece, rounds - start))]
+        yield np.array([np.bincount(drawn, minlength=count)[member] for drawn in draws])
+
+
 def bootstrap(
     y_true: Any, y_pred: Any, num_classes: int, groups: Any = None, rounds: int = 2000
 ) -> dict[str, Array]:
@@ -94,14 +106,11 @@ def bootstrap(
     The draws depend on `groups` alone, so two models' figures are paired round by round.
     """
     cells = _indices(y_true, num_classes) * num_classes + _indices(y_pred, num_classes)
-    groups = np.arange(len(cells)) if groups is None else _array(groups)
-    names, member = np.unique(groups, return_inverse=True)
-    rng = np.random.default_rng(0)
-    tables = np.empty((rounds, num_classes**2))
-    for table in tables:
-        drawn = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
-        table[:] = np.bincount(cells, weights=drawn[member], minlength=num_classes**2)
-    return overall(tables.reshape(rounds, num_classes, num_classes))
+    parts = []
+    for weights in _resamples(groups, len(cells), rounds, num_classes**2):
+        tables = np.array([np.bincount(cells, row, num_classes**2) for row in weights])
+        parts.append(overall(tables.reshape(-1, num_classes, num_classes)))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def interval(draws: Array) -> list[float]:

@@ -6,10 +6,11 @@ import json
 import math
 import pickle
 import re
+import reprlib
 import warnings
 import zipfile
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,10 +19,14 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1  # docs/runs.md describes it
+FORMAT_VERSION = 2  # docs/runs.md describes it
 ABOUT = ("stage", "backbone", "classes", "image_size", "mean", "std", "tau", "demo")
+# Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
+ADDED: dict[str, Any] = {"seen": None}
+MIN_SIZE, MAX_SIZE = 32, 2048
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
+MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def learning_rate(base: float, schedule: str, epoch: int, epochs: int) -> float:
 
 
 class LARS(torch.optim.Optimizer):
-    """SGD with momentum, in which a weight tensor's step is scaled to that tensor's norm."""
+    """SGD with momentum, in which every tensor's step is scaled to its norm, as in MMPretrain."""
 
     def __init__(
         self, params: Iterable[Tensor], lr: float, momentum: float = 0.9, weight_decay: float = 0.0
@@ -77,11 +82,9 @@ class LARS(torch.optim.Optimizer):
             for param in group["params"]:
                 if param.grad is None:
                     continue
-                update = param.grad
-                if param.ndim > 1:  # biases and norm parameters take the plain step
-                    w, g = param.norm(), update.norm()
-                    trust = torch.where((w > 0) & (g > 0), 0.001 * w / (g + decay * w), 1.0)
-                    update = trust * (update + decay * param)
+                w, g = param.norm(), param.grad.norm()
+                trust = torch.where((w > 0) & (g > 0), 0.001 * w / (g + decay * w), 1.0)
+                update = trust * (param.grad + decay * param)
                 if not self.state[param]:
                     self.state[param]["velocity"] = torch.zeros_like(param)
                 velocity = self.state[param]["velocity"].mul_(group["momentum"]).add_(update)
@@ -109,6 +112,11 @@ def make_optimizer(
             for key, value in state.items():
                 if value.ndim > 1:
                     state[key] = torch.empty_like(param).copy_(value)
+    if name == "sgd":
+        # Fused SGD fills its momentum in the first step. If the loss scaler skips that step, the
+        # momentum is left as uninitialised memory.
+        for param in params:
+            optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
     return optimizer
 
 
@@ -139,7 +147,7 @@ def build(backbone: str, num_classes: int, image_size: int = 224) -> nn.Module:
         if image_size % 16:
             raise ValueError(f"--image-size {image_size}: {backbone} needs a multiple of 16")
         return torchvision.models.vit_b_16(num_classes=num_classes, image_size=image_size)
-    return torchvision.models.get_model(backbone, num_classes=num_classes)
+    return _calm_head(torchvision.models.get_model(backbone, num_classes=num_classes))
 
 
 def _timm_model(backbone: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
@@ -147,19 +155,32 @@ def _timm_model(backbone: str, num_classes: int, image_size: int, pretrained: bo
     try:
         config = timm.models.get_pretrained_cfg(name)
         sized = {"img_size": image_size} if config and config.fixed_input_size else {}
-        model = timm.create_model(name, pretrained, num_classes=num_classes, **sized)
+        model = _calm_head(timm.create_model(name, pretrained, num_classes=num_classes, **sized))
         model.eval()(torch.zeros(1, 3, image_size, image_size))  # some need a larger input
         return model.train()
     except Exception as error:  # timm and the hub raise many kinds
         remedy = f"Check the name and --image-size. {OTHER_WEIGHTS if pretrained else ''}"
-        raise ValueError(f"--backbone {backbone}: {_first_line(error)}\n{remedy}") from error
+        raise ValueError(f"--backbone {backbone}: {_reason(error)}\n{remedy}") from error
+
+
+def _heads(model: Any) -> list[Any]:
+    if not hasattr(model, "get_classifier"):  # not timm's
+        return [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    found = model.get_classifier()
+    return list(found) if isinstance(found, tuple) else [found]  # a distilled model has two
 
 
 def head(model: Any) -> nn.Module:
     """The layer that turns features into logits."""
-    if hasattr(model, "get_classifier"):  # timm
-        return model.get_classifier()
-    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    return _heads(model)[0]
+
+
+def _calm_head(model: nn.Module) -> nn.Module:
+    """EfficientNets scale a new head by its number of outputs, which suits only many classes."""
+    for layer in _heads(model):
+        if isinstance(layer, nn.Linear) and layer.weight.std() > 2 / math.sqrt(layer.in_features):
+            nn.init.normal_(layer.weight, std=0.01)
+    return model
 
 
 def best_device() -> torch.device:
@@ -174,9 +195,12 @@ def place(model: Any, device: torch.device) -> None:
 
 def freeze_early_blocks(model: Any, train_blocks: int) -> None:
     """In a ViT, train only the last blocks and what follows them. Other models are left alone."""
-    if type(model).__name__ != "VisionTransformer":  # torchvision's or timm's
+    if isinstance(model, torchvision.models.VisionTransformer):
+        blocks = list(model.encoder.layers)
+    elif hasattr(model, "blocks") and (hasattr(model, "patch_embed") or hasattr(model, "embeds")):
+        blocks = list(model.blocks)  # timm's ViT, DeiT, DINO, BEiT, EVA and their kin
+    else:
         return
-    blocks = list(model.blocks if hasattr(model, "blocks") else model.encoder.layers)
     if train_blocks < len(blocks):
         last_frozen = list(blocks[-train_blocks - 1].parameters())[-1]
         for param in model.parameters():  # these come in forward order
@@ -197,9 +221,9 @@ def pretrained(
         weights = "hf:timm/seresnet50.a1_in1k"
 
     model = build(backbone, num_classes, image_size)
-    config = getattr(model, "pretrained_cfg", {})
     if weights == "none":
-        return model, _describe("none (random)", config)
+        return model, _describe("none (random)", getattr(model, "pretrained_cfg", {}))
+    config: dict[str, Any] = {}  # what the weights say about themselves
     if weights == "imagenet":
         weights, state = _torchvision_weights(backbone)
     elif weights.startswith("hf:"):
@@ -208,6 +232,8 @@ def pretrained(
         state = read_tensors(Path(weights))
         if state.get("format") == "cloe":
             config = state
+            if state.get("backbone", backbone) != backbone:
+                weights += f" (a {state['backbone']})"
             warnings.warn(
                 f"--weights takes only the backbone of {weights}, and starts a new head. To "
                 "continue from the whole model, pass it as --checkpoint."
@@ -218,6 +244,7 @@ def pretrained(
 
 def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
     mean, std = config.get("mean", IMAGENET_MEAN), config.get("std", IMAGENET_STD)
+    _check_entries(f"--weights {source}", {"mean": mean, "std": std})
     return {"source": source, "mean": list(mean), "std": list(std)}
 
 
@@ -227,7 +254,7 @@ def _torchvision_weights(backbone: str) -> tuple[str, dict[str, Any]]:
         return str(default), torchvision.models.get_model(backbone, weights=default).state_dict()
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise OSError(
-            f"--weights imagenet: could not get {default}: {_first_line(error)}\n"
+            f"--weights imagenet: could not get {default}: {_reason(error)}\n"
             f"Copy {default.url} into {Path(torch.hub.get_dir(), 'checkpoints')}, or choose other "
             f"weights. {OTHER_WEIGHTS} The hub has hf:timm/resnet18.a1_in1k for resnet18 and "
             "hf:timm/resnet50.a1_in1k for resnet50."
@@ -244,7 +271,7 @@ def _hub_weights(repo: str) -> tuple[dict[str, Any], dict[str, Any]]:
             config = {}
     except Exception as error:  # the hub's HTTP client has kinds of its own
         raise OSError(
-            f"--weights hf:{repo}: could not get its model.safetensors: {_first_line(error)}\n"
+            f"--weights hf:{repo}: could not get its model.safetensors: {_reason(error)}\n"
             f"Check the name and the network. {OTHER_WEIGHTS}"
         ) from error
     return read_tensors(Path(path)), config.get("pretrained_cfg", {})
@@ -257,36 +284,68 @@ def _hub_library(name: str) -> Any:
         raise ImportError(f"this needs {name}, from the hub extra: pip install '.[hub]'") from error
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+def _reason(error: Exception) -> str:
+    """A library's message on one line. The hub puts its advice, such as to log in, at the end."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def _flatten(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
+    """A file's tensors by dotted name, through any dictionaries that contain them."""
+    tensors = {}
+    for key, value in saved.items():
+        # DistributedDataParallel and torch.compile each add a level to the names.
+        name = re.sub(r"(?<![^.])(module|_orig_mod)\.", "", f"{prefix}{key}.")
+        if isinstance(value, Tensor):
+            tensors[name[:-1]] = value
+        elif isinstance(value, dict):
+            tensors |= _flatten(value, name)
+    return tensors
+
+
+def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: str) -> str:
+    """The prefix under which the most wanted names lie. A momentum copy is never chosen."""
+    fits = defaultdict(list)
+    for name, value in tensors.items():
+        for start in [0, *(dot.end() for dot in re.finditer(r"\.", name))]:
+            if name[start:] in wanted:
+                fits[name[:start]].append(value)
+    most = max(map(len, fits.values()), default=0)
+    best = [prefix for prefix, values in fits.items() if len(values) == most]
+    online = [prefix for prefix in best if not re.search(MOMENTUM_COPY, prefix)]
+    if best and not online:
+        raise ValueError(
+            f"--weights {source} holds this backbone only as a momentum copy ({best[0]}). To use "
+            "it all the same, save its tensors without that prefix."
+        )
+    # The outermost wins, then one that is called a backbone, and then DINO's teacher.
+    online.sort(
+        key=lambda p: (p.count("."), not re.search("backbone|encoder", p), "teacher" not in p)
+    )
+    if others := [p for p in online[1:] if not all(map(torch.equal, fits[p], fits[online[0]]))]:
+        warnings.warn(
+            f"--weights {source} holds several backbones: {online[0]!r} is used, not {others}"
+        )
+    return online[0] if online else ""
 
 
 def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
     """Fill all but the head, by name, from a file's contents. Returns the number of tensors."""
-    for container in ("state_dict", "model"):
-        if isinstance(saved.get(container), dict):
-            saved = saved[container]
-    tensors = {  # DistributedDataParallel and torch.compile each add a level to the names
-        re.sub(r"(?<![^.])(module|_orig_mod)\.", "", str(name)): value
-        for name, value in saved.items()
-        if isinstance(value, Tensor)
-    }
-    classifier = head(model)
-    head_name = next(name for name, module in model.named_modules() if module is classifier)
+    classifiers = _heads(model)
+    heads = tuple(f"{name}." for name, module in model.named_modules() if module in classifiers)
 
     def body(state: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+        inside = {
+            n.removeprefix(prefix): value for n, value in state.items() if n.startswith(prefix)
+        }
         return {
-            name.removeprefix(prefix): value
-            for name, value in state.items()
-            if name.startswith(prefix)
-            and not name.startswith(f"{prefix}{head_name}.")
+            name: value
+            for name, value in inside.items()
+            if not name.startswith(heads)
             and not name.endswith("num_batches_tracked")  # a counter that old files lack
         }
 
-    # Momentum copies (encoder_k., target_net.) have the same shapes, so are never candidates.
-    wanted = body(model.state_dict())
-    encoders = [body(tensors, prefix) for prefix in ("", "backbone.", "encoder_q.", "encoder.")]
-    found = max(encoders, key=lambda state: len(state.keys() & wanted.keys()))
+    tensors, wanted = _flatten(saved), body(model.state_dict())
+    found = body(tensors, _find_prefix(tensors, wanted, source))
     for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
 
@@ -381,13 +440,84 @@ def read_model(path: str | Path) -> dict[str, Any]:
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
         raise ValueError(f"{path} is not a trained model. Pass {folder / 'model.pt'}.")
-    return read_checkpoint(Path(path), [*ABOUT, "state_dict"])
+    about = read_checkpoint(Path(path), [*ABOUT, "state_dict"])
+    about |= {key: value for key, value in ADDED.items() if key not in about}
+    _check_entries(str(path), about)
+    # The head is among the tensors. Without this check, a long list would take gigabytes to build.
+    if not any(
+        value.shape[:1] == (len(about["classes"]),) for value in about["state_dict"].values()
+    ):
+        raise ValueError(f"{path}: its tensors do not fit its classes. Restore the file.")
+    return about
+
+
+def _check_entries(source: str, entries: dict[str, Any]) -> None:
+    def number(value: Any, low: float, high: float) -> bool:
+        return isinstance(value, int | float) and low <= value <= high
+
+    def colour(values: Any, low: float) -> bool:
+        three = isinstance(values, list | tuple) and len(values) == 3
+        return three and all(number(value, low, 1) for value in values)
+
+    def labels(values: Any) -> bool:
+        alike = isinstance(values, list) and {type(value) for value in values} in ({int}, {str})
+        return alike and len(set(values)) == len(values) > 1
+
+    def tensors(values: Any) -> bool:
+        return isinstance(values, dict) and all(
+            isinstance(value, Tensor) and not value.isnan().any() for value in values.values()
+        )
+
+    rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
+        "stage": ("quality or mes", lambda v: v in ("quality", "mes")),
+        "backbone": (
+            "a --backbone",
+            lambda v: isinstance(v, str) and (v in RECIPES or v[:5] == "timm:"),
+        ),
+        "classes": ("two or more different grades", labels),
+        "image_size": (
+            f"from {MIN_SIZE} to {MAX_SIZE}",
+            lambda v: type(v) is int and number(v, MIN_SIZE, MAX_SIZE),
+        ),
+        "mean": ("three numbers from 0 to 1", lambda v: colour(v, 0)),
+        "std": ("three numbers above 0, up to 1", lambda v: colour(v, 1e-6)),
+        "tau": ("from 0 to 1", lambda v: number(v, 0, 1)),
+        "demo": ("true or false", lambda v: isinstance(v, bool)),
+        "seen": (
+            "digests by split",
+            lambda v: v is None or tensors(v) and set(v) == {"train", "val"},
+        ),
+        "state_dict": ("tensors of finite numbers", tensors),
+    }
+    for key, (expected, holds) in rules.items():
+        if key in entries and not holds(entries[key]):
+            raise ValueError(
+                f"{source}: its {key} must be {expected}, not {reprlib.repr(entries[key])}. "
+                "Restore the file as it was written."
+            )
+
+
+def _offline(backbone: str, path: str | Path) -> str:
+    """The name under which a backbone builds with no network. A hub's needs its config.json."""
+    on_hub = re.fullmatch(r"(?is)timm:hf[-_]hub:(.*)", backbone)
+    if not on_hub:
+        return backbone
+    repo, _, revision = on_hub[1].partition("@")
+    hub = _hub_library("huggingface_hub")
+    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
+    if not isinstance(config, str):
+        pinned = f" --revision {revision}" if revision else ""
+        raise ValueError(
+            f"{path} needs the configuration of {repo}, and loading a model downloads nothing. "
+            f"If you trust that repository, fetch it once: hf download {repo} config.json{pinned}"
+        )
+    return f"timm:local-dir:{Path(config).parent}"
 
 
 def load_model(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
     """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
     about = read_model(path)
-    model = build(about["backbone"], len(about["classes"]), about["image_size"])
+    model = build(_offline(about["backbone"], path), len(about["classes"]), about["image_size"])
     try:
         model.load_state_dict(about.pop("state_dict"))
     except RuntimeError as error:

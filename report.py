@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import csv
 import io
 import itertools
 import json
@@ -32,13 +31,14 @@ if TYPE_CHECKING or not __package__:
     import loader
     import models
     import runs
-    from grader import Grader, errors
+    from grader import Grader, errors, probabilities
     from harness.terminal import DEMO_NOTE
 else:
     from . import data, loader, models, runs
-    from .grader import Grader, errors
+    from .grader import Grader, errors, probabilities
     from .harness.terminal import DEMO_NOTE
 
+FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
 COLOURS = {"clean": "#0072b2", "all": "#999999", "noisy": "#e69f00"}  # safe for colour blindness
 PLOT_STYLE: Any = {
     "text.parse_math": False,  # a $ in a class name is text
@@ -82,8 +82,18 @@ class Run:
         return self.results["classes"]
 
     def model(self) -> tuple[torch.nn.Module, dict[str, Any]]:
-        trained = self.config["stage"] in runs.TRAINING_STAGES
-        return models.load_model(self.folder / "model.pt" if trained else self.config["checkpoint"])
+        if self.config["stage"] in runs.TRAINING_STAGES:
+            return models.load_model(self.folder / "model.pt")
+        path = Path(self.config["checkpoint"])
+        loaded = models.load_model(path)
+        if "checkpoint_digest" in self.config:
+            same = self.config["checkpoint_digest"] == loader.digest(path.read_bytes())
+        else:  # version 1 kept no digest, so see whether the model repeats its answers
+            again = Grader(path)([frame.path for frame in self.test[:32]])
+            same = abs(probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
+        if not same:
+            raise ValueError(f"{path} has been replaced since it was scored")
+        return loaded
 
 
 def read_run(folder: Path) -> Run:
@@ -96,17 +106,19 @@ def read_run(folder: Path) -> Run:
     try:
         results = json.loads((folder / "metrics.json").read_bytes())
         classes = results["classes"]
-        test = data.find_frames(folder / "predictions.csv", classes)  # in the order of the rows
-        with open(folder / "predictions.csv", encoding="utf-8", errors="replace") as file:
-            rows = list(csv.DictReader(file))
-        probs = np.array([[float(row[f"p_{label}"]) for label in classes] for row in rows])
-        # A quality run has scored only its test frames.
-        frames = (
-            data.find_frames(folder / "frames.csv", classes) if config["stage"] == "mes" else test
-        )
+        rows = data.read_rows(folder / "predictions.csv", classes)
+        test = frames = data.frames_of(rows)
+        probs = probabilities(rows, classes)
+        if config["stage"] == "mes":  # a quality run has scored only its test frames
+            frames = data.frames_of(data.read_rows(folder / "frames.csv", classes))
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
     return Run(folder, config, results, test, probs, [f for f in frames if f.quality is not None])
+
+
+def label_ticks(axis: Any, classes: Sequence[Any]) -> None:
+    every = -(-len(classes) // FEW_CLASSES)
+    axis.set_ticks(range(0, len(classes), every), map(str, classes[::every]))
 
 
 # The figures. Each comes with the HTML to go below it, or raises the reason to leave it out.
@@ -137,15 +149,15 @@ def curves(run: Run) -> tuple[Figure, str]:
 def confusion(run: Run) -> tuple[Figure, str]:
     counts = np.array(run.results["test"]["confusion"])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-    side = max(3.6, 0.5 * len(counts))
+    side = min(max(3.6, 0.5 * len(counts)), 7)
     figure = Figure((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (i, j), share in np.ndenumerate(shares):
+    for (i, j), share in np.ndenumerate(shares) if len(counts) <= FEW_CLASSES else ():
         colour = "white" if share > 0.55 else "black"
         axes.text(j, i, f"{counts[i, j]}\n{share:.0%}", ha="center", va="center", color=colour)
-    axes.set_xticks(range(len(counts)), map(str, run.classes))
-    axes.set_yticks(range(len(counts)), map(str, run.classes))
+    label_ticks(axes.xaxis, run.classes)
+    label_ticks(axes.yaxis, run.classes)
     axes.set(xlabel="prediction", ylabel="truth")
     columns = ("precision", "recall", "specificity", "f1")
     rows = [
@@ -172,8 +184,9 @@ def quality(run: Run) -> tuple[Figure, str]:
     for shift, (name, chosen) in zip((-0.2, 0.2), sides.items(), strict=True):
         counts = np.bincount(labels[chosen], minlength=len(places))
         drawn = bars.bar(places + shift, counts, 0.4, color=COLOURS[name], label=f"scored {name}")
-        bars.bar_label(drawn)
-    bars.set_xticks(places, map(str, run.classes))
+        if len(places) <= FEW_CLASSES:
+            bars.bar_label(drawn)
+    label_ticks(bars.xaxis, run.classes)
     bars.set(xlabel="label", ylabel="frames")
     parts, colours = [scores[chosen] for chosen in sides.values()], [COLOURS[n] for n in sides]
     histogram.hist(parts, bins=20, range=(0, 1), stacked=True, color=colours)
@@ -237,7 +250,8 @@ def tsne(run: Run) -> tuple[Figure, str]:
     for i, label in enumerate(run.classes):
         x, y = points[labels == i].T
         axes.scatter(x, y, s=14, color=colours[i], label=str(label))
-    figure.legend(loc="outside right center", title="truth", frameon=False)
+    if len(run.classes) <= FEW_CLASSES:
+        figure.legend(loc="outside right center", title="truth", frameon=False)
     return figure, text(
         f"The input of the model's last layer for each test frame. Perplexity {perplexity}, "
         "learning rate 200, 1,000 iterations. Distances between clusters mean little."
@@ -278,7 +292,8 @@ def multiply_adds(model: torch.nn.Module, size: int) -> int:
 
 
 def text(words: Any, tag: str = "p", kind: str = "") -> str:
-    return f"<{tag}{kind and f' class={kind}'}>{escape(str(words))}</{tag}>"
+    printable = str(words).encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+    return f"<{tag}{kind and f' class={kind}'}>{escape(printable)}</{tag}>"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

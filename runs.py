@@ -22,11 +22,11 @@ FILES = (
     "config.json",
 )
 TRAINING_STAGES = ("quality", "mes")
-# Settings that may change on --resume. The data and the scores are compared frame by frame.
+# Settings that may change on --resume. The data is compared frame by frame instead.
 INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
-    *("version", "skip_unreadable", "skipped"),
+    *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
 }
 
 
@@ -142,7 +142,34 @@ def lock(out: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
+        except OSError as error:  # Lustre and some NFS mounts have no locks
+            warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
         yield
+
+
+def has_begun(out: Path) -> bool:
+    """Whether a training run has saved an epoch in `out`."""
+    has = {name for name in FILES if (out / name).exists()}
+    if not has - {"config.json", "frames.csv", "model.pt"}:
+        return False
+    if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
+        raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
+    return True
+
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    before, now = (json.loads(to_json(config)) for config in (before, now))
+    return [
+        f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
+        for key in sorted((before.keys() & now.keys()) - INCIDENTAL)
+        if before[key] != now[key]
+    ]
+
+
+def refuse_changes(out: Path, changes: list[str]) -> None:
+    if changes:
+        lines = [f"cannot resume {out}:", *changes]
+        raise ValueError("\n  ".join(lines) + "\nUndo that, or choose another --out.")
 
 
 def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
@@ -150,24 +177,11 @@ def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) ->
     for name in FILES:
         for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
             stale.unlink()
-    has = {name for name in FILES if (out / name).exists()}
-    if resume and has - {"config.json", "frames.csv", "model.pt"}:  # an epoch is done, at least
-        if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
-            raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
-        before, now = read_config(out), json.loads(to_json(config))
-        changes = [
-            f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
-            for key in sorted((before.keys() & now.keys()) - INCIDENTAL)
-            if before[key] != now[key]
-        ]
-        old = (out / "frames.csv").read_bytes().decode(errors="surrogateescape").splitlines()
-        new = (table or "").splitlines()
-        for what, rows in (("gone", set(old) - set(new)), ("new", set(new) - set(old))):
-            changes += [f"{len(rows)} row(s) of frames.csv are {what}: {min(rows)}"] if rows else []
-        if changes:
-            lines = [f"cannot resume {out}:", *changes]
-            remedy = "Undo that (link moved data to its old path), or choose another --out."
-            raise ValueError("\n  ".join(lines) + f"\n{remedy}")
+    if resume and has_begun(out):
+        changes = changed_settings(read_config(out), config)
+        if table and table.encode(errors="surrogateescape") != (out / "frames.csv").read_bytes():
+            changes.append("the frames differ from those in frames.csv")
+        refuse_changes(out, changes)
         return
     for name in FILES:
         (out / name).unlink(missing_ok=True)
@@ -197,6 +211,8 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
         if part in test:
             figures = (f"{k} {v if k == 'n' else show(v)}" for k, v in test[part].items())
             lines.append(f"  {part:10} {', '.join(figures)}")
+    if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
+        return "\n".join(lines)
     lines.append("Confusion matrix (rows: truth, columns: prediction)")
     width = max(7, *(len(str(label)) + 2 for label in classes))
     for name, row in [("", classes), *zip(classes, test["confusion"], strict=True)]:
@@ -217,7 +233,9 @@ def noted_warnings(quiet: bool) -> Iterator[list[str]]:
             print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", module=r"(cloe|__main__|train|data|harness)\b")
+        warnings.filterwarnings(
+            "always", module=r"(cloe|__main__|train|data|loader|models|runs|grader|harness)\b"
+        )
         warnings.showwarning = note  # type: ignore[assignment]
         yield notes
 

@@ -279,11 +279,11 @@ def test_lars_by_hand():
     optimizer = models.LARS([weight, zeros, bias], lr=2)
     optimizer.step()  # trust 0.001 * 5 / 2, so the velocity is 0.005
     assert weight[0].tolist() == pytest.approx([3, 3.99])
-    assert (zeros.item(), bias.item()) == (-2, -1)
+    assert (zeros.item(), bias.item()) == pytest.approx((-2, 0.998))  # a zero norm has trust 1
     optimizer.step()
     velocity = 0.9 * 0.005 + 0.001 * math.hypot(3, 3.99)
     assert weight[0].tolist() == pytest.approx([3, 3.99 - 2 * velocity])
-    assert bias.item() == pytest.approx(-1 - 2 * 1.9)
+    assert bias.item() == pytest.approx(0.998 - 2 * (0.9 * 0.001 + 0.001 * 0.998))
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "lars"])
@@ -335,6 +335,9 @@ def resnet():
         ("backbone.", "encoder_k.module.0."),  # MMPretrain's MoCo
         ("module.encoder_q.", "module.encoder_k."),  # MoCo
         ("module.encoder.", "module.predictor."),  # SimSiam
+        ("module.base_encoder.", "module.momentum_encoder."),  # MoCo v3
+        ("model.", "model_ema."),  # Lightning
+        ("net.trunk.", None),
         ("_orig_mod.module.", None),
         ("module._orig_mod.backbone.", None),
     ],
@@ -347,6 +350,34 @@ def test_weight_layouts_give_the_online_encoder(prefix, decoy, resnet):
     assert "100 tensors" in about["source"] and model.fc.out_features == 4
     loaded = model.state_dict()
     assert all(loaded[name].equal(resnet[name]) for name in resnet if not name.startswith("fc."))
+
+
+def test_the_backbone_is_found_in_any_container_but_never_in_a_momentum_copy(resnet):
+    def under(prefix, shift):
+        return {prefix + name: value + shift for name, value in resnet.items()}
+
+    model = models.build("resnet18", 4)
+    dino = {"student": under("module.backbone.", 1), "teacher": under("backbone.", 0)}
+    with pytest.warns(match="'teacher.backbone.' is used"):
+        models.load_backbone(model, dino, "dino.pth")
+    assert model.conv1.weight.equal(resnet["conv1.weight"])
+    with pytest.raises(ValueError, match="only as a momentum copy"):
+        models.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_sgd_is_sound_after_the_loss_scaler_skips_its_first_step(saved):
+    model = nn.Linear(1000, 1, bias=False)
+    empty = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4, fused=True)
+    optimizer = models.make_optimizer(model, "sgd", 0.1, empty.state_dict() if saved else None)
+    scaler, before = torch.amp.GradScaler("cpu"), model.weight.detach().clone()
+    for value in (math.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.full((1000,), value))).backward()
+        torch.full((1, 1000), math.nan)  # leaves freed memory that shows if it is read
+        scaler.step(optimizer)
+        scaler.update()
+    torch.testing.assert_close(model.weight, before - 0.1 * (1 + 1e-4 * before))
 
 
 def test_weights_that_do_not_fit_are_refused(resnet):

@@ -1,6 +1,7 @@
 """Train CLoE. Read from the top: one step, one epoch, the curriculum, and then a whole stage.
 
-cloe.py has the method's parts. Flags, devices, saving and printing are in harness/.
+cloe.py has the method's parts. Flags, devices, saving and printing are in harness/. `args` is a
+frozen `Settings`, and `@accepts_namespace` lets other programs pass an argparse.Namespace instead.
 """
 
 import math
@@ -28,12 +29,12 @@ if TYPE_CHECKING or not __package__:  # in a clone
     import metrics
     import models
     import runs
-    from harness import applying, devices, flags, inputs, saving, terminal
+    from harness import applying, devices, flags, inputs, lineage, resuming, saving, terminal
     from harness.released import *  # noqa: F403 (names that moved out of this file)
     from harness.settings import Settings, accepts_namespace
 else:  # installed
     from . import data, grader, loader, metrics, models, runs
-    from .harness import applying, devices, flags, inputs, saving, terminal
+    from .harness import applying, devices, flags, inputs, lineage, resuming, saving, terminal
     from .harness.released import *  # noqa: F403
     from .harness.settings import Settings, accepts_namespace
 
@@ -85,7 +86,7 @@ def train_epoch(
     total = torch.zeros((), device=args.device)  # read once, at the end: reading waits for a GPU
     batches = loader.batches(order, args.batch_size, devices.smallest_batch(args))
     for batch in loader.progress(batches, len(batches), "training"):
-        # With one process, this is the whole batch and a weight of 1.
+        # Under torchrun each rank takes a part, weighted by its size. Alone, a process takes all.
         mine, weight = devices.my_share(batch, args)
         # Crop and flip at random.
         images = preprocess(*store.take(mine, args.device), args.crop_scale)  # (B, 3, H, W)
@@ -123,6 +124,7 @@ def plan(frames: list[data.Frame], args: Settings) -> tuple[Tensor, cloe.Curricu
     """The quality scores that training follows (all frames,), and the protocol's phases."""
     protocol = cloe.PROTOCOLS[args.protocol]
     labels, train = data.class_indices(frames, args.classes), data.positions(frames, "train")
+    # Only std-a, which ignores the scores, can have training frames without one.
     scores = torch.tensor([frame.quality or 0.0 for frame in frames], dtype=torch.float64)
     if protocol.shuffled:
         devices.seed(args.seed, "shuffle")
@@ -163,13 +165,13 @@ def fit(
     state: dict[str, Any],
     args: Settings,
 ) -> None:
-    """Run the curriculum on from `state`, which is last.pt, and leave the selected weights."""
+    """Train through the phases, from `state` (see last.pt). `model` ends with the best weights."""
     labels = data.class_indices(frames, args.classes)
     train, val = data.positions(frames, "train"), data.positions(frames, "val")
     targets = F.one_hot(labels, len(args.classes)).float()
     if cloe.PROTOCOLS[args.protocol].weighted:
         targets *= scores[:, None]
-    optimizer, scaler = saving.restore(model, curriculum, state, args)
+    optimizer, scaler = resuming.restore(model, curriculum, state, args)
     fast = devices.accelerate(model, args)
 
     print(terminal.EPOCH_HEADER)
@@ -201,8 +203,11 @@ def fit(
             model.load_state_dict(state["phase_best"])
             optimizer = models.make_optimizer(model, args.optimizer, args.lr)
 
-        line["seconds"] = round(time.perf_counter() - start, 3)
+        # Keep the best epoch of any phase. The paper keeps the last phase's (--select last-phase).
         state["log"].append(line)
+        if saving.best_epoch(state["log"], args.select) is line:
+            state["selected"] = state["phase_best"]
+        line["seconds"] = round(time.perf_counter() - start, 3)
         saving.save_epoch(model, optimizer, scaler, state, args)
         terminal.print_epoch(line, curriculum)
 
@@ -215,13 +220,17 @@ def fit(
 
 @accepts_namespace
 def train(args: Settings, notes: list[str]) -> Settings:
-    """Both training stages. Returns the settings with what it found out, such as the folder.
+    """Both training stages. Returns a copy of `args` with the classes and the folder filled in.
 
     `quality` (section 3.1) learns clean against noisy, in one phase and with no mix.
     `mes` (section 3.2) learns the grades, in the phases that the quality model's scores define.
     """
-    # List the labelled frames, and find what will score their quality.
+    # List the labelled frames. A resumed run takes its own list, with its split and its scores.
     frames, args = inputs.training_frames(args)
+    frames, args = devices.on_rank_zero(lambda: resuming.take_up(frames, args))
+    if devices.on_rank_zero(lambda: args.resumes and runs.is_finished(args.folder)):
+        print(f"{args.folder} is already finished.")
+        return args
     args = replace(args, quality=find_quality(frames, args))
 
     # Start from pretrained weights, which come with their own normalisation.
@@ -229,24 +238,20 @@ def train(args: Settings, notes: list[str]) -> Settings:
     preprocess = loader.Preprocess(args.image_size, args.mean, args.std)
 
     # Decode every frame once, and put it in the training, validation or test split.
-    frames, store = inputs.decode_and_split(frames, args)
-    args = replace(args, skipped=list(store.unreadable))
+    frames, store, args = inputs.decode_and_split(frames, args)
+    store.keep_on(args.device)
 
-    # Score the frames, and so divide them into clean and noisy.
+    # The quality model scores each frame, which divides them into clean and noisy.
     inputs.add_quality(frames, args, required=cloe.PROTOCOLS[args.protocol].needs_scores)
     print(data.format_counts(frames, args.classes, args.tau))
     scores, curriculum = plan(frames, args)
-    store.keep_on(args.device)
+    seen = lineage.record(frames, store, curriculum, args)
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
-        args = replace(args, out=devices.on_rank_zero(lambda: saving.open_run(held, frames, args)))
-        if devices.on_rank_zero(lambda: runs.is_finished(args.folder)):
-            print(f"\n{args.folder} is already finished.")
-            return args
-        digests = inputs.digests(store)
-        state = devices.on_rank_zero(lambda: saving.read_last(frames, digests, args))
-        state = state or {"log": [], "model": model.state_dict(), "digests": torch.tensor(digests)}
+        out = devices.on_rank_zero(lambda: saving.open_run(held, frames, args, warnings=notes))
+        args = replace(args, out=out)
+        state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, args))
 
         # Train, and then score the selected weights on the test frames.
         fit(model, store, preprocess, frames, scores, curriculum, state, args)
@@ -292,7 +297,7 @@ def train_step(
     args: Settings,
     weight: float = 1.0,
 ) -> Tensor:
-    """`step` in its released form, which reads the loss and the precision from `args`."""
+    """For older programs: `step`, with the loss and the precision read from `args`."""
     criterion, dtype = choose_loss(args), devices.dtype(args)
     return step(model, optimizer, scaler, criterion, images, weight * targets, dtype)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from . import data, grader, inputs, metrics, runs, saving
+from . import data, grader, inputs, lineage, loader, metrics, runs, saving
 from .settings import Settings
 
 Row = dict[str, Any]  # one row of predictions.csv
@@ -15,7 +15,7 @@ Row = dict[str, Any]  # one row of predictions.csv
 
 def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
     """The grader's rows, with what the data says about each frame."""
-    known = [{"label": frame.label, "quality": frame.quality} for frame in frames]
+    known = [{"label": f.label, "quality": f.quality, "patient": f.patient} for f in frames]
     return list(model.stream([frame.path for frame in frames], known))
 
 
@@ -28,6 +28,13 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     return {**figures, "resampled": "patients" if any(f.patient for f in frames) else "frames"}
 
 
+def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
+    frames = data.frames_of(rows)
+    if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
+        frames = [replace(frame, quality=None) for frame in frames]
+    return summarize(frames, grader.probabilities(rows, args.classes), args)
+
+
 def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
     """Score a run's model.pt on its validation and test frames, just as `eval` would."""
     model = grader.Grader(args.folder / "model.pt", device=args.device)
@@ -36,7 +43,7 @@ def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None
         chosen = [frame for frame in frames if frame.split == split]
         rows = grade(model, chosen)
         data.drop_unreadable(chosen, grader.errors(rows), skip=False)
-        results[split] = summarize(chosen, grader.probabilities(rows, args.classes), args)
+        results[split] = figures(rows, args)
     if args.stage == "quality":
         data.check_spread([row["quality"] for row in rows])
     saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
@@ -50,76 +57,94 @@ def apply(args: Settings, notes: list[str]) -> Settings:
     assert args.checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
     model = grader.Grader(args.checkpoint, judge, args.device)
-    tau = model.about["tau"] if args.tau is None else args.tau
-    args = replace(args, classes=model.classes, demo=model.about["demo"], tau=tau)
-    inputs.warn_of_demo(args.checkpoint, args.demo)
+    digest = loader.digest(args.checkpoint.read_bytes())  # report.py checks for a replacement
+    if args.classes and args.classes != model.classes:
+        raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
+    inputs.warn_of_demo(args.checkpoint, model.about["demo"])
     if model.judge:
         print(f"Quality scores: {judge}")
-        inputs.warn_of_demo(judge, model.judge.about["demo"] and not args.demo)
-    stage = {"eval": score, "predict": predict, "export": export}[args.stage]
+        inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
+    frames = [] if args.stage == "export" else _find_frames(model, args)
+    tau = model.about["tau"] if args.tau is None else args.tau
+    args = replace(args, classes=model.classes, demo=model.about["demo"], tau=tau)
+
     with ExitStack() as held:
-        return stage(model, held, notes, args)
+
+        def open_run(args: Settings) -> Settings:
+            out = saving.open_run(held, [], args, warnings=notes, checkpoint_digest=digest)
+            return replace(args, out=out)
+
+        if args.stage == "export":
+            exported = model.to_onnx()
+            return _export(exported, open_run(args))
+        rows = _grade_all(model, frames, args)
+        args = replace(args, skipped=list(grader.errors(rows)))
+        if args.stage == "predict":
+            return _predict(frames, rows, open_run(args))
+        rows = _testable(model, frames, rows, args)
+        return _score(model, rows, notes, open_run(args))
 
 
-def _grade_with_quality(
-    model: grader.Grader, frames: list[data.Frame], args: Settings
-) -> list[Row]:
+def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
+    # Grades that are names must be known to be found. Numbers count as confirmed only by --classes.
+    named = isinstance(model.classes[0], str)
+    frames = inputs.find_frames(replace(args, classes=model.classes) if named else args)
+    labels = {frame.label for frame in frames} - {None}
+    if args.stage == "eval":
+        test = [frame for frame in frames if frame.split == "test"]
+        if not test:
+            warnings.warn("no test split is named, so all frames are scored")
+        frames = test or frames
+        data.check_labels(frames, model.classes, "the model")
+        inputs.missing_files(frames, args)
+    elif not labels <= set(model.classes):
+        warnings.warn(f"the data's labels are not all among {model.classes}, so none is copied")
+        frames = [replace(frame, label=None) for frame in frames]
+    elif labels and args.data.is_dir():
+        print(f"The folders give `label` the grades {data.examples(sorted(map(str, labels)))}.")
+    return frames
+
+
+def _grade_all(model: grader.Grader, frames: list[data.Frame], args: Settings) -> list[Row]:
     if not model.judge:
         inputs.add_quality(frames, args, required=False)
     rows = grade(model, frames)
     if model.judge:
         data.check_spread([row["quality"] for row in rows if "error" not in row])
+    grader.warn_of_pictures(rows)
     return rows
 
 
-def score(model: grader.Grader, held: ExitStack, notes: list[str], args: Settings) -> Settings:
-    """The stage `eval`."""
-    frames = inputs.find_frames(args)
-    test = [frame for frame in frames if frame.split == "test"]
-    if not test:
-        warnings.warn("no test split is named, so all frames are scored, trained on or not")
-    frames = test or frames
-    data.check_labels(frames, args.classes, "the model")
-    rows = _grade_with_quality(model, frames, args)
-    unreadable = grader.errors(rows)
-    frames = data.drop_unreadable(frames, unreadable, args.skip_unreadable)
+def _testable(
+    model: grader.Grader, frames: list[data.Frame], rows: list[Row], args: Settings
+) -> list[Row]:
+    """The rows that `eval` scores, after a warning about any that the model knows."""
+    assert args.checkpoint
+    data.drop_unreadable(frames, grader.errors(rows), args.skip_unreadable)
     rows = [row for row in rows if "error" not in row]
-    if model.judge:
-        frames = [replace(f, quality=row["quality"]) for f, row in zip(frames, rows, strict=True)]
+    facts = [row["facts"] for row in rows]
+    lineage.check_test(args.checkpoint, model.about, data.frames_of(rows), facts)
+    return rows
 
-    args = replace(args, skipped=list(unreadable))
-    args = replace(args, out=saving.open_run(held, frames, args))
+
+def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
     saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
     selected = {key: model.about.get(key) for key in ("phase", "epoch")}
-    figures = summarize(frames, grader.probabilities(rows, args.classes), args)
-    saving.finish({"selected": selected, "test": figures}, notes, args)
+    saving.finish({"selected": selected, "test": figures(rows, args)}, notes, args)
     return args
 
 
-def predict(model: grader.Grader, held: ExitStack, notes: list[str], args: Settings) -> Settings:
-    """The stage `predict`."""
-    frames = inputs.find_frames(args)
-    if not {frame.label for frame in frames} <= {*args.classes, None}:
-        warnings.warn(f"the data's labels are not all among {args.classes}, so none is copied")
-        frames = [replace(frame, label=None) for frame in frames]
-    rows = _grade_with_quality(model, frames, args)
-    unreadable = grader.errors(rows)
-
-    args = replace(args, skipped=list(unreadable))
-    args = replace(args, out=saving.open_run(held, frames, args))
+def _predict(frames: list[data.Frame], rows: list[Row], args: Settings) -> Settings:
     saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
     counts = Counter(row.get("prediction") for row in rows)
     for label in filter(counts.get, args.classes):
         print(f"{counts[label]:7} frame(s) predicted as {label}")
     print(f"Wrote {args.folder / 'predictions.csv'}")
-    data.drop_unreadable(frames, unreadable, args.skip_unreadable)  # once the others are saved
+    data.drop_unreadable(frames, grader.errors(rows), args.skip_unreadable)  # the rest are saved
     return args
 
 
-def export(model: grader.Grader, held: ExitStack, notes: list[str], args: Settings) -> Settings:
-    """The stage `export`."""
-    exported = model.to_onnx()
-    args = replace(args, out=saving.open_run(held, [], args))
+def _export(exported: bytes, args: Settings) -> Settings:
     with runs.atomic(args.folder / "model.onnx") as file:
         file.write(exported)
     print(f"Wrote {args.folder / 'model.onnx'}")

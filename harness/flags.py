@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import cloe
 
-from . import data, devices, models, runs
+from . import data, devices, inputs, models, runs
 from .settings import Settings
 
 Args = argparse.Namespace
@@ -61,6 +61,18 @@ def class_list(text: str) -> list[Any]:
     return classes
 
 
+def column_names(text: str) -> dict[str, str]:
+    # A header may hold commas, so a comma counts only before the next column's name.
+    pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+\s*=)", text)]
+    columns = {name.strip().lower(): header.strip() for name, sign, header in pairs if sign}
+    if len(columns) < len(pairs) or not columns.keys() <= data.COLUMNS.keys():
+        names = ", ".join(data.COLUMNS)
+        raise argparse.ArgumentTypeError(
+            f"write path=HEADER,label=HEADER, with each of {names} once at most"
+        )
+    return columns
+
+
 def _group(parser: Parser, title: str) -> Callable[..., None]:
     """A function that adds a flag under `title`, and shows its default in the help."""
     section = parser.add_argument_group(title)
@@ -96,18 +108,32 @@ def make_parser() -> Parser:
 
     add = _group(parser, "data")
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
+    add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
+    add("--images", "where a table's paths start (default: the table's folder)", type=Path)
     add("--split-by", "what a split keeps whole", choices=["patient", "image"], default="patient")
     add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
     add("--folds", "LIMUC's fold folder, or HyperKvasir's 5_fold_split.csv", type=Path)
     add("--fold", "which of the --folds, from 0", type=index)
-    add("--skip-unreadable", "leave out bad images, and record them", action="store_true")
+    add("--skip-unreadable", "leave out bad files, and rows with no label", action="store_true")
 
     add = _group(parser, "model")
     backbones = f"{', '.join(models.RECIPES)} or timm:NAME"
     add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
     add("--train-blocks", "a pretrained ViT's last blocks to train", type=index, default=2)
-    add("--image-size", "the input's side in pixels", type=number(int, 32, 2048))
+    add(
+        "--image-size",
+        "the input's side in pixels",
+        type=number(int, models.MIN_SIZE, models.MAX_SIZE),
+    )
+    rgb: dict[str, Any] = {"nargs": 3, "metavar": ("R", "G", "B")}
+    add("--mean", "the normalisation that the weights expect", type=share, **rgb)
+    add(
+        "--std",
+        "(default for both: the weights' own, else ImageNet's)",
+        type=number(float, 1e-6, 1),
+        **rgb,
+    )
 
     add = _group(parser, "method")
     add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
@@ -155,9 +181,13 @@ def _check(args: Args) -> None:
         raise ValueError("--protocol, --quality and --classes are for --stage mes")
     if args.checkpoint and args.weights:
         raise ValueError("pass either --checkpoint or --weights")
-    if not training and (args.backbone or args.image_size or args.classes):
-        raise ValueError("the checkpoint fixes --backbone, --image-size and --classes")
-    for flag in ("data", "quality", "checkpoint", "folds"):
+    if not training and (args.backbone or args.image_size or args.mean or args.std):
+        raise ValueError("the checkpoint fixes --backbone, --image-size, --mean and --std")
+    if (args.columns or args.images) and not any(
+        map(inputs.is_table, (args.data, args.quality, args.folds))
+    ):
+        raise ValueError("--columns and --images are for a table: pass one as --data")
+    for flag in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, flag)) and not path.exists():
             raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
 

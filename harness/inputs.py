@@ -2,9 +2,10 @@
 
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from torch import nn
 
 from . import data, devices, grader, loader, models, runs
 from .settings import Settings
+
+MAX_CLASSES = 500
 
 
 def write_demo(folder: Path) -> None:
@@ -23,12 +26,32 @@ def write_demo(folder: Path) -> None:
         demo.write_frames(folder.parent)
 
 
+def table_flags(table: Path, args: Settings) -> dict[str, Any]:
+    """--columns and --images describe the --data table. If there is none, they describe others."""
+    other = is_table(args.data) and not table.samefile(args.data)
+    return {} if other else {"columns": args.columns, "images": args.images}
+
+
 def find_frames(args: Settings) -> list[data.Frame]:
-    labelled = args.stage != "predict"
-    frames = data.find_frames(args.data, args.classes, args.patient_pattern, labelled)
+    frames = data.find_frames(
+        args.data,
+        args.classes,
+        args.patient_pattern,
+        labelled=args.stage != "predict",
+        skip_unlabelled=args.skip_unreadable,
+        **table_flags(args.data, args),
+    )
     if args.folds and args.fold is not None:
-        data.apply_fold(frames, args.folds, args.fold)
+        data.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
     return frames
+
+
+def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
+    """Refuse missing files before any time goes into decoding, unless they are to be skipped."""
+    missing = {f.path: "No such file or directory" for f in frames if not os.path.exists(f.path)}
+    if not args.skip_unreadable or len(missing) == len(frames):
+        data.drop_unreadable(frames, missing, skip=False)
+    return missing
 
 
 def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
@@ -37,6 +60,11 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
         devices.on_rank_zero(lambda: write_demo(args.data))
     frames = find_frames(args)
     classes = args.classes or sorted({frame.label for frame in frames if frame.label is not None})
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(
+            f"--data has {len(classes)} classes ({data.examples(classes)}), and the limit is "
+            f"{MAX_CLASSES}. If those are patients, pass a table with each frame's grade."
+        )
     data.check_labels(frames, classes, "--checkpoint" if args.checkpoint else "--classes")
     return frames, replace(args, classes=classes)
 
@@ -44,20 +72,27 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
 def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     """The model to train, and the settings with its normalisation and its weights' source."""
     devices.seed(args.seed)
-    if args.checkpoint:
+    if args.checkpoint and not args.resumes:
         model, about = models.load_model(args.checkpoint)
         about["source"] = f"{args.checkpoint} (head included)"
         warn_of_demo(args.checkpoint, about["demo"] and not args.demo)
     else:
-        classes = len(args.classes)
-        model, about = models.pretrained(args.backbone, classes, args.image_size, args.weights)
-    if args.weights != "none":
+        weights = "none" if args.resumes else args.weights  # last.pt will fill them in
+        model, about = models.pretrained(args.backbone, len(args.classes), args.image_size, weights)
+    # Format version 1 froze layers in this one class only, and its runs go on as they began.
+    left_whole = args.resumes == 1 and type(model).__name__ != "VisionTransformer"
+    if args.weights != "none" and not left_whole:
         models.freeze_early_blocks(model, args.train_blocks)
     models.place(model, args.device)
-    print(f"{args.backbone} at {args.image_size} px on {args.device}, weights: {about['source']}")
-    return model, replace(
-        args, mean=about["mean"], std=about["std"], weights_source=about["source"]
+
+    mean, std = args.mean or about["mean"], args.std or about["std"]
+    source = args.weights_source if args.resumes else about["source"]
+    print(f"{args.backbone} at {args.image_size} px on {args.device}, weights: {source}")
+    trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    print(
+        f"{trained / 1e6:.2f} M parameters train. Inputs are normalised by mean {mean}, std {std}."
     )
+    return model, replace(args, mean=mean, std=std, weights_source=source)
 
 
 def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
@@ -67,23 +102,25 @@ def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
 
 def decode_and_split(
     frames: list[data.Frame], args: Settings
-) -> tuple[list[data.Frame], loader.Images]:
-    """The readable frames, each in a split, and their pixels in the same order."""
-    paths = [frame.path for frame in frames]
+) -> tuple[list[data.Frame], loader.Images, Settings]:
+    """The readable frames in their splits, their pixels, and the settings with `skipped`."""
+    missing = missing_files(frames, args)
+    paths = [frame.path for frame in frames if frame.path not in missing]
     if dist.is_initialized():  # decode once; other machines then fill caches of their own
         devices.on_rank_zero(lambda: loader.Images(paths, args.image_size).unreadable)
     store = loader.Images(paths, args.image_size)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
     data.draw_splits(frames, by_patient=args.split_by == "patient")
-    frames = data.drop_unreadable(frames, store.unreadable, args.skip_unreadable)
+    unreadable = missing | store.unreadable
+    if args.resumes and unreadable:
+        raise ValueError(
+            f"cannot resume: restore {data.examples(unreadable)}, which cannot be read."
+        )
+    frames = data.drop_unreadable(frames, unreadable, args.skip_unreadable)
     data.check_splits(frames, args.classes)
-    data.report_leaks(frames, digests(store))
-    return frames, store
-
-
-def digests(store: loader.Images) -> list[int]:
-    """A digest of each readable frame's pixels."""
-    return [store.digests[row] for row in store.rows.tolist()]
+    data.report_leaks(frames, [facts.digest for facts in store.facts])
+    loader.warn_of_pictures([frame.path for frame in frames], store.facts)
+    return frames, store, replace(args, skipped=[*args.skipped, *sorted(unreadable)])
 
 
 def is_table(path: Path | None) -> bool:
@@ -95,7 +132,7 @@ def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> Non
     if args.quality and frames:
         print(f"Quality scores: {args.quality}")
         if is_table(args.quality):
-            scores = data.read_scores(args.quality, frames)
+            scores = data.read_scores(args.quality, frames, **table_flags(args.quality, args))
         else:
             scores = devices.on_rank_zero(lambda: model_scores(frames, args))
         for frame, score in zip(frames, scores, strict=True):
@@ -119,8 +156,13 @@ def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]
     judge.must_score_quality()
     warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
     paths = [frame.path for frame in frames]
-    cache = loader.cache_path([os.path.abspath(args.quality), *paths], "scores-v1.npy")
-    if not cache.exists():
-        with runs.atomic(cache) as file:
-            np.save(file, [row["quality"] for row in judge(paths)])
-    return np.load(cache).tolist()
+    cache = loader.cache_path([os.path.abspath(args.quality), *paths], "scores-v2.npz")
+    with suppress(Exception), np.load(cache) as saved:  # absent, or fails its checksum
+        return saved["scores"].tolist()
+    rows = list(judge.stream(paths))
+    data.drop_unreadable(frames, grader.errors(rows), skip=False)
+    scores = [row["quality"] for row in rows]
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with runs.atomic(cache) as file:
+        np.savez(file, scores=scores)
+    return scores

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import cloe
 
-from . import applying, devices, grader, inputs, models, saving
+from . import applying, devices, grader, inputs, models, resuming, saving
 from .devices import on_rank_zero, ranks, seed, sum_over_ranks, tune_process
 from .flags import (
     DATASETS,
@@ -39,7 +39,7 @@ find_frames = accepts_namespace(inputs.find_frames)
 finish = accepts_namespace(saving.finish)
 model_scores = accepts_namespace(inputs.model_scores)
 open_run = accepts_namespace(saving.open_run)
-read_last = accepts_namespace(saving.read_last)
+read_last = accepts_namespace(resuming.read_last)
 save = accepts_namespace(saving.save)
 save_model = accepts_namespace(saving.save_model)
 set_up_device = accepts_namespace(devices.set_up_device)

@@ -1,4 +1,4 @@
-"""What a run saves, and how it resumes. docs/runs.md describes the files."""
+"""What a run saves. docs/runs.md describes the files."""
 
 import platform
 from contextlib import ExitStack
@@ -12,8 +12,6 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-import cloe
-
 from . import data, devices, models, runs
 from .settings import Settings
 
@@ -26,16 +24,20 @@ def check_out(out: Path, args: Settings) -> None:
     runs.check(out, args.stage, args.resume, args.overwrite, [path for path in inputs if path])
 
 
-def open_run(held: ExitStack, frames: list[data.Frame], args: Settings) -> Path:
-    """Lock the run's folder until `held` closes, and start or continue the run in it."""
+def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted: Any) -> Path:
+    """Lock the run's folder until `held` closes, and start or continue the run in it.
+
+    config.json gets the settings, and whatever else is `noted`.
+    """
     out = args.folder
     held.enter_context(runs.lock(out))
     check_out(out, args)  # again, now that nobody else can change the folder
     versions = {lib.__name__: lib.__version__ for lib in (torch, torchvision, np, PIL)}
     config = {"format": "cloe", "version": models.FORMAT_VERSION, **vars(args), "out": out}
     config["libraries"] = {"python": platform.python_version(), **versions}
-    table = data.format_table([asdict(frame) for frame in frames]) if args.training else None
-    runs.start(out, config, table, resume=args.resume and args.training)
+    begins = args.training and not args.resumes
+    table = data.format_table([asdict(frame) for frame in frames]) if begins else None
+    runs.start(out, config | noted, table, resume=args.resume and args.training)
     return out
 
 
@@ -50,10 +52,12 @@ def save(name: str, contents: str | dict[str, Any], args: Settings) -> None:
             models.save_checkpoint(file, contents)
 
 
-def save_model(name: str, weights: dict[str, Tensor], line: Line, args: Settings) -> None:
+def save_model(
+    name: str, weights: dict[str, Tensor], line: Line, args: Settings, **entries: Any
+) -> None:
     about = {key: getattr(args, key) for key in models.ABOUT}
     about |= {"phase": line["phase"], "epoch": line["epoch"]}
-    save(name, {**about, "state_dict": weights}, args)
+    save(name, {**about, **entries, "state_dict": weights}, args)
 
 
 def best_epoch(log: list[Line], select: str) -> Line:
@@ -72,8 +76,7 @@ def save_epoch(
     """Write what --resume needs, and model.pt if --select keeps the newest epoch."""
     log = state["log"]
     if best_epoch(log, args.select) is log[-1]:
-        state["selected"] = state["phase_best"]
-        save_model("model.pt", state["selected"], log[-1], args)
+        save_model("model.pt", state["selected"], log[-1], args, seen=state.get("seen"))
     state["model"], state["optimizer"] = model.state_dict(), optimizer.state_dict()
     state["scaler"] = scaler.state_dict()
     save("last.pt", state, args)
@@ -85,43 +88,15 @@ def save_selected(state: State, args: Settings) -> None:
     log = state["log"]
     save("log.jsonl", "".join(map(runs.to_json, log)), args)
     selected, last = best_epoch(log, args.select), best_epoch(log, "last-phase")
-    save_model("model.pt", state["selected"], selected, args)
+    save_model("model.pt", state["selected"], selected, args, seen=state.get("seen"))
     if last is not selected:
-        save_model("model-last-phase.pt", state["phase_best"], last, args)
-
-
-def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> State:
-    """The state to resume from, or nothing if no epoch has been saved yet."""
-    if not (args.folder / "last.pt").exists():
-        return {}
-    keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
-    state = models.read_checkpoint(args.folder / "last.pt", keys)
-    pairs = zip(frames, digests, state["digests"].tolist(), strict=True)
-    if changed := [frame.path for frame, now, before in pairs if now != before]:
-        raise ValueError(
-            f"cannot resume {args.folder}: the pixels differ in {data.examples(changed)}. "
-            "Restore the images, or start again with --overwrite."
-        )
-    print(f"Resuming {args.folder} after epoch {len(state['log'])}.")
-    return state
-
-
-def restore(
-    model: nn.Module, curriculum: cloe.Curriculum, state: State, args: Settings
-) -> tuple[torch.optim.Optimizer, torch.amp.GradScaler]:
-    """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
-    for line in state["log"]:
-        curriculum.step(line["val_accuracy"])
-    model.load_state_dict(state["model"])
-    optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
-    scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    if state.get("scaler"):
-        scaler.load_state_dict(state["scaler"])
-    return optimizer, scaler
+        save_model("model-last-phase.pt", state["phase_best"], last, args, seen=state.get("seen"))
 
 
 def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     """Write metrics.json, which marks the run as finished, and print its test figures."""
+    # A resumed run does not repeat every check, so config.json keeps the first start's warnings.
+    notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
     about = {"classes": args.classes, "demo": args.demo, "warnings": notes, "skipped": args.skipped}
     save("metrics.json", runs.to_json({**about, **results}, indent=2), args)
     print(runs.format_figures(results["test"], args.classes))

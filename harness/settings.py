@@ -30,6 +30,8 @@ class Settings:
     overwrite: bool = False
 
     classes: list[Any] = field(default_factory=list)
+    columns: dict[str, str] | None = None
+    images: Path | None = None
     split_by: str = "patient"
     patient_pattern: str | None = None
     folds: Path | None = None
@@ -68,6 +70,7 @@ class Settings:
     demo: bool = False
     root: Path = Path("runs")
     default_out: Path = Path("runs/mes")
+    resumes: int | None = None  # the format version of the run that this one continues
     weights_source: str | None = None
     skipped: list[str] = field(default_factory=list)
 

@@ -67,13 +67,13 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
 
 
 def cli(flags):
-    train.main(flags.split())
+    train.main(flags.split() if isinstance(flags, str) else flags)
 
 
 def refusal(flags, capsys, main=train.main):
     """The message of a command that must stop with a plain error."""
     with pytest.raises(SystemExit) as stop:
-        main(flags.split())
+        main(flags.split() if isinstance(flags, str) else flags)
     assert stop.value.code
     return f"{capsys.readouterr().err}{stop.value.code}"
 

@@ -99,6 +99,59 @@ def test_frames_are_decoded_once_until_a_file_changes(monkeypatch):
     assert len(os.listdir("set")) == 3 and len(os.listdir("cache")) == 2
 
 
+@pytest.mark.parametrize("at", [0, 5000, -30, -2])
+def test_a_damaged_cache_is_rebuilt(at):
+    paths = [str(picture(f"{i}.png")) for i in range(3)]
+    loader.Images(paths, 32)
+    (file,) = Path("cache").iterdir()
+    whole = file.read_bytes()
+    damaged = bytearray(whole)
+    damaged[at] ^= 1
+    file.write_bytes(damaged)
+    loader.Images(paths, 32)
+    assert file.read_bytes() == whole
+
+
+def test_the_cache_drops_stale_writes_and_its_oldest_files_but_nobody_elses(monkeypatch):
+    monkeypatch.setenv("CLOE_CACHE_GB", "0.00001")  # room for two frames
+    paths = [str(picture(f"{i}.png")) for i in range(3)]
+    files = [loader.cache_path([path], "32px-v2.u8") for path in paths]
+    stale, writing = (files[0].with_suffix(f".{name}.tmp") for name in ("aa", "bb"))
+    loader.Images(paths[:1], 32)
+    loader.Images(paths[1:2], 32)
+    for file in (stale, writing, Path("cache/mine.tmp")):
+        file.write_bytes(bytes(99_999))
+    for file in (stale, files[1], "cache/mine.tmp"):
+        os.utime(file, (0, 0))
+    loader.Images(paths[2:], 32)
+    assert set(os.listdir("cache")) == {files[0].name, files[2].name, writing.name, "mine.tmp"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_damaged_exif_never_costs_a_picture(suffix):
+    rng, exif = random.Random(0), Image.Exif()
+    exif.update({274: 6, 282: 72.0, 271: "maker", 296: 2})
+    for _ in range(100):
+        damaged = bytearray(exif.tobytes())
+        for _ in range(3):
+            damaged[rng.randrange(6, len(damaged))] = rng.randrange(14)
+        Image.new("RGB", (16, 8), RED).save(f"a.{suffix}", exif=bytes(damaged))
+        assert abs(loader.decode(f"a.{suffix}", 32)[0].astype(int) - RED).max() <= 4
+
+
+@pytest.mark.parametrize(
+    "name, contents", [(b"tEXt", b"a\0b"), (b"iCCP", b"a\0\7"), (b"pHYs", b"1")]
+)
+def test_a_bad_chunk_of_metadata_never_costs_a_png(name, contents):
+    png, want = picture("a.png").read_bytes(), loader.read_image("a.png").tobytes()
+    checksum = 0 if name == b"tEXt" else zlib.crc32(name + contents)
+    chunk = struct.pack(">I", len(contents)) + name + contents + struct.pack(">I", checksum)
+    for at in (33, -12):  # before and after the pixels
+        Path("a.png").write_bytes(png[:at] + chunk + png[at:])
+        assert loader.read_image("a.png").tobytes() == want
+
+
 def test_too_little_disk_is_an_error_up_front(monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=10)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
@@ -234,7 +287,7 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
         ("b.png,1.5,0.5,train", "label is '1.5'"),
         ("b.png,1,1.2,train", "quality is '1.2'"),
         ("b.png,1,-0.1,train", "quality is '-0.1'"),
-        ("b.png,1,nan,train", "quality is 'nan'"),
+        ("b.png,N/A,0.5,train", "label is missing"),
         ("b.png,1,0,5,train", "do not match the header"),
         ("b.png,1,0.5,holdout", "split is 'holdout'"),
         ("./a.png,1,0.5,train", "conflicts with line 2"),

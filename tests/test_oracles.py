@@ -1,11 +1,14 @@
 """Agreement with scikit-learn and timm."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 from sklearn import metrics as sk
+from support import checkpoint
 
 import metrics
 import models
@@ -62,7 +65,49 @@ def test_a_timm_model_that_needs_a_larger_input_says_so():
 def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks():
     model, about = models.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="none")
     assert about["mean"] == about["std"] == [0.5] * 3
+    torch.save(model.state_dict(), "weights.pth")
+    _, about = models.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="weights.pth")
+    assert about["mean"] == models.IMAGENET_MEAN
     assert model(torch.zeros(1, 3, 48, 48)).shape == (1, 4)
     models.freeze_early_blocks(model, 1)
     final = ("blocks.11.", "norm.", "head.")
     assert all(p.requires_grad == name.startswith(final) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3", "deit_tiny_distilled_patch16_224"])
+def test_other_vits_load_from_a_file_with_imagenets_normalisation_and_freeze(name):
+    theirs = timm.create_model(name, img_size=32)
+    torch.save(theirs.state_dict(), "weights.pth")
+    model, about = models.pretrained(f"timm:{name}", 4, 32, weights="weights.pth")
+    assert model.blocks[3].mlp.fc1.weight.equal(theirs.blocks[3].mlp.fc1.weight)
+    assert (about["mean"], about["std"]) == (models.IMAGENET_MEAN, models.IMAGENET_STD)
+    models.freeze_early_blocks(model, 1)
+    final = ("blocks.11.", "norm.", "fc_norm.", "head")
+    assert all(p.requires_grad == name.startswith(final) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize(
+    "backbone", ["efficientnet_b4", "timm:efficientnet_b0", "timm:mobilenetv3_small_100"]
+)
+def test_a_new_head_starts_near_chance(backbone):
+    torch.manual_seed(0)
+    logits = models.build(backbone, 4, 64)(torch.randn(8, 3, 64, 64))
+    loss = torch.nn.functional.cross_entropy(logits, torch.arange(8) % 4)
+    assert loss.item() == pytest.approx(np.log(4), abs=0.15)
+
+
+def test_the_hubs_own_reason_is_kept(monkeypatch):
+    def gated(*_):
+        raise OSError("401 Client Error.\n\nAccess to this model is restricted. Please log in.")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
+    with pytest.raises(OSError, match="Please log in"):
+        models.pretrained("resnet18", 4, weights="hf:some/model")
+
+
+def test_a_hub_backbone_loads_from_its_local_configuration(monkeypatch):
+    Path("config.json").write_text('{"architecture": "resnet10t", "pretrained_cfg": {}}')
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "./config.json")
+    checkpoint("model.pt", "timm:resnet10t")
+    torch.save(torch.load("model.pt") | {"backbone": "timm:hf-hub:some/model"}, "model.pt")
+    assert models.load_model("model.pt")[0](torch.zeros(1, 3, 32, 32)).shape == (1, 4)

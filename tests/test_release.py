@@ -105,3 +105,19 @@ def test_released_functions_take_a_plain_namespace_and_keep_their_effects(versio
     images, targets = torch.rand(3, 3, 32, 32), torch.eye(3)
     loss = train.train_step(*parts, images, targets, args, weight=2)
     torch.testing.assert_close(loss, 2 * torch.nn.functional.cross_entropy(model(images), targets))
+
+
+def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1):
+    cli("--stage eval --checkpoint finished/model.pt --data set --out e")
+    assert "trained on 45 of the 60" in " ".join(read_json("e/metrics.json")["warnings"])
+    cli(f"--stage eval --checkpoint {shutil.copy('finished/model.pt', '.')} --data set --out alone")
+    assert "does not record" in " ".join(read_json("alone/metrics.json")["warnings"])
+
+
+def test_a_report_never_describes_a_model_that_replaced_the_one_scored(version_1):
+    cli("--stage eval --checkpoint finished/model.pt --data set --out recent")
+    cli(f"{MES} --out finished --overwrite --seed 1")
+    for run in ("scored", "recent"):
+        html = report.write_report(Path(run)).read_text(encoding="utf-8")
+        assert "has been replaced" in html and "multiply-adds" not in html
+        assert 'alt="t-SNE' not in html

@@ -1,6 +1,8 @@
 """train.py from its command line: the stages, the run's folder, mistakes and interruptions."""
 
+import errno
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,9 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+from PIL import Image
 from support import (
     ROOT,
     SMALL,
+    checkpoint,
     cli,
     contents,
     graded,
@@ -26,6 +30,7 @@ from support import (
 )
 
 import data
+import models
 import runs
 import train
 
@@ -82,7 +87,10 @@ def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(tiny, capsys):
     cli("--stage eval --checkpoint run/model.pt --data set --out e")
     results = read_json("e/metrics.json")
     assert [sum(row) for row in results["test"]["confusion"]] == [0, 20, 20]
-    assert "trained on or not" in results["warnings"][0] and "macro means" in results["warnings"][1]
+    assert (
+        "all frames are scored" in results["warnings"][0]
+        and "macro means" in results["warnings"][1]
+    )
     picture("set/3/new.png")
     assert "has grade 3" in refusal("--stage eval --checkpoint run/model.pt --data set", capsys)
 
@@ -262,7 +270,7 @@ def test_a_version_1_checkpoint_opens():
 
 
 def test_a_damaged_foreign_or_newer_checkpoint_is_explained(capsys):
-    torch.save({**version_1(), "version": 2}, "newer.pt")
+    torch.save({**version_1(), "version": models.FORMAT_VERSION + 1}, "newer.pt")
     torch.save(version_1()["state_dict"], "foreign.pt")
     Path("cut.pt").write_bytes(Path("newer.pt").read_bytes()[:100_000])
     expected = {"newer.pt": "Upgrade", "foreign.pt": "not a CLoE checkpoint", "cut.pt": "cut short"}
@@ -274,6 +282,80 @@ def test_a_damaged_foreign_or_newer_checkpoint_is_explained(capsys):
     for name, words in expected.items():
         message = refusal(f"--stage predict --checkpoint {name} --data {picture('a.png')}", capsys)
         assert name in message and words in message
+
+
+@pytest.mark.parametrize(
+    "entry, words",
+    [
+        ({"std": [0, 0, 0]}, "its std must be"),
+        ({"mean": [float("nan")] * 3}, "its mean must be"),
+        ({"image_size": 10**6}, "its image_size must be"),
+        ({"classes": [1, 1]}, "its classes must be"),
+        ({"classes": list(range(10**5))}, "do not fit its classes"),
+        ({"tau": "high"}, "its tau must be"),
+        ({"backbone": None}, "its backbone must be"),
+        ({"backbone": "timm:hf-hub:nobody/nothing"}, "hf download nobody/nothing config.json"),
+        ({"backbone": "timm:HF_HUB:nobody/nothing"}, "downloads nothing"),
+    ],
+)
+def test_a_checkpoints_entries_are_checked(entry, words, tiny, capsys, monkeypatch):
+    checkpoint("model.pt")
+    torch.save(torch.load("model.pt") | entry, "model.pt")
+    monkeypatch.setattr(models, "build", lambda *_: pytest.fail("a model was built"))
+    assert words in refusal("--stage predict --checkpoint model.pt --data set", capsys)
+
+
+def test_outputs_that_are_not_finite_are_an_error_in_every_stage(tiny, capsys):
+    checkpoint("model.pt", classes=[0, 1, 2])
+    checkpoint("quality.pt", classes=["noisy", "clean"], stage="quality")
+    for name in ("model.pt", "quality.pt"):
+        saved = torch.load(name)
+        saved["state_dict"]["1.running_var"].fill_(-1)
+        torch.save(saved, name)
+    for stage in ("eval", "predict", "export"):
+        assert "not finite" in refusal(f"--stage {stage} --checkpoint model.pt --data set", capsys)
+    assert "quality.pt gives outputs" in refusal(f"{MES} --quality quality.pt", capsys)
+
+
+# What a model has seen
+
+
+def said(run, words="trained on"):
+    return [note for note in read_json(f"{run}/metrics.json")["warnings"] if words in note]
+
+
+def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny):
+    cli(f"{PLAIN} --out first")
+    trained = [row for row in rows("first/frames.csv") if row["split"] == "train"]
+    for i, row in enumerate(trained[::5]):  # nine frames, in other files
+        Path("copies/test", row["label"]).mkdir(parents=True, exist_ok=True)
+        Image.open(row["path"]).save(f"copies/test/{row['label']}/{i}.{'bmp' if i % 2 else 'png'}")
+    graded("copies/train")
+    graded("other")
+    shutil.copy("first/model.pt", "alone.pt")
+    assert b"0-00" not in Path("alone.pt").read_bytes()
+
+    tune = "--stage mes --protocol std-a --epochs 1 --device cpu --checkpoint alone.pt"
+    cli(f"{tune} --data copies --out leaky")
+    cli(f"{tune} --data other --out child")
+    cli(f"{PLAIN} --data other --weights child/model.pt --image-size 48 --out grandchild")
+    assert "9 of the 9 test frames" in said("leaky")[0] and not said("child")
+    cli("--stage eval --checkpoint child/model.pt --data copies --out a")
+    cli("--stage eval --checkpoint grandchild/model.pt --data set --out b")
+    cli("--stage eval --checkpoint first/model.pt --data other --out c")
+    assert "9 of the 9 test frames" in said("a")[0] and "45 of the 60 test frames" in said("b")[0]
+    assert "3 of the 60" in said("b", "epoch chosen")[0] and not said("c")
+
+
+def test_eval_names_the_patients_that_a_model_knows(tiny):
+    for i in range(30):
+        picture(f"cohort/{'train' if i > 3 else 'test'}/{i % 2}/patient_{i}_1.png")
+    cli(f"{PLAIN} --data cohort --out run")
+    known = next(row["patient"] for row in rows("run/frames.csv") if row["split"] == "train")
+    for name in (f"0/patient_{known}_2", f"1/patient_{known}_3", "1/patient_99_1"):
+        picture(f"later/{name}.png")
+    cli("--stage eval --checkpoint run/model.pt --data later --out e")
+    assert "1 test patient(s), with 2 of the 3" in said("e", "patient")[0] and not said("e")
 
 
 # Interruptions. An epoch has 3 steps in the clean phase, 5 in all, and 2 in the noisy one.
@@ -308,24 +390,74 @@ def test_resume_gives_exactly_the_unbroken_run(mishap, epochs_kept, tiny):
     assert read_json("run/metrics.json") == read_json("whole/metrics.json")
 
 
-def test_resume_names_what_differs(tiny, monkeypatch, capsys):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def interrupted(flags, monkeypatch, capsys, epoch=2):
+    """Run until Ctrl-C comes at the start of an epoch."""
+    epochs, real = iter(range(1, epoch)), train.train_epoch
+
+    def until_interrupted(*args):
+        if not next(epochs, None):
+            raise KeyboardInterrupt
+        return real(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(train.saving, "finish", interrupt)
-        assert "--resume" in refusal(f"{MES} --out run", capsys)
-    before, resume = contents("run"), f"{MES} --out run --resume"
+        patch.setattr(train, "train_epoch", until_interrupted)
+        assert "--resume" in refusal(flags, capsys)
+
+
+def test_resume_names_what_differs(tiny, monkeypatch, capsys):
+    interrupted(f"{MES} --out run", monkeypatch, capsys)
+    before, resume, table = (
+        contents("run"),
+        f"{MES} --out run --resume",
+        Path("set.csv").read_text(),
+    )
     assert "lr was 0.03, and is now 0.1" in refusal(f"{resume} --lr 0.1", capsys)
     picture("set/1/1-05.png", level=0)
     assert "1-05.png" in refusal(resume, capsys)
-    Path("set.csv").write_text(
-        Path("set.csv").read_text().replace("0-00.png,0,0.2", "0-00.png,0,1")
-    )
-    assert "0-00.png" in refusal(resume, capsys)
+    for row, words in (("set/0/0-00.png,1,0.2", "label differs"), ("", "--data lacks")):
+        Path("set.csv").write_text(table.replace("set/0/0-00.png,0,0.2", row))
+        assert re.search(f"{words}.*0-00.png", refusal(resume, capsys))
     assert contents("run") == before
     os.remove("run/last.pt")
     assert "last.pt" in refusal(resume, capsys) and Path("run/model.pt").exists()
+
+
+def test_resume_keeps_its_own_scores_and_split(tiny, monkeypatch, capsys):
+    graded("views", (20, 20), ["noisy", "clean"])
+    quality = f"--stage quality --data views {SMALL} --epochs 6 --lr 0.1"
+    cli(quality)
+    cli(f"{MES} --data set --out whole")
+    interrupted(f"{MES} --data set --out run", monkeypatch, capsys)
+    cli(f"{quality} --seed 1")
+    picture("set/0/added.png")
+    cli(f"{MES} --data set --out run --resume")
+    assert same_weights("run/model.pt", "whole/model.pt")
+    assert rows("run/predictions.csv") == rows("whole/predictions.csv")
+    assert "added.png" in " ".join(read_json("run/metrics.json")["warnings"])
+
+
+def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
+    graded("set", (6, 6))
+    backbone = "timm:deit_tiny_distilled_patch16_224"
+    torch.save(models.build(backbone, 2, 32).state_dict(), "weights.pth")
+    flags = f"{PLAIN} --backbone {backbone} --weights weights.pth --lr 1e-4"
+    as_released = "--train-blocks 12 --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"
+    cli(f"{flags} {as_released} --out whole")
+    interrupted(f"{flags} {as_released} --out run", monkeypatch, capsys)
+    config = read_json("run/config.json") | {"version": 1, "train_blocks": 2}
+    Path("run/config.json").write_text(runs.to_json(config))
+    cli(f"{flags} --out run --resume")
+    assert read_log("run") == read_log("whole")
+    assert torch.load("run/model.pt")["std"] == [0.5] * 3
+
+
+def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    cli(f"{PLAIN} --out run")
+    assert "cannot lock run" in read_json("run/metrics.json")["warnings"][0]
 
 
 # Several processes

@@ -1,0 +1,94 @@
+"""What a model and its ancestors have seen, so that nobody tests it on those frames unawares."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cloe
+
+from . import data, loader, models, runs
+from .settings import Settings
+
+# Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
+Seen = dict[str, Tensor]
+
+
+def _run_frames(checkpoint: Path) -> list[data.Frame]:
+    """The frames of the run that a checkpoint lies in, if it lies in one."""
+    config, table = runs.read_config(checkpoint.parent), checkpoint.with_name("frames.csv")
+    return (
+        data.frames_of(data.read_rows(table, config["classes"]))
+        if config and table.exists()
+        else []
+    )
+
+
+def _seen_by(checkpoint: Path, about: dict[str, Any]) -> dict[str, set[int]]:
+    if about.get("seen"):
+        return {split: set(digests.tolist()) for split, digests in about["seen"].items()}
+    # Version 1 kept no digests, but its run may still list the files.
+    seen: dict[str, set[int]] = {"train": set(), "val": set()}
+    frames = [frame for frame in _run_frames(checkpoint) if frame.split in seen]
+    found = 0
+    for frame in frames:
+        with suppress(OSError):
+            seen[str(frame.split)].add(loader.digest(Path(frame.path).read_bytes()))
+            found += 1
+    if not frames or found < len(frames):
+        warnings.warn(
+            f"{checkpoint} does not record its training frames, and its run's frames.csv and "
+            "images are not all at hand. Check yourself that the test frames are new to it."
+        )
+    return seen
+
+
+def check_test(
+    checkpoint: Path,
+    about: dict[str, Any],
+    test: Sequence[data.Frame],
+    facts: Sequence[loader.Facts],
+) -> dict[str, set[int]]:
+    """Warn of test frames and patients that a model knows. Returns the digests that it has seen."""
+    seen = _seen_by(checkpoint, about)
+    uses = {"train": "was trained on", "val": "had its epoch chosen with"}
+    for split, use in uses.items():
+        pairs = zip(test, facts, strict=True)
+        if known := [f.path for f, got in pairs if seen[split] & {got.digest, got.file_digest}]:
+            warnings.warn(
+                f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the figures "
+                f"flatter it: {data.examples(known)}"
+            )
+    patients = {f.patient for f in _run_frames(checkpoint) if f.split == "train" and f.patient}
+    if shared := [frame.patient for frame in test if frame.patient in patients]:
+        names = sorted(map(str, set(shared)))
+        warnings.warn(
+            f"{len(names)} test patient(s), with {len(shared)} of the {len(test)} test frames, "
+            f"have the id of a training patient of {checkpoint}: {data.examples(names)}"
+        )
+    return seen
+
+
+def record(
+    frames: list[data.Frame], store: loader.Images, curriculum: cloe.Curriculum, args: Settings
+) -> Seen:
+    """What a run's model will have seen. An ancestor's record is checked, and handed on."""
+    train, val, test = (data.positions(frames, split).tolist() for split in data.SPLITS)
+    seen: dict[str, set[int]] = {"train": set(), "val": set()}
+    parent = args.checkpoint or Path(args.weights or "")
+    # From version 2 on, last.pt has the record, so a resumed run does not need the ancestor.
+    if parent.is_file() and args.resumes in (None, 1):
+        about = models.read_tensors(parent)
+        if about.get("format") == "cloe":
+            seen = check_test(
+                parent, about, [frames[i] for i in test], [store.facts[i] for i in test]
+            )
+    trained = [train[i] for phase in curriculum.phases for i in curriculum.subsets[phase]]
+    for split, positions in (("train", trained), ("val", val)):
+        for i in positions:
+            seen[split] |= {store.facts[i].digest, store.facts[i].file_digest}
+    return {"train": torch.tensor(sorted(seen["train"])), "val": torch.tensor(sorted(seen["val"]))}
