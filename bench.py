@@ -1,7 +1,7 @@
 """Time CLoE beside the loops that people write themselves. Runs on Linux and macOS.
 
 train    epochs of the conventional loop, timm's loader, our loop, and our step with no loading
-predict  the conventional inference loop and ours
+predict  the conventional inference loop, Grader, and onnxruntime on the exported model
 scale    start-up and memory of train.py on --frames frames: first run, second run, predict
 """
 
@@ -38,9 +38,13 @@ if TYPE_CHECKING or not __package__:
     import models
     import runs
     import train
+    from grader import Grader
+    from harness import replay
     from harness.settings import Settings
 else:
     from . import data, demo, loader, models, runs, train
+    from .grader import Grader
+    from .harness import replay
     from .harness.settings import Settings
 
 Args = argparse.Namespace
@@ -117,7 +121,7 @@ def our_parts(model: nn.Module, args: Args) -> tuple[Any, Any, Any]:
     models.place(model, args.device)
     optimizer = models.make_optimizer(model, args.optimizer, args.lr)
     scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    return torch.compile(model) if args.compile else model, optimizer, scaler
+    return replay.accelerate(model, Settings.of(args)), optimizer, scaler
 
 
 def ours(model: nn.Module, args: Args) -> Epoch:
@@ -150,11 +154,36 @@ def conventional_predict(model: nn.Module, args: Args) -> Epoch:
     return lambda: [model(images.to(args.device)).softmax(dim=1).cpu() for images, _ in batches]
 
 
-def our_predict(model: nn.Module, args: Args) -> Epoch:
+def as_checkpoint(model: nn.Module, path: Path, **entries: Any) -> Path:
+    """Random weights cost as much to run as trained ones."""
+    about = {"mean": MEAN, "std": STD, "tau": 0.5, "demo": False, **entries}
+    with runs.atomic(path) as file:
+        models.save_checkpoint(file, {**about, "state_dict": model.state_dict()})
+    return path
+
+
+def grader_for(model: nn.Module, args: Args) -> Grader:
     train.tune_process(not args.no_malloc_tuning)
-    paths = [frame.path for frame in data.find_frames(args.data)]
-    about = {"image_size": args.image_size, "mean": MEAN, "std": STD, "classes": range(GRADES)}
-    return partial(train.predict, model.eval(), about, paths, args.device)
+    about = {"stage": "mes", "classes": list(range(GRADES))}
+    about |= {"backbone": args.backbone, "image_size": args.image_size}
+    return Grader(as_checkpoint(model, args.data.with_name("model.pt"), **about), None, args.device)
+
+
+def our_predict(model: nn.Module, args: Args) -> Epoch:
+    return partial(grader_for(model, args), sorted(args.data.glob("*/*")))
+
+
+def onnx_predict(model: nn.Module, args: Args) -> Epoch:
+    """One frame at a time, since their sizes differ. JPEGs are decoded as Grader decodes them."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(grader_for(model, args).to_onnx())
+
+    def grade(path: Path) -> Any:
+        image = loader.read_image(str(path), loader.stored_side(args.image_size))
+        return session.run(None, {"frames": np.asarray(image)[None]})
+
+    return lambda: [grade(path) for path in args.data.glob("*/*")]
 
 
 # The race
@@ -238,12 +267,9 @@ def until_training(flags: list[str]) -> str:
 
 
 def scale(flags: list[str], args: Args, scratch: Path) -> None:
-    checkpoint = scratch / "quality.pt"  # random weights cost as much as trained ones
     about: dict[str, Any] = {"stage": "quality", "classes": data.QUALITY_CLASSES}
-    about |= {"backbone": "mobilenet_v2", "image_size": args.image_size, "mean": MEAN, "std": STD}
-    weights = models.build("mobilenet_v2", 2).state_dict()
-    with runs.atomic(checkpoint) as file:
-        models.save_checkpoint(file, {**about, "tau": 0.5, "demo": False, "state_dict": weights})
+    about |= {"backbone": "mobilenet_v2", "image_size": args.image_size}
+    checkpoint = as_checkpoint(models.build("mobilenet_v2", 2), scratch / "quality.pt", **about)
     training = [*flags, "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
     scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
@@ -306,7 +332,10 @@ def main() -> None:
         if own.task == "scale":
             scale(flags, args, Path(scratch))
         elif own.task == "predict":
-            race({"conventional": conventional_predict, "ours": our_predict}, args, own.rounds)
+            predictors = {"conventional": conventional_predict, "Grader": our_predict}
+            if importlib.util.find_spec("onnxruntime") and args.device.type == "cpu":
+                predictors["onnxruntime"] = onnx_predict
+            race(predictors, args, own.rounds)
         else:
             contenders: dict[str, Callable[..., Epoch]] = {"conventional": conventional}
             if importlib.util.find_spec("timm"):

@@ -45,9 +45,14 @@ class Grader:
         quality: File | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        self.name = "the model" if isinstance(checkpoint, tuple) else os.fspath(checkpoint)
-        loaded = checkpoint if isinstance(checkpoint, tuple) else models.load_model(self.name)
-        self.model, self.about = loaded
+        if isinstance(checkpoint, tuple):
+            self.name, (self.model, self.about) = "the model", checkpoint
+        else:
+            self.name = os.fspath(checkpoint)
+            self.model, self.about = models.load_model(self.name)
+            # Folding changes the last digits, and version 1 checkpoints must keep theirs.
+            if self.about["version"] > 1 and self.about["backbone"] in models.RECIPES:
+                models.fold_batch_norm(self.model)
         self.classes = list(self.about["classes"])
         self.device = torch.device(device or models.best_device())
         self.preprocess = loader.Preprocess(*(self.about[k] for k in ("image_size", "mean", "std")))

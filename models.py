@@ -12,6 +12,7 @@ import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -191,6 +192,19 @@ def place(model: Any, device: torch.device) -> None:
     """Move to the device, channels last: that is fastest, but on MPS it breaks batch norm."""
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
     model.to(device, memory_format=layout)
+
+
+def fold_batch_norm(model: nn.Module) -> None:
+    """For inference, merge each batch norm into the convolution before it.
+
+    This needs a module's children to run in the order of their declaration. They do in the
+    backbones of RECIPES, but not in all of timm's.
+    """
+    for parent in list(model.modules()):
+        for (name, conv), (next_name, norm) in pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(parent, next_name, nn.Identity())
 
 
 def freeze_early_blocks(model: Any, train_blocks: int) -> None:

@@ -27,6 +27,7 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
+    "no_cuda_graph",
 }
 
 

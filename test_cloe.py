@@ -614,7 +614,9 @@ def test_balance_draws_with_replacement_from_the_phase(watch):
 @pytest.mark.parametrize("mix", cloe.MIXES)
 def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeypatch):
     # Meta tensors hold no values, so any read of one, which would stall a GPU, is an error.
-    args = train.parse_args(f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4".split())
+    args = train.parse_args(
+        f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4 --device cpu".split()
+    )
     args.device, args.precision = torch.device("meta"), "fp32"
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     monkeypatch.setattr(

@@ -29,12 +29,32 @@ if TYPE_CHECKING or not __package__:  # in a clone
     import metrics
     import models
     import runs
-    from harness import applying, devices, flags, inputs, lineage, resuming, saving, terminal
+    from harness import (
+        applying,
+        devices,
+        flags,
+        inputs,
+        lineage,
+        replay,
+        resuming,
+        saving,
+        terminal,
+    )
     from harness.released import *  # noqa: F403 (names that moved out of this file)
     from harness.settings import Settings, accepts_namespace
 else:  # installed
     from . import data, grader, loader, metrics, models, runs
-    from .harness import applying, devices, flags, inputs, lineage, resuming, saving, terminal
+    from .harness import (
+        applying,
+        devices,
+        flags,
+        inputs,
+        lineage,
+        replay,
+        resuming,
+        saving,
+        terminal,
+    )
     from .harness.released import *  # noqa: F403
     from .harness.settings import Settings, accepts_namespace
 
@@ -54,7 +74,9 @@ def step(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """One update, on images (B, 3, H, W) and soft targets (B, K). Returns the loss."""
-    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
+    half = dtype != torch.float32
+    # A CUDA graph cannot be recorded with autocast's cache.
+    with torch.autocast(images.device.type, dtype, enabled=half, cache_enabled=False):
         logits = model(images)
     loss = criterion(logits, targets)
     optimizer.zero_grad()
@@ -172,44 +194,47 @@ def fit(
     if cloe.PROTOCOLS[args.protocol].weighted:
         targets *= scores[:, None]
     optimizer, scaler = resuming.restore(model, curriculum, state, args)
-    fast = devices.accelerate(model, args)
+    fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
 
     print(terminal.EPOCH_HEADER)
-    while not curriculum.done:
-        start, epoch = time.perf_counter(), len(state["log"]) + 1
-        # The learning rate's schedule starts again in each phase.
-        lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
-        optimizer.param_groups[0]["lr"] = lr
+    with saving.EpochWriter(args) as writer:
+        while not curriculum.done:
+            start, epoch = time.perf_counter(), len(state["log"]) + 1
+            # The learning rate's schedule starts again in each phase.
+            lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
+            optimizer.param_groups[0]["lr"] = lr
 
-        # Train on this phase's frames. Each epoch has its own seed, so resuming repeats it.
-        devices.seed(args.seed, epoch)
-        order = epoch_order(train[curriculum.indices], labels, scores, args)
-        devices.seed(args.seed, epoch, devices.ranks()[0])  # ranks share the order, not the crops
-        loss = train_epoch(fast, optimizer, scaler, store, preprocess, order, targets, args)
-        devices.share_statistics(model)
+            # Train on this phase's frames. Each epoch has its own seed, so --resume repeats it.
+            devices.seed(args.seed, epoch)
+            order = epoch_order(train[curriculum.indices], labels, scores, args)
+            devices.seed(args.seed, epoch, devices.ranks()[0])  # each rank has its own crops
+            loss = train_epoch(fast, optimizer, scaler, store, preprocess, order, targets, args)
+            devices.share_statistics(model)
 
-        # Validate on the whole split, clean and noisy alike.
-        probs = evaluate(model, store, preprocess, val, args)
-        if not (math.isfinite(loss) and probs.isfinite().all()):
-            raise terminal.divergence(epoch, args)
-        line: saving.Line = {"epoch": epoch, "phase": curriculum.phase, "frames": len(order)}
-        line |= {"loss": loss, "lr": lr, **validation_figures(labels[val], probs, args)}
+            # Validate on the whole split, clean and noisy alike.
+            probs = evaluate(model, store, preprocess, val, args)
+            if not (math.isfinite(loss) and probs.isfinite().all()):
+                raise terminal.divergence(epoch, args)
+            line: saving.Line = {"epoch": epoch, "phase": curriculum.phase, "frames": len(order)}
+            line |= {"loss": loss, "lr": lr, **validation_figures(labels[val], probs, args)}
+            state["log"].append(line)
+            state["model"] = models.snapshot(model)
 
-        # When a phase stops gaining, the next starts from its best weights, with a new optimizer.
-        phase_ended = curriculum.step(line["val_accuracy"])
-        if curriculum.improved:
-            state["phase_best"] = models.snapshot(model)
-        if phase_ended:
-            model.load_state_dict(state["phase_best"])
-            optimizer = models.make_optimizer(model, args.optimizer, args.lr)
+            # Keep the best epoch of any phase, or as in the paper of the last (--select).
+            if saving.best_epoch(state["log"], args.select) is line:
+                state["selected"] = state["model"]
 
-        # Keep the best epoch of any phase. The paper keeps the last phase's (--select last-phase).
-        state["log"].append(line)
-        if saving.best_epoch(state["log"], args.select) is line:
-            state["selected"] = state["phase_best"]
-        line["seconds"] = round(time.perf_counter() - start, 3)
-        saving.save_epoch(model, optimizer, scaler, state, args)
-        terminal.print_epoch(line, curriculum)
+            # When a phase stops gaining, the next starts from its best, with a new optimizer.
+            phase_ended = curriculum.step(line["val_accuracy"])
+            if curriculum.improved:
+                state["phase_best"] = state["model"]
+            if phase_ended:
+                state["model"] = state["phase_best"]
+                model.load_state_dict(state["model"])
+                optimizer = models.make_optimizer(model, args.optimizer, args.lr)
+
+            writer.save(state, optimizer, scaler, start)
+            terminal.print_epoch(line, curriculum)
 
     saving.save_selected(state, args)
     model.load_state_dict(state["selected"])

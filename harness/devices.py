@@ -32,8 +32,7 @@ def set_up_device(args: Settings) -> Settings:
     """Under torchrun, take this rank's GPU and join the others. Then choose the precision."""
     device, precision = args.device, "fp32"
     if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", index)))
+        _take_gpu(device, args.training)
         device = torch.device("cuda")
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and args.training and not dist.is_initialized():
@@ -43,13 +42,36 @@ def set_up_device(args: Settings) -> Settings:
     return replace(args, device=device, precision=args.precision or precision)
 
 
+def _take_gpu(device: torch.device, shared: bool) -> None:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    index = int(os.environ.get("LOCAL_RANK", index))
+    wanted = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1)
+    if wanted > (count := torch.cuda.device_count()):
+        raise ValueError(
+            f"{wanted} processes need a GPU each, and this machine has {count}. Pass torchrun "
+            f"--nproc-per-node {count}, or use --device cpu."
+        )
+    torch.cuda.set_device(index)
+    try:
+        torch.ones(1, device="cuda").add(1).item()  # allocating alone runs no kernel
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise ValueError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}. "
+            "Install a build that has (cu126, for a GTX 1080 Ti or a V100), or use --device cpu."
+        ) from None
+
+
 def dtype(args: Settings) -> torch.dtype:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(args.precision), torch.float32)
 
 
 def tune_process(keep_memory: bool = True) -> None:
     """Process-wide settings. Only a program's `main` should call this."""
-    torch.backends.cudnn.benchmark = True
+    # Timing cuDNN's kernels would delay the start, and choose differently from run to run.
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
     if keep_memory and platform.libc_ver()[0] == "glibc":
         # glibc hands each large freed block back to the kernel, so every step would fault all
         # its activations in again, page by page.
@@ -61,12 +83,6 @@ def tune_process(keep_memory: bool = True) -> None:
 def seed(*parts: Any) -> None:
     """Seed torch from several values, such as the run's seed and an epoch."""
     torch.manual_seed(random.Random(repr(parts)).getrandbits(32))
-
-
-def accelerate(model: nn.Module, args: Settings) -> Any:
-    """The model as the training step calls it. It shares the model's weights."""
-    wrapped: Any = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-    return torch.compile(wrapped) if args.compile else wrapped
 
 
 # Several processes

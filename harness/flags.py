@@ -155,6 +155,7 @@ def make_parser() -> Parser:
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
     add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
     add("--compile", "train through torch.compile", action="store_true")
+    add("--no-cuda-graph", "on one GPU, do not replay the step as a graph", action="store_true")
     add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")
     return parser
 

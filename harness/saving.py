@@ -1,6 +1,8 @@
 """What a run saves. docs/runs.md describes the files."""
 
 import platform
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +12,7 @@ import numpy as np
 import PIL
 import torch
 import torchvision
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import data, devices, models, runs
 from .settings import Settings
@@ -66,21 +68,50 @@ def best_epoch(log: list[Line], select: str) -> Line:
     return max(lines, key=lambda line: line["val_accuracy"])
 
 
-def save_epoch(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    state: State,
-    args: Settings,
-) -> None:
-    """Write what --resume needs, and model.pt if --select keeps the newest epoch."""
-    log = state["log"]
-    if best_epoch(log, args.select) is log[-1]:
-        save_model("model.pt", state["selected"], log[-1], args, seen=state.get("seen"))
-    state["model"], state["optimizer"] = model.state_dict(), optimizer.state_dict()
-    state["scaler"] = scaler.state_dict()
-    save("last.pt", state, args)
-    save("log.jsonl", "".join(map(runs.to_json, log)), args)
+class EpochWriter:
+    """Writes an epoch's files while the next epoch trains. At most one write is pending."""
+
+    def __init__(self, args: Settings) -> None:
+        self.args = args
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    def __enter__(self) -> "EpochWriter":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.thread.shutdown()
+        self._wait()
+
+    def _wait(self) -> None:
+        if self.pending:
+            self.pending.result()  # raises the error of a write that failed
+
+    def save(
+        self,
+        state: State,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.amp.GradScaler,
+        start: float,
+    ) -> None:
+        """Take a copy to write. The epoch's `seconds` run from `start` until that is done."""
+        self._wait()
+        saved = optimizer.state_dict()
+        saved["state"] = {
+            index: {name: value.to("cpu", copy=True) for name, value in entry.items()}
+            for index, entry in saved["state"].items()
+        }
+        state["optimizer"], state["scaler"] = saved, scaler.state_dict()
+        state["log"][-1]["seconds"] = round(time.perf_counter() - start, 3)
+        # The weights in `state` are snapshots, which training replaces but never changes.
+        self.pending = self.thread.submit(self._write, {**state, "log": list(state["log"])})
+
+    def _write(self, state: State) -> None:
+        log = state["log"]
+        if best_epoch(log, self.args.select) is log[-1]:
+            save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
+        save("last.pt", state, self.args)
+        save("log.jsonl", "".join(map(runs.to_json, log)), self.args)
 
 
 def save_selected(state: State, args: Settings) -> None:

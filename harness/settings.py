@@ -64,6 +64,7 @@ class Settings:
     device: torch.device = torch.device("cpu")
     precision: str | None = None  # None leaves the choice to the device
     compile: bool = False
+    no_cuda_graph: bool = False
     no_malloc_tuning: bool = False
 
     # These have no flag.

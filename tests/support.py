@@ -20,6 +20,7 @@ import models  # noqa: E402
 import train  # noqa: E402
 
 SHARED = ROOT.parent / "shared"
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="the real data in ../shared is absent"
 )
@@ -66,16 +67,35 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
     return str(path)
 
 
+def words(flags):
+    """The flags as a list, on the CPU unless they name another device."""
+    return ["--device", "cpu", *(flags.split() if isinstance(flags, str) else flags)]
+
+
 def cli(flags):
-    train.main(flags.split() if isinstance(flags, str) else flags)
+    train.main(words(flags))
 
 
 def refusal(flags, capsys, main=train.main):
     """The message of a command that must stop with a plain error."""
     with pytest.raises(SystemExit) as stop:
-        main(flags.split() if isinstance(flags, str) else flags)
+        main(words(flags))
     assert stop.value.code
     return f"{capsys.readouterr().err}{stop.value.code}"
+
+
+def interrupted(flags, monkeypatch, capsys, epoch=2):
+    """Run until Ctrl-C comes at the start of an epoch."""
+    epochs, real = iter(range(1, epoch)), train.train_epoch
+
+    def until_interrupted(*args):
+        if not next(epochs, None):
+            raise KeyboardInterrupt
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "train_epoch", until_interrupted)
+        assert "--resume" in refusal(flags, capsys)
 
 
 def read_json(path):

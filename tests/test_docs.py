@@ -78,6 +78,6 @@ def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run(["site/bin/cloe", *flags.split()], env=installed, check=True)
     subprocess.run([sys.executable, "-m", "cloe.report", "run"], env=installed, check=True)
     assert len(read_log("run")) == 3 and Path("run/report.html").exists()
-    use = "from cloe.grader import Grader; print(Grader('run/model.pt')('set/0/0-00.png'))"
+    use = "from cloe.grader import *; print(Grader('run/model.pt', device='cpu')('set/0/0-00.png'))"
     said = subprocess.check_output([sys.executable, "-c", use], env=installed, text=True)
     assert "'prediction'" in said

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -153,10 +154,10 @@ def test_patients_are_not_merged_unannounced(form, merged, recwarn):
         ("a/0 a/1 b/0", False),
     ],
 )
-@pytest.mark.filterwarnings("always")
 def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(folders, doubted, recwarn):
     table("id,grade", [], [f"set/{folder}/a.png" for folder in folders.split()], "set/grades.csv")
     classes = sorted({int(Path(folder).name) for folder in folders.split()})
+    warnings.simplefilter("always")
     for options in ({}, {"labelled": False}, {"classes": classes}):
         recwarn.clear()
         data.find_frames("set", **options)

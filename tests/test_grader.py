@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from support import SHARED, checkpoint, cli, needs_shared, picture, rows
 
+import models
 from grader import Grader, probabilities
 
 GRADES = [0, 1, 2, 3]
@@ -39,6 +40,24 @@ def test_a_picture_in_memory_is_turned_upright_like_its_file(tiny):
     Image.linear_gradient("L").resize((80, 40)).save("a.png", exif=exif)
     grader = Grader(checkpoint("model.pt"), device="cpu")
     assert {"path": "a.png", **grader(Image.open("a.png"))} == grader("a.png")
+
+
+@pytest.mark.parametrize(
+    "backbone", ["resnet18", "seresnet50", "densenet121", "efficientnet_b4", "mobilenet_v2"]
+)
+def test_folding_batch_norm_keeps_the_outputs(backbone):
+    torch.manual_seed(0)
+    model, images = models.build(backbone, 4), torch.randn(8, 3, 64, 64)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1
+        torch.nn.init.uniform_(norm.bias, -0.5, 0.5)
+    with torch.no_grad():
+        model(images)  # sets the statistics
+        want = model.eval()(images)
+        models.fold_batch_norm(model)
+        torch.testing.assert_close(model(images), want, atol=1e-3, rtol=1e-3)
+    assert len(set(norms) - set(model.modules())) > 0.45 * len(norms)  # half, in a DenseNet
 
 
 def test_what_is_no_picture_is_refused(tiny):

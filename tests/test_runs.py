@@ -21,6 +21,7 @@ from support import (
     cli,
     contents,
     graded,
+    interrupted,
     picture,
     read_json,
     read_log,
@@ -380,7 +381,9 @@ def test_resume_gives_exactly_the_unbroken_run(mishap, epochs_kept, tiny):
     broken = subprocess.run(command, env={**os.environ, "MISHAP": mishap}, capture_output=True)
     assert broken.returncode and b"Traceback" not in broken.stderr, broken.stderr
     last = Path("run/last.pt")
-    assert (len(torch.load(last)["log"]) if last.exists() else 0) == epochs_kept
+    kept = len(torch.load(last)["log"]) if last.exists() else 0
+    sudden = mishap.startswith(("SIGKILL:step", "SIGTERM"))  # it may cut a pending write short
+    assert epochs_kept - sudden <= kept <= epochs_kept
 
     cli(f"{MES} --out run --resume")
     cli(f"{MES} --out whole")
@@ -388,20 +391,6 @@ def test_resume_gives_exactly_the_unbroken_run(mishap, epochs_kept, tiny):
     assert read_log("run") == read_log("whole")
     assert all(same_weights(path, f"whole/{path.name}") for path in Path("run").glob("*.pt"))
     assert read_json("run/metrics.json") == read_json("whole/metrics.json")
-
-
-def interrupted(flags, monkeypatch, capsys, epoch=2):
-    """Run until Ctrl-C comes at the start of an epoch."""
-    epochs, real = iter(range(1, epoch)), train.train_epoch
-
-    def until_interrupted(*args):
-        if not next(epochs, None):
-            raise KeyboardInterrupt
-        return real(*args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(train, "train_epoch", until_interrupted)
-        assert "--resume" in refusal(flags, capsys)
 
 
 def test_resume_names_what_differs(tiny, monkeypatch, capsys):

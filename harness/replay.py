@@ -1,0 +1,102 @@
+"""The fast path for whole batches: compiled if asked, and on one GPU replayed as a CUDA graph.
+
+A GPU runs a step's kernels faster than Python can launch them. A graph launches them all at once.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import devices
+from .settings import Settings
+
+Forward = Callable[[Tensor], Tensor]
+Recorder = Callable[[nn.Module, Tensor], Forward]
+
+
+def accelerate(model: nn.Module, args: Settings) -> nn.Module:
+    """The model as the training step calls it. It shares the model's weights."""
+    eager = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    whole: Any = torch.compile(eager, dynamic=False) if args.compile else eager
+    replayed = args.device.type == "cuda" and not (dist.is_initialized() or args.no_cuda_graph)
+    if not (args.compile or replayed):
+        return eager
+    mine, _ = devices.my_share(torch.arange(args.batch_size), args)
+    return FastPath(eager, whole, len(mine), record_graph if replayed else None)
+
+
+class FastPath(nn.Module):
+    """Compiled code and graphs fit one shape, so a batch of any other size runs eagerly."""
+
+    def __init__(
+        self, eager: nn.Module, whole: nn.Module, batch_size: int, record: Recorder | None
+    ) -> None:
+        super().__init__()
+        self.eager, self.whole = eager, whole
+        self.batch_size, self.record = batch_size, record
+        self.replay: Forward | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        if len(images) != self.batch_size or not self.training:
+            return self.eager(images)
+        if self.record:
+            self.replay = record_and_check(self.record, self.whole, images)
+            self.record = None
+        return self.whole(images) if self.replay is None else self.replay(images)
+
+
+def record_graph(model: nn.Module, sample: Tensor) -> Forward:
+    """Record the forward and the backward pass. The loss and the optimizer stay outside."""
+    # Recording uses a stream of its own. Autograd synchronises with it, but would warn of that.
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    holder = nn.Sequential(model)  # its `forward` gets replaced, and the model's must not be
+    graphed: Any = torch.cuda.make_graphed_callables(holder, (sample,), allow_unused_input=True)
+    return graphed
+
+
+def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forward | None:
+    """A recording that gives the model's own loss and gradients, or else a warning and None."""
+    try:
+        with _undone(model, images.device):
+            # Recorded on other values, so that a replay that ignores its input fails the check.
+            replay = record(model, torch.zeros_like(images))
+        want, got = _trial(model, model, images), _trial(replay, model, images)
+        # Some kernels add in a varying order, and some gradients are zero but for rounding.
+        floor = 1e-4 * torch.stack([value.norm() for value in want[1:]]).norm()
+        if all((a - b).norm() <= 0.02 * a.norm() + floor for a, b in zip(want, got, strict=True)):
+            return replay
+        problem = "its loss or gradients differ from the eager step's"
+    except Exception as error:  # a model can defeat recording in any way
+        problem = "recording failed: " + str(error).partition("\n")[0]
+    warnings.warn(f"training without a CUDA graph, as with --no-cuda-graph, since {problem}")
+    return None
+
+
+def _trial(forward: Forward, model: nn.Module, images: Tensor) -> list[Tensor]:
+    """One batch's loss against made-up labels, and its gradients."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    with _undone(model, images.device):
+        logits = forward(images)
+        with torch.autocast(images.device.type, enabled=False):  # as in train.step
+            labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
+            loss = F.cross_entropy(logits.float(), labels)
+            gradients = torch.autograd.grad(loss, params, materialize_grads=True)
+        return [value.detach().clone() for value in (loss, *gradients)]
+
+
+@contextmanager
+def _undone(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Leave batch norm's statistics and the random numbers as they were."""
+    before = [buffer.clone() for buffer in model.buffers()]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for buffer, value in zip(model.buffers(), before, strict=True):
+            buffer.copy_(value)

@@ -1,0 +1,180 @@
+"""The replayed step: its guards with a stand-in for the graph, and the real one on CUDA."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    SMALL,
+    cli,
+    graded,
+    interrupted,
+    needs_cuda,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+    same_weights,
+)
+
+import models
+import train
+from harness import devices, replay, saving
+from harness.settings import Settings
+
+MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
+
+
+def with_stand_in(monkeypatch, distort):
+    """Record as a graph does, with warm-up passes, and give the sizes of the replayed batches."""
+    sizes = []
+
+    def record(model, sample):
+        for _ in range(3):
+            model(sample + torch.rand_like(sample))
+        distort(model, sample, sample)
+        return lambda images: sizes.append(len(images)) or distort(model, sample, images)
+
+    monkeypatch.setattr(replay, "accelerate", lambda m, args: replay.FastPath(m, m, 8, record))
+    return sizes
+
+
+def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, monkeypatch):
+    cli(f"{MES} --out eager")
+    sizes = with_stand_in(monkeypatch, lambda model, sample, images: model(images))
+    cli(f"{MES} --out replayed")
+    assert sizes == [8] * (1 + 2 * (2 + 4 + 2))  # the check, and each phase's whole batches
+    assert read_log("replayed") == read_log("eager")
+    assert same_weights("replayed/model.pt", "eager/model.pt")
+    assert read_json("replayed/metrics.json") == read_json("eager/metrics.json")
+
+
+def halved_gradients(model, sample, images):
+    logits = model(images)
+    return (logits + logits.detach()) / 2
+
+
+@pytest.mark.parametrize(
+    "distort, words",
+    [
+        (lambda model, sample, images: model(sample), "differ"),
+        (lambda model, sample, images: model(images) * torch.nan, "differ"),
+        (halved_gradients, "differ"),
+        (lambda model, sample, images: model(images[:, :2]), "recording failed"),
+    ],
+)
+def test_a_faulty_graph_is_announced_and_never_used(distort, words, tiny, monkeypatch):
+    cli(f"{MES} --out eager")
+    with_stand_in(monkeypatch, distort)
+    cli(f"{MES} --out guarded")
+    assert words in read_json("guarded/metrics.json")["warnings"][-1]
+    assert read_log("guarded") == read_log("eager")
+    assert same_weights("guarded/model.pt", "eager/model.pt")
+
+
+def test_only_one_gpu_replays_unless_told_not_to():
+    model = torch.nn.Linear(1, 1)
+
+    def records(device, **flags):
+        args = Settings(device=torch.device(device), **flags)
+        return replay.accelerate(model, args) is not model
+
+    assert records("cuda") and not records("cuda", no_cuda_graph=True) and not records("cpu")
+
+
+def test_compiling_happens_once_whatever_the_batches(tiny, monkeypatch):
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda model, **kw: real(model, backend=backend, **kw))
+    cli(f"{MES} --compile --out run")
+    assert len(graphs) == 1 and len(read_log("run")) == 6
+
+
+def test_an_epoch_is_written_as_it_was_while_the_next_one_trains(tiny, monkeypatch, capsys):
+    interrupted(f"{MES} --out prompt", monkeypatch, capsys)
+    trained, real_save, real_epoch = threading.Event(), saving.save, train.train_epoch
+    epochs = []
+
+    def epoch(*args):
+        epochs.append(real_epoch(*args))
+        if len(epochs) == 2:
+            trained.set()
+            raise KeyboardInterrupt
+        return epochs[-1]
+
+    monkeypatch.setattr(saving, "save", lambda *args: trained.wait(60) and real_save(*args))
+    monkeypatch.setattr(train, "train_epoch", epoch)
+    refusal(f"{MES} --out late", capsys)
+    late, prompt = (torch.load(f"{run}/last.pt") for run in ("late", "prompt"))
+    torch.testing.assert_close(late["model"], prompt["model"], atol=0, rtol=0)
+    torch.testing.assert_close(late["optimizer"]["state"], prompt["optimizer"]["state"])
+
+
+def test_too_few_gpus_and_a_gpu_without_kernels_are_plain_errors(monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GTX 1080 Ti")
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    args = Settings(device=torch.device("cuda:0"))
+    with pytest.raises(ValueError, match="no kernels for the GTX 1080 Ti.*cu126"):
+        devices.set_up_device(args)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="--nproc-per-node 1"):
+        devices.set_up_device(args)
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("error:training without a CUDA graph")
+@pytest.mark.parametrize("optimizer", models.OPTIMIZER_RATES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("backbone", models.RECIPES)
+def test_replay_gives_the_eager_steps_weights(backbone, precision, optimizer):
+    if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+    devices.tune_process(keep_memory=False)
+
+    def change(eager):
+        args = Settings(
+            device=torch.device("cuda"), batch_size=8, precision=precision, no_cuda_graph=eager
+        )
+        torch.manual_seed(0)
+        model = models.build(backbone, 4, 64)
+        models.place(model, args.device)
+        before, fast = models.snapshot(model), replay.accelerate(model, args).train()
+        scaler = torch.amp.GradScaler("cuda", init_scale=1, enabled=precision == "fp16")
+        for sizes in ((8, 8, 5), (8, 8)):  # a short batch, and then a new phase
+            stepper = models.make_optimizer(model, optimizer, 1e-4)
+            for size in sizes:
+                images = torch.randn(size, 3, 64, 64, device="cuda")
+                targets = torch.rand(size, 4, device="cuda").softmax(dim=1)
+                train.train_step(fast, stepper, scaler, images, targets, args)
+        assert fast is model if eager else fast.replay is not None
+        moved = {
+            name: (value - before[name]).flatten() for name, value in models.snapshot(model).items()
+        }
+        weights = [moved.pop(name) for name, _ in model.named_parameters()]
+        return torch.cat(weights), torch.cat([torch.zeros(1), *moved.values()])
+
+    for want, got in zip(change(eager=True), change(eager=False), strict=True):
+        assert (got - want).norm() <= 0.05 * want.norm()
+
+
+@needs_cuda
+def test_a_gpu_run_repeats_when_resumed_and_eval_repeats_its_figures(monkeypatch, capsys):
+    graded("set")
+    flags = f"{MES} --backbone resnet18 --lr 1e-3 --device cuda"
+    cli(f"{flags} --out whole")
+    interrupted(f"{flags} --out run", monkeypatch, capsys, epoch=4)
+    cli(f"{flags} --out run --resume")
+    assert read_log("run") == read_log("whole") and same_weights("run/model.pt", "whole/model.pt")
+    assert "CUDA graph" not in Path("run/metrics.json").read_text()
+    cli("--stage eval --checkpoint run/model.pt --data run/frames.csv --out again --device cuda")
+    assert rows("again/predictions.csv") == rows("run/predictions.csv")
