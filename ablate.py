@@ -36,34 +36,55 @@ FIGURES = {
     "precision": "precision",
     "recall": "recall",
 }
+KEYS = ("backbone", "protocol", "mix", "select", "decide")
 COMPARED = ("accuracy", "macro_f1", "qwk")
-EXAMPLES = """Other flags, such as --data and --epochs, go to train.py for every run. Examples:
+EXAMPLES = """Other flags, such as --data and --monitor, go to train.py for every run. Examples:
   python ablate.py --protocols std-a cl shuffled --seeds 0 1 2 --data datasets/limuc
   python ablate.py --protocols std-a:none std-a:resizemix cl:resizemix --split val
+  python ablate.py --protocols std-a cl --epochs 5 std-a=10 --decide argmax median
 """
 
 
-def score(run: Args, select: str, split: str) -> dict[str, Any]:
-    """A finished run's cost, its figures, and their draws over resampled patients."""
+def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) -> Any:
+    """What a run's model gave the frames of a split (N, K)."""
     last_phase = run.out / "model-last-phase.pt"  # absent when model.pt is that phase's best too
-    use_last = select == "last-phase" and last_phase.exists()
-    model = grader.Grader(last_phase if use_last else run.out / "model.pt", device=run.device)
-    classes = model.classes
-    frames = [
-        f
-        for f in data.frames_of(data.read_rows(run.out / "frames.csv", classes))
-        if f.split == split
-    ]
-    probs = grader.probabilities(model([frame.path for frame in frames]), classes)
-    truth, predicted = data.class_indices(frames, classes), probs.argmax(axis=1)
-    log = runs.read_log(run.out)
+    path = last_phase if select == "last-phase" and last_phase.exists() else run.out / "model.pt"
+    if (run.out / "probabilities.npz").exists():
+        with np.load(run.out / "probabilities.npz") as saved:
+            return saved[f"{path.stem}-{split}"]
+    # A version 1 run saved only its selected model's test probabilities.
+    classes = runs.read_config(run.out)["classes"]
+    if (path.stem, split) == ("model", "test"):
+        return grader.probabilities(data.read_rows(run.out / "predictions.csv", classes), classes)
+    rows = grader.Grader(path, device=run.device)([frame.path for frame in frames])
+    return grader.probabilities(rows, classes)
+
+
+def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
+    """A finished run's cost, its figures, and their draws over resampled patients."""
+    classes, log = runs.read_config(run.out)["classes"], runs.read_log(run.out)
+    frames = data.frames_of(data.read_rows(run.out / "frames.csv", classes))
+    frames = [frame for frame in frames if frame.split == split]
+    truth = data.class_indices(frames, classes)
+    predicted = metrics.decide(probabilities(run, select, split, frames), decide)
     return {
         **metrics.overall(metrics.confusion_matrix(truth, predicted, len(classes))),
         "draws": metrics.bootstrap(truth, predicted, len(classes), data.patients(frames)),
         "epochs": len(log),
         "frames_seen": sum(line["frames"] for line in log),
         "minutes": sum(line["seconds"] for line in log) / 60,
+        "commonest": truth.bincount().max().item() / len(truth),
     }
+
+
+def at_chance(seeds: Sequence[dict[str, Any]]) -> str:
+    """The figures whose interval reaches that of always answering the commonest grade."""
+    floors = {"accuracy": seeds[0].get("commonest", 0), "qwk": 0}
+    lows = {
+        figure: metrics.interval(np.mean([run["draws"][figure] for run in seeds], axis=0))[0]
+        for figure in floors
+    }
+    return " and ".join(FIGURES[figure] for figure in floors if not lows[figure] > floors[figure])
 
 
 def paired_difference(
@@ -84,11 +105,13 @@ def paired_difference(
     return float(by_seed.mean()), low, high
 
 
-def tabulate(scores: dict[tuple[str, ...], list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """A row for each (backbone, protocol, mix, select), from its runs in the order of the seeds."""
+def tabulate(
+    scores: dict[tuple[str, ...], list[dict[str, Any]]], **more: Any
+) -> list[dict[str, Any]]:
+    """A row for each (backbone, protocol, mix, select, decide), from its runs in seed order."""
     rows, baselines = [], dict[str, Any]()
     for key, seeds in scores.items():
-        row: dict[str, Any] = dict(zip(("backbone", "protocol", "mix", "select"), key, strict=True))
+        row: dict[str, Any] = dict(zip(KEYS[:4], key[:4], strict=True))
         row["seeds"] = len(seeds)
         for cost in ("epochs", "frames_seen", "minutes"):
             row[cost] = statistics.fmean(run[cost] for run in seeds)
@@ -101,6 +124,7 @@ def tabulate(scores: dict[tuple[str, ...], list[dict[str, Any]]]) -> list[dict[s
             found = [None] * 3 if baseline is seeds else paired_difference(seeds, baseline, figure)
             for name, value in zip(("diff", "low", "high"), found, strict=True):
                 row[f"{figure}_{name}"] = value
+        row |= {**more, "decide": key[4] if key[4:] else "argmax", "at_chance": at_chance(seeds)}
         rows.append({k: None if v != v else v for k, v in row.items()})  # NaN is an empty cell
     return rows
 
@@ -117,6 +141,8 @@ def caveats(own: Args, planned: list[Args]) -> list[str]:
         notes.append("Validation chose the epochs, so its figures flatter the longer runs.")
     if "last-phase" in own.select:
         notes.append("A run's own metrics.json is about its best phase, not its last.")
+    if "median" in own.decide:
+        notes.append("Both --decide rules read the same runs, whose validation used argmax.")
     for run in planned:
         said = json.loads((run.out / "metrics.json").read_bytes())["warnings"]
         notes += [f"Warning from {run.protocol}: {warning}" for warning in said]
@@ -143,7 +169,13 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
             return "baseline"
         return "n/a" if None in found else "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
 
-    keys = ("backbone", "protocol", "mix", "select")
+    keys = [key for key in KEYS if key in rows[0]]
+    at_floor = [
+        f"\n{escape(' '.join(row[key] for key in keys))} is no better than always answering the "
+        f"commonest grade, in {row['at_chance']}.\n"
+        for row in rows
+        if row.get("at_chance")
+    ]
     means = [
         [mean(row, figure) for figure in FIGURES]
         + [f"{row['epochs']:.1f}", f"{row['frames_seen']:,.0f}", f"{row['minutes']:.1f}"]
@@ -158,6 +190,7 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         + f"\nPaired difference from the baseline, with a 95% interval over {covers}.\n"
         + "A frame with no known patient is resampled alone.\n\n"
         + table([FIGURES[figure] for figure in COMPARED], differences)
+        + "".join(at_floor)
     )
 
 
@@ -171,7 +204,7 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     )
 
     def add(flag: str, text: str, default: list[Any], **options: Any) -> None:
-        text += f" (default: {' '.join(map(str, default))})"
+        text += f" (default: {' '.join(map(str, default)) or 'as in train.py'})"
         parser.add_argument(flag, nargs="+", default=default, help=text, **options)
 
     add("--protocols", "as in train.py; PROTOCOL:MIX fixes that row's mix", ["std-a", "cl"])
@@ -179,6 +212,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     add("--backbones", "as in train.py", ["convnext_tiny"])
     add("--seeds", "a run for each", [0, 1, 2], type=int)
     add("--select", "a row for each, from the same runs", ["best"], choices=["best", "last-phase"])
+    add("--decide", "a row for each, from the same runs", ["argmax"], choices=metrics.DECISIONS)
+    add("--epochs", "for each phase: N for all protocols, and PROTOCOL=N for one", [])
     parser.add_argument("--split", choices=["val", "test"], default="test", help="(default: test)")
     parser.add_argument(
         "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate)"
@@ -191,12 +226,18 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
             "to start again, choose another --out."
         )
 
+    epochs = dict(entry.rpartition("=")[::2] for entry in own.epochs)  # "" holds a bare N
+    if stray := epochs.keys() - {"", *(entry.partition(":")[0] for entry in own.protocols)}:
+        parser.error(f"--epochs names {min(stray)}, which is not among the --protocols")
+
     planned = {}
     for backbone, entry, mix, seed in itertools.product(
         own.backbones, own.protocols, own.mixes, own.seeds
     ):
         protocol, _, fixed = entry.partition(":")
         flags = ["--stage", "mes", "--backbone", backbone, "--protocol", protocol, "--resume"]
+        if limit := epochs.get(protocol, epochs.get("")):
+            flags += ["--epochs", limit]
         run = train.parse_args([*flags, "--mix", fixed or mix, "--seed", str(seed), *others])
         own.out = own.out or run.root / "ablate"
         name = f"{run.backbone}-{protocol}-{run.mix}-seed{seed}"
@@ -217,11 +258,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"\nRun {i} of {len(planned)}: {run.out}")
             train.run(run)
             phased = len(cloe.PROTOCOLS[run.protocol].phases) > 1  # else the two rules agree
-            for select in dict.fromkeys(own.select if phased else own.select[:1]):
-                key = (run.backbone, run.protocol, run.mix, select)
-                scores.setdefault(key, []).append(score(run, select, own.split))
+            rules = itertools.product(own.select if phased else own.select[:1], own.decide)
+            for select, decide in dict.fromkeys(rules):
+                key = (run.backbone, run.protocol, run.mix, select, decide)
+                scores.setdefault(key, []).append(score(run, select, own.split, decide))
 
-        rows = [{**row, "demo": planned[0].demo} for row in tabulate(scores)]
+        rows = tabulate(scores, demo=planned[0].demo)
         text = format_markdown(rows, own.split)
         text += "".join(f"\n{escape(note)}\n" for note in caveats(own, planned))
         table = own.out / f"table-{own.split}"

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
     import loader
+    import metrics
     import models
 else:
-    from . import loader, models
+    from . import loader, metrics, models
 
 Row = dict[str, Any]  # its keys are the columns of predictions.csv
 File = str | os.PathLike[str]
@@ -36,7 +37,8 @@ class Grader:
         grader("frame.png")["prediction"]
 
     `checkpoint` is a run's model.pt, or what `models.load_model` returned for one. `quality` is a
-    quality run's model.pt, which adds each frame's score.
+    quality run's model.pt, which adds each frame's score. The keyword arguments override the
+    checkpoint's own.
     """
 
     def __init__(
@@ -44,6 +46,8 @@ class Grader:
         checkpoint: File | tuple[nn.Module, dict[str, Any]],
         quality: File | None = None,
         device: str | torch.device | None = None,
+        *,
+        decide: str | None = None,
     ) -> None:
         if isinstance(checkpoint, tuple):
             self.name, (self.model, self.about) = "the model", checkpoint
@@ -53,6 +57,10 @@ class Grader:
             # Folding changes the last digits, and version 1 checkpoints must keep theirs.
             if self.about["version"] > 1 and self.about["backbone"] in models.RECIPES:
                 models.fold_batch_norm(self.model)
+        overrides = {"decide": decide}
+        self.about = (
+            models.ADDED | self.about | {k: v for k, v in overrides.items() if v is not None}
+        )
         self.classes = list(self.about["classes"])
         self.device = torch.device(device or models.best_device())
         self.preprocess = loader.Preprocess(*(self.about[k] for k in ("image_size", "mean", "std")))
@@ -129,7 +137,10 @@ class Grader:
 
     def _row(self, probs: list[float], known: Row) -> Row:
         grades = [label if isinstance(label, int) else i for i, label in enumerate(self.classes)]
-        row = {**known, "prediction": self.classes[probs.index(max(probs))]}
+        row = {
+            **known,
+            "prediction": self.classes[metrics.decide([probs], self.about["decide"])[0]],
+        }
         row |= {f"p_{label}": p for label, p in zip(self.classes, probs, strict=True)}
         row["expected_grade"] = float(np.dot(probs, grades))
         # The score comes after the grade, as in predictions.csv.
@@ -163,7 +174,7 @@ class Grader:
             )
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # these hold stack traces, with this computer's paths
-        for key in ("classes", "demo"):
+        for key in ("classes", "demo", "decide"):
             program.model.metadata_props[key] = json.dumps(self.about[key])
         return program.model_proto.SerializeToString()
 

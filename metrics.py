@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+DECISIONS = ("argmax", "median")
 
 
 def _array(values: Any) -> Array:
@@ -26,6 +27,18 @@ def _indices(values: Any, num_classes: int) -> Array:
 
 def _divide(top: Any, bottom: Any, empty: float = 0.0) -> Array:
     return np.where(bottom != 0, top / np.where(bottom != 0, bottom, 1), empty)
+
+
+def decide(probs: Any, rule: str = "argmax") -> Array:
+    """Class indices (N,) from probabilities (N, K).
+
+    `argmax` maximises accuracy. `median`, the lowest grade at which the cumulative probability
+    reaches one half, minimises the expected distance from the truth.
+    """
+    if rule not in DECISIONS:
+        raise ValueError(f"the rule must be one of {DECISIONS}, not {rule!r}")
+    probs = _array(probs)
+    return (probs if rule == "argmax" else probs.cumsum(axis=1) >= 0.5).argmax(axis=1)
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, num_classes: int) -> Array:
@@ -134,11 +147,16 @@ def remission(confusion: Array, grades: Sequence[int]) -> dict[str, float]:
 
 
 def summarize(
-    y_true: Any, probs: Any, classes: Sequence[Any], groups: Any = None, clean: Any = None
+    y_true: Any,
+    probs: Any,
+    classes: Sequence[Any],
+    groups: Any = None,
+    clean: Any = None,
+    rule: str = "argmax",
 ) -> dict[str, Any]:
     """Every figure for `probs` (N, K). Per frame, `groups` is a patient and `clean` a bool."""
     k = len(classes)
-    true, pred = _indices(y_true, k), _array(probs).argmax(axis=1)
+    true, pred = _indices(y_true, k), decide(probs, rule)
     confusion = confusion_matrix(true, pred, k)
     by_class = per_class(confusion)
     figures: dict[str, Any] = {

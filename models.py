@@ -23,7 +23,7 @@ from torch import Tensor, nn
 FORMAT_VERSION = 2  # docs/runs.md describes it
 ABOUT = ("stage", "backbone", "classes", "image_size", "mean", "std", "tau", "demo")
 # Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
-ADDED: dict[str, Any] = {"seen": None}
+ADDED: dict[str, Any] = {"seen": None, "decide": "argmax"}
 MIN_SIZE, MAX_SIZE = 32, 2048
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
@@ -501,6 +501,7 @@ def _check_entries(source: str, entries: dict[str, Any]) -> None:
             "digests by split",
             lambda v: v is None or tensors(v) and set(v) == {"train", "val"},
         ),
+        "decide": ("argmax or median", lambda v: v in ("argmax", "median")),
         "state_dict": ("tensors of finite numbers", tensors),
     }
     for key, (expected, holds) in rules.items():

@@ -29,12 +29,13 @@ except ImportError as error:
 if TYPE_CHECKING or not __package__:
     import data
     import loader
+    import metrics
     import models
     import runs
     from grader import Grader, errors, probabilities
     from harness.terminal import DEMO_NOTE
 else:
-    from . import data, loader, models, runs
+    from . import data, loader, metrics, models, runs
     from .grader import Grader, errors, probabilities
     from .harness.terminal import DEMO_NOTE
 
@@ -259,7 +260,8 @@ def tsne(run: Run) -> tuple[Figure, str]:
 
 
 def mistakes(run: Run) -> tuple[Figure, str]:
-    confidence, predicted = run.probs.max(axis=1), run.probs.argmax(axis=1)
+    predicted = metrics.decide(run.probs, run.config.get("decide", "argmax"))
+    confidence = run.probs[np.arange(len(predicted)), predicted]
     wrong = [
         (run.test[i].path, f"{run.test[i].label} → {label}\np = {confidence[i]:.2f}")
         for i in (-confidence).argsort()

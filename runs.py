@@ -17,7 +17,14 @@ FIGURES = ("curves", "confusion", "quality", "frames", "tsne", "mistakes")
 # config.json, which marks the folder as ours, goes last.
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
-    *("log.jsonl", "frames.csv", "predictions.csv", "model.onnx", "report.html"),
+    *(
+        "log.jsonl",
+        "frames.csv",
+        "predictions.csv",
+        "probabilities.npz",
+        "model.onnx",
+        "report.html",
+    ),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )

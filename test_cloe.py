@@ -191,6 +191,15 @@ def test_metrics_refuse_labels_that_are_no_class(pred):
         metrics.confusion_matrix([0, 1], pred, 4)
 
 
+def test_the_median_minimises_the_expected_distance():
+    probs = [[0.4, 0.05, 0.3, 0.25], [0.25, 0.25, 0.5, 0], [0, 0, 0.1, 0.9]]
+    assert metrics.decide(probs, "median").tolist() == [2, 1, 3]
+    assert metrics.decide(probs, "argmax").tolist() == [0, 2, 3]
+    probs = np.random.default_rng(0).dirichlet([0.5] * 5, 200)
+    expected_distance = probs @ abs(np.arange(5)[:, None] - np.arange(5))
+    assert (metrics.decide(probs, "median") == expected_distance.argmin(axis=1)).all()
+
+
 def test_clinical_figures_by_hand():
     true, pred = [0, 1, 1, 2, 3], [0, 0, 3, 2, 2]
     got = metrics.summarize(true, np.eye(4)[pred], [0, 1, 2, 3], clean=[1, 1, 0, 1, 0])
@@ -655,3 +664,16 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
     if other:
         kept = torch.load("run/model-last-phase.pt")["state_dict"]["2.weight"]
         assert kept.equal(weights[other - 1])
+
+
+@pytest.mark.parametrize("monitor, selected, epochs", [("accuracy", 1, 3), ("qwk", 2, 4)])
+def test_the_monitored_figure_ends_phases_and_selects(
+    monitor, selected, epochs, watch, monkeypatch
+):
+    figures = iter([(0.9, math.nan), (0.5, -0.3), (0.6, math.nan), (0.7, -0.4)])
+    names = ("val_accuracy", "val_qwk")
+    monkeypatch.setattr(
+        train, "validation_figures", lambda *_: dict(zip(names, next(figures), strict=True))
+    )
+    steps, _ = watch(f"--protocol std-a --epochs 9 --patience 2 --monitor {monitor}")
+    assert len(steps) == epochs and torch.load("run/model.pt")["epoch"] == selected

@@ -152,7 +152,7 @@ def plan(frames: list[data.Frame], args: Settings) -> tuple[Tensor, cloe.Curricu
         devices.seed(args.seed, "shuffle")
         scores[train] = cloe.shuffle_within_grades(scores[train], labels[train])
     curriculum = cloe.Curriculum(
-        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases
+        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases, args.monitor
     )
     for phase in curriculum.phases:
         present = labels[train[curriculum.subsets[phase]]]
@@ -171,8 +171,8 @@ def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Settings)
 
 
 def validation_figures(labels: Tensor, probs: Tensor, args: Settings) -> dict[str, float]:
-    table = metrics.confusion_matrix(labels, probs.argmax(dim=1), len(args.classes))
-    figures = metrics.overall(table)
+    predicted = metrics.decide(probs, args.decide)
+    figures = metrics.overall(metrics.confusion_matrix(labels, predicted, len(args.classes)))
     return {"val_accuracy": float(figures["accuracy"]), "val_qwk": float(figures["qwk"])}
 
 
@@ -221,11 +221,11 @@ def fit(
             state["model"] = models.snapshot(model)
 
             # Keep the best epoch of any phase, or as in the paper of the last (--select).
-            if saving.best_epoch(state["log"], args.select) is line:
+            if saving.best_epoch(state["log"], args.select, args.monitor) is line:
                 state["selected"] = state["model"]
 
             # When a phase stops gaining, the next starts from its best, with a new optimizer.
-            phase_ended = curriculum.step(line["val_accuracy"])
+            phase_ended = curriculum.step(saving.monitored(line, args.monitor))
             if curriculum.improved:
                 state["phase_best"] = state["model"]
             if phase_ended:
@@ -280,7 +280,8 @@ def train(args: Settings, notes: list[str]) -> Settings:
 
         # Train, and then score the selected weights on the test frames.
         fit(model, store, preprocess, frames, scores, curriculum, state, args)
-        devices.on_rank_zero(lambda: applying.conclude(frames, notes, args))
+        selected = saving.best_epoch(state["log"], args.select, args.monitor)
+        devices.on_rank_zero(lambda: applying.conclude(frames, selected, notes, args))
     terminal.print_next_step(args)
     return args
 

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from . import data, grader, inputs, lineage, loader, metrics, runs, saving
 from .settings import Settings
@@ -23,8 +26,8 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     """The figures of one split, for metrics.json."""
     clean = [frame.quality >= args.tau for frame in frames if frame.quality is not None]
     labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
-    scored = len(clean) == len(frames)
-    figures = metrics.summarize(labels, probs, args.classes, groups, clean if scored else None)
+    sides = clean if len(clean) == len(frames) else None
+    figures = metrics.summarize(labels, probs, args.classes, groups, sides, args.decide or "argmax")
     return {**figures, "resampled": "patients" if any(f.patient for f in frames) else "frames"}
 
 
@@ -35,18 +38,34 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
     return summarize(frames, grader.probabilities(rows, args.classes), args)
 
 
-def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
-    """Score a run's model.pt on its validation and test frames, just as `eval` would."""
-    model = grader.Grader(args.folder / "model.pt", device=args.device)
-    results = {"selected": {key: model.about[key] for key in ("phase", "epoch")}}
+def _grade_splits(path: Path, frames: list[data.Frame], args: Settings) -> dict[str, list[Row]]:
+    model = grader.Grader(path, device=args.device)
+    graded = {}
     for split in ("val", "test"):
         chosen = [frame for frame in frames if frame.split == split]
-        rows = grade(model, chosen)
-        data.drop_unreadable(chosen, grader.errors(rows), skip=False)
-        results[split] = figures(rows, args)
+        graded[split] = grade(model, chosen)
+        data.drop_unreadable(chosen, grader.errors(graded[split]), skip=False)
+    return graded
+
+
+def conclude(frames: list[data.Frame], line: saving.Line, notes: list[str], args: Settings) -> None:
+    """Score a run's models on its validation and test frames, just as `eval` would."""
+    paths = [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
+    graded = {path.stem: _grade_splits(path, frames, args) for path in paths if path.exists()}
+    probs: dict[str, Any] = {
+        f"{name}-{split}": grader.probabilities(rows, args.classes)
+        for name, splits in graded.items()
+        for split, rows in splits.items()
+    }
+    with runs.atomic(args.folder / "probabilities.npz") as file:
+        np.savez(file, **probs)
+
+    test = graded["model"]["test"]
     if args.stage == "quality":
-        data.check_spread([row["quality"] for row in rows])
-    saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
+        data.check_spread([row["quality"] for row in test])
+    saving.save("predictions.csv", data.format_rows(test, args.classes), args)
+    results = {"selected": {key: line[key] for key in ("phase", "epoch")}}
+    results |= {split: figures(rows, args) for split, rows in graded["model"].items()}
     print(runs.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()
@@ -56,7 +75,7 @@ def apply(args: Settings, notes: list[str]) -> Settings:
     """The stages that take a trained model. Returns the settings with what they found out."""
     assert args.checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
-    model = grader.Grader(args.checkpoint, judge, args.device)
+    model = grader.Grader(args.checkpoint, judge, args.device, decide=args.decide)
     digest = loader.digest(args.checkpoint.read_bytes())  # report.py checks for a replacement
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
@@ -66,7 +85,9 @@ def apply(args: Settings, notes: list[str]) -> Settings:
         inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
     frames = [] if args.stage == "export" else _find_frames(model, args)
     tau = model.about["tau"] if args.tau is None else args.tau
-    args = replace(args, classes=model.classes, demo=model.about["demo"], tau=tau)
+    args = replace(
+        args, tau=tau, **{key: model.about[key] for key in ("classes", "demo", "decide")}
+    )
 
     with ExitStack() as held:
 

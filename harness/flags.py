@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import cloe
 
-from . import data, devices, inputs, models, runs
+from . import data, devices, inputs, metrics, models, runs
 from .settings import Settings
 
 Args = argparse.Namespace
@@ -26,7 +26,7 @@ DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc
 # The demo or a checkpoint can replace these defaults, so the parser leaves them at None.
 DEFAULTS = {
     name: getattr(Settings, name)
-    for name in ("weights", "image_size", "crop_scale", "epochs", "tau")
+    for name in ("weights", "image_size", "crop_scale", "epochs", "tau", "decide")
 }
 STAGE_DEFAULTS = {
     "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
@@ -141,6 +141,14 @@ def make_parser() -> Parser:
     add("--epochs", "the most epochs of one phase", type=count)
     add("--patience", "epochs without gain that end a phase", type=count, default=5)
     add("--select", "the weights to keep", choices=["best", "last-phase"], default="best")
+    add(
+        "--monitor", "what ends phases and selects", choices=["accuracy", "qwk"], default="accuracy"
+    )
+    add(
+        "--decide",
+        "from probabilities to a grade; a checkpoint keeps it",
+        choices=metrics.DECISIONS,
+    )
     add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
     add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
     add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"], default="ce")

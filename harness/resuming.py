@@ -9,7 +9,7 @@ from torch import nn
 import cloe
 
 from . import data, lineage, loader, models, runs
-from .saving import State
+from .saving import State, monitored
 from .settings import Settings
 
 
@@ -87,7 +87,7 @@ def restore(
 ) -> tuple[torch.optim.Optimizer, torch.amp.GradScaler]:
     """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
     for line in state["log"]:
-        curriculum.step(line["val_accuracy"])
+        curriculum.step(monitored(line, args.monitor))
     model.load_state_dict(state["model"])
     optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
     scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")

@@ -1,5 +1,6 @@
 """What a run saves. docs/runs.md describes the files."""
 
+import math
 import platform
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,15 +58,21 @@ def save(name: str, contents: str | dict[str, Any], args: Settings) -> None:
 def save_model(
     name: str, weights: dict[str, Tensor], line: Line, args: Settings, **entries: Any
 ) -> None:
-    about = {key: getattr(args, key) for key in models.ABOUT}
+    about = {key: getattr(args, key) for key in (*models.ABOUT, "decide")}
     about |= {"phase": line["phase"], "epoch": line["epoch"]}
     save(name, {**about, **entries, "state_dict": weights}, args)
 
 
-def best_epoch(log: list[Line], select: str) -> Line:
+def monitored(line: Line, monitor: str) -> float:
+    """An epoch's figure for --monitor. An undefined QWK counts as lower than any other."""
+    value = line[f"val_{monitor}"]
+    return -2.0 if value is None or math.isnan(value) else value
+
+
+def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
     """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
     lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
-    return max(lines, key=lambda line: line["val_accuracy"])
+    return max(lines, key=lambda line: monitored(line, monitor))
 
 
 class EpochWriter:
@@ -108,7 +115,7 @@ class EpochWriter:
 
     def _write(self, state: State) -> None:
         log = state["log"]
-        if best_epoch(log, self.args.select) is log[-1]:
+        if best_epoch(log, self.args.select, self.args.monitor) is log[-1]:
             save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
         save("last.pt", state, self.args)
         save("log.jsonl", "".join(map(runs.to_json, log)), self.args)
@@ -118,7 +125,7 @@ def save_selected(state: State, args: Settings) -> None:
     """Write the log and the models afresh, since a kill may have come between an epoch's files."""
     log = state["log"]
     save("log.jsonl", "".join(map(runs.to_json, log)), args)
-    selected, last = best_epoch(log, args.select), best_epoch(log, "last-phase")
+    selected, last = (best_epoch(log, rule, args.monitor) for rule in (args.select, "last-phase"))
     save_model("model.pt", state["selected"], selected, args, seen=state.get("seen"))
     if last is not selected:
         save_model("model-last-phase.pt", state["phase_best"], last, args, seen=state.get("seen"))

@@ -50,6 +50,8 @@ class Settings:
     epochs: int = 100
     patience: int = 5
     select: str = "best"
+    monitor: str = "accuracy"
+    decide: str = "argmax"
     mix: str = "resizemix"
     crop_scale: float = 0.08
     loss: str = "ce"

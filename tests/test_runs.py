@@ -176,6 +176,19 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(tiny, m
     assert len(torch.load("run/last.pt")["log"]) == 1
 
 
+def test_the_checkpoint_keeps_its_rule_and_predict_can_override_it(tiny):
+    cli(f"{PLAIN} --decide median --out run")
+    saved = torch.load("run/model.pt")
+    saved["state_dict"]["6.weight"].zero_()
+    saved["state_dict"]["6.bias"] = torch.tensor([0.4, 0.25, 0.35]).log()
+    torch.save({**saved, "temperature": 1.0}, "fixed.pt")
+    cli("--stage predict --checkpoint fixed.pt --data set --out kept")
+    cli("--stage eval --checkpoint fixed.pt --data set --decide argmax --out other")
+    assert {row["prediction"] for row in rows("kept/predictions.csv")} == {"1"}
+    assert {row["prediction"] for row in rows("other/predictions.csv")} == {"0"}
+    assert read_json("other/metrics.json")["test"]["confusion"] == [[20, 0, 0]] * 3
+
+
 def test_fine_tuning_continues_from_the_whole_model(tiny, capsys):
     cli(f"{PLAIN} --backbone resnet50 --image-size 40 --out first")
     tune = "--stage mes --data set --protocol std-a --device cpu --checkpoint first/model.pt"

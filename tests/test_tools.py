@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torchvision
 from PIL import Image
-from support import ROOT, SMALL, cli, contents, graded, read_json, read_log, refusal
+from support import ROOT, SMALL, cli, contents, graded, read_json, read_log, refusal, rows
 
 import ablate
 import demo
@@ -114,6 +114,25 @@ def test_an_ablation_tabulates_its_runs_skips_finished_ones_and_resumes(tiny, mo
     assert "--seeds" in refusal(f"{flags} --seed 3", capsys, ablate.main)
 
 
+def test_an_ablation_gives_equal_budgets_and_both_rules_without_predicting_again(tiny):
+    flags = f"{MES} --protocols std-a cl --seeds 0 --epochs 1 std-a=2 --lr 1e-6 --out grid".split()
+    ablate.main(flags)
+    shutil.rmtree("set")
+    ablate.main([*flags, *["--decide", "argmax", "median", "--select", "best", "last-phase"]])
+    table = rows("grid/table-test.csv")
+    assert [row["decide"] for row in table] == ["argmax", "median"] * 3
+    assert {row["frames_seen"] for row in table} == {"90.0"}
+    predictions = rows("grid/convnext_tiny-std-a-resizemix-seed0/predictions.csv")
+    median = [
+        (float(r["p_0"]) < 0.5) + (float(r["p_2"]) > 0.5) == int(r["label"]) for r in predictions
+    ]
+    assert float(table[1]["accuracy"]) == pytest.approx(np.mean(median))
+    assert table[1]["at_chance"] == "accuracy and QWK"
+    assert "median is no better than always" in Path("grid/table-test.md").read_text(
+        encoding="utf-8"
+    )
+
+
 def test_a_paired_interval_reflects_both_seeds_and_patients():
     def runs_with(values, draws):
         return [{"qwk": value, "draws": {"qwk": value + draws}} for value in values]
@@ -139,19 +158,18 @@ def test_soiling_touches_the_stated_shares_and_only_training_labels(monkeypatch)
     assert (
         list(contents("a").values()) == list(contents("b").values()) and contents("set") == before
     )
-    with open("a/frames.csv") as file:
-        rows = list(csv.DictReader(file))
-    soiled = Counter(row["split"] for row in rows if row["soiled"] == "1")
-    assert len(rows) == 284 and soiled == {"train": 100, "val": 12, "test": 30}
-    moved = [row for row in rows if row["label"] != row["original"]]
+    table = rows("a/frames.csv")
+    soiled = Counter(row["split"] for row in table if row["soiled"] == "1")
+    assert len(table) == 284 and soiled == {"train": 100, "val": 12, "test": 30}
+    moved = [row for row in table if row["label"] != row["original"]]
     assert len(moved) == 20 and {(r["split"], r["soiled"]) for r in moved} == {("train", "1")}
     assert {abs(int(row["label"]) - int(row["original"])) for row in moved} == {1}
-    for row in rows:
+    for row in table:
         source = f"set/{row['original']}/{Path(row['path']).name[:4]}.png"
         same = Image.open(source).tobytes() == Image.open(f"a/{row['path']}").tobytes()
         assert same == (row["soiled"] == "0")
     spare = {path.name for path in Path("a/quality").rglob("*.png")}
-    assert len(spare) == 16 and not spare & {Path(row["path"]).name for row in rows}
+    assert len(spare) == 16 and not spare & {Path(row["path"]).name for row in table}
     assert len(os.listdir("a/quality/noisy")) == 8
 
 
