@@ -167,7 +167,7 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
     print(f"{where}: reading {used}.")
     if unused:
         listing = ", ".join(repr(header[i]) for i in unused)
-        print(f"  Not used: {listing}. To use one, name it as in --columns split=HEADER.")
+        print(f"  Not used: {listing}. To use one, name it with --columns, as in split=HEADER.")
     for i in unused:
         hint = re.search(r"patient|split|train|mayo|(?<!expected )grade|label|quality", names[i])
         if hint and not given:
@@ -492,7 +492,7 @@ def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: boo
         outer, inner, *_ = map(examples, depths.values())
         raise ValueError(
             f"{root}: the grades could be the folders {outer}, or {inner} inside them. Name the "
-            f"grade folders Mayo 0, Mayo 1 and so on.{hint}"
+            f"grade folders Mayo 0, Mayo 1 and so on, and move other folders out.{hint}"
         )
     depth = min(depths, default=0)
 
@@ -510,7 +510,10 @@ def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: boo
         raise ValueError(_no_class_folders(root, levels, classes) + hint)
     if left_out:
         listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
-        warn(f"images outside the class folders are left out: {listing}")
+        warn(
+            f"images outside the class folders are left out: {listing}. To use them, name their "
+            "folders as grades, or as train, val or test."
+        )
     if depths and not classes and _unlikely_grades(depths[depth], parents, root):
         names = sorted(depths[depth], key=int)
         warn(
@@ -551,8 +554,8 @@ def _no_class_folders(
     example = ",".join(names) if 1 < len(names) <= 10 else "mild,severe"
     return (
         f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
-        f"To train on other names, give them lowest first: --classes {example}. Clean and noisy "
-        "frames are for --stage quality, and unlabelled ones for --stage predict."
+        f"To train on other names, pass --classes {example}, reordered from lowest to highest. "
+        "Clean and noisy frames are for --stage quality, and unlabelled ones for --stage predict."
     )
 
 
@@ -597,6 +600,8 @@ def find_frames(
         raise ValueError(f"--data {path} holds no images. Pass JPEG, PNG, BMP, TIFF or WebP files.")
     if patient_pattern or columns.get("patient") != "":
         _find_patients(frames, root, patient_pattern)
+    if labelled:
+        _warn_of_unread_folders(frames, root, columns)
     return sorted(frames, key=lambda frame: frame.path)
 
 
@@ -615,6 +620,23 @@ def _clean_or_noisy(read: Callable[[Sequence[Label]], list[Frame]]) -> list[Fram
     for frame in frames:
         frame.label = "clean" if str(frame.label)[-1] in "23" else "noisy"
     return frames
+
+
+def _warn_of_unread_folders(frames: list[Frame], root: Path, columns: Columns) -> None:
+    """Folders outside a table's own give no splits or patients, though they may look as if."""
+    start = os.path.join(os.path.abspath(root), "")
+    outside = [frame for frame in frames if not frame.path.startswith(start)]
+    common = Path(os.path.dirname(os.path.commonprefix([frame.path for frame in outside])))
+    for frame in outside:
+        folders = _below(common, frame.path)
+        split = not frame.split and "split" not in columns and _split_of(folders)
+        unknown = not frame.patient and "patient" not in columns
+        if split or (unknown and re.search(PATIENT, "/".join(folders))):
+            warn(
+                f"the folders of {frame.path} give no split or patient, since they lie outside "
+                f"{start}. To read them, pass --images {common}, or move the table there."
+            )
+            return
 
 
 def _find_patients(frames: list[Frame], root: Path, given: str | None) -> None:
@@ -643,7 +665,7 @@ def _find_patients(frames: list[Frame], root: Path, given: str | None) -> None:
     if not given and (merged := [sorted(ids) for ids in longer_ids.values() if len(ids) > 1]):
         warn(
             f"{examples(merged[0])} are read as one patient. If they are several, pass a pattern "
-            r"for the whole id, such as --patient-pattern 'patient_(\d+_\d+)'"
+            r"for the whole id, such as --patient-pattern 'patient_(\d+[_-]\d+)'"
         )
 
 
@@ -703,7 +725,7 @@ def apply_fold(
         if len(found) > 1:
             raise ValueError(
                 f"--folds {folds} cannot tell {frame.path} from another frame of that name. List "
-                "the frames with their folders, in a table."
+                "every frame, with its folders, in a table."
             )
         frame.split = found.pop()
 
@@ -750,6 +772,9 @@ def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | Non
 def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
     """Draw whichever of test (20%) and val (10% of the rest) the data does not name."""
     totals = Counter(frame.label for frame in frames)
+    loose = [frame.path for frame in frames if not frame.split]
+    if loose and any(frame.split == "train" for frame in frames):
+        warn(f"{len(loose)} frame(s) are in no named split, and join training: {examples(loose)}")
     for frame in frames:
         frame.split = frame.split or "train"
     for split, one_in in (("test", 5), ("val", 10)):
@@ -818,6 +843,9 @@ def check_labels(frames: Sequence[Frame], classes: Sequence[Label], owner: str) 
             f"{stray[0].path} has grade {stray[0].label}, but {owner} has only "
             f"{examples(classes, 12)}. Leave out such frames ({len(stray)}), or train with them."
         )
+    grades = [label for label in classes if isinstance(label, int)]
+    if grades != sorted(grades):
+        warn(f"{owner} has {grades} out of numerical order, and QWK and MAE follow that order")
     present = {frame.label for frame in frames}
     if absent := [label for label in classes if label not in present]:
         warn(f"the data has no frames of class {examples(absent, 9)}: macro means count it too")
@@ -847,10 +875,6 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
             "Rename them if you want to pass this run's tables as --data or --quality."
         )
     grades = [label for label in classes if isinstance(label, int)]
-    if grades != sorted(grades):
-        warn(
-            f"--classes {grades} is out of numerical order, and QWK and MAE follow the order given"
-        )
     if grades and max(grades) - min(grades) >= len(grades):
         warn(
             f"the grades {grades} have gaps, but QWK and MAE count each as one step from the "

@@ -117,15 +117,11 @@ def _without_metadata(png: bytes) -> bytes:
     """A PNG's essential chunks, its animation, and its orientation if that is intact."""
     kept, at = [png[:8]], 8
     while at < len(png):
-        chunk = png[
-            at : at + 12 + int.from_bytes(png[at : at + 4], "big")
-        ]  # length, name, data, sum
+        length = int.from_bytes(png[at : at + 4], "big")
+        chunk = png[at : at + 12 + length]  # the length, a name, the data and a checksum
         name, intact = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
-        if (
-            name[:1].isupper()
-            or name in (b"acTL", b"fcTL", b"fdAT")
-            or (name == b"eXIf" and intact)
-        ):
+        essential = name[:1].isupper() or name in (b"acTL", b"fcTL", b"fdAT")
+        if essential or (name == b"eXIf" and intact):
             kept.append(chunk)
         at += len(chunk)
     return b"".join(kept)
@@ -135,7 +131,7 @@ def _read(path: str | BinaryIO, side: int | None) -> Image.Image:
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
-        if getattr(file, "n_frames", 1) > 1 and file.format != "MPO":  # MPO: JPEG with a preview
+        if _pages(file) > 1 and file.format != "MPO":  # MPO: JPEG with a preview
             raise ValueError("several pictures in one file are unsupported")
         if side:
             file.draft("RGB", (side, side))  # a JPEG can be decoded at a fraction of its size
@@ -144,6 +140,14 @@ def _read(path: str | BinaryIO, side: int | None) -> Image.Image:
         with Image.open(path) as again:
             again.verify()
     return image
+
+
+def _pages(file: Image.Image) -> int:
+    try:
+        return getattr(file, "n_frames", 1)
+    except Exception:  # a TIFF's pointer to a next page leads nowhere
+        file.seek(0)
+        return 1
 
 
 def _upright_rgb(original: Image.Image) -> Image.Image:
@@ -282,9 +286,7 @@ class Images:
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
         self.digests = facts["digest"].tolist()
         self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
-        self.facts = [
-            Facts(*record) for record in facts[self.rows.numpy()].tolist()
-        ]  # of those too
+        self.facts = [Facts(*record) for record in facts[self.rows.numpy()].tolist()]
         return len(self.unreadable) == len(set(bad))
 
     def _fill(self, file: Path) -> None:

@@ -375,6 +375,8 @@ def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
             "Pass the --backbone that these weights were trained with. The tensors must have that "
             "model's names in torchvision, or in timm for timm:NAME."
         )
+    if broken := [name for name in wanted if found[name].isnan().any()]:
+        raise ValueError(f"--weights {source} holds NaN, as in {broken[0]}. Pass another file.")
     model.load_state_dict({name: found[name] for name in wanted}, strict=False)
     return len(wanted)
 
@@ -457,6 +459,8 @@ def read_model(path: str | Path) -> dict[str, Any]:
     about = read_checkpoint(Path(path), [*ABOUT, "state_dict"])
     about |= {key: value for key, value in ADDED.items() if key not in about}
     _check_entries(str(path), about)
+    if about["stage"] == "quality" and about["classes"] != ["noisy", "clean"]:
+        raise ValueError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
     # The head is among the tensors. Without this check, a long list would take gigabytes to build.
     if not any(
         value.shape[:1] == (len(about["classes"]),) for value in about["state_dict"].values()
@@ -506,9 +510,9 @@ def _check_entries(source: str, entries: dict[str, Any]) -> None:
     }
     for key, (expected, holds) in rules.items():
         if key in entries and not holds(entries[key]):
+            found = "" if isinstance(entries[key], dict) else f", not {reprlib.repr(entries[key])}"
             raise ValueError(
-                f"{source}: its {key} must be {expected}, not {reprlib.repr(entries[key])}. "
-                "Restore the file as it was written."
+                f"{source}: its {key} must be {expected}{found}. Restore the file as written."
             )
 
 

@@ -182,6 +182,16 @@ def test_a_folder_beside_the_splits_is_left_out():
         assert column(data.find_frames("set"), "split") == ["test", "train", "train"]
 
 
+def test_frames_that_miss_their_split_are_named():
+    files = ["img/train/patient_1/a.png", "img/test/patient_2/b.png"]
+    path = table("path,label", [f"../{file},1" for file in files], files, "lists/t.csv")
+    with pytest.warns(match="give no split or patient.*--images .*img,"):
+        assert column(data.find_frames(path), "split") == [None, None]
+    assert column(data.find_frames(path, images=Path("img")), "split") == ["test", "train"]
+    with pytest.warns(match="1 frame.s. are in no named split, and join training: b"):
+        data.draw_splits([data.Frame("a", 0, "train"), data.Frame("b", 1)])
+
+
 def test_a_refusal_shows_the_folders_and_the_table_that_are_there():
     table("file,label", [], [f"set/A/{name}/a.png" for name in ("0Calm", "1Mild")], "set/A/m.csv")
     with pytest.raises(ValueError, match="(?s)--classes 0Calm,1Mild.*set/A/m.csv"):

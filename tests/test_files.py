@@ -49,6 +49,15 @@ def test_a_16_bit_tiff_in_which_zero_is_white():
     assert np.unique(loader.decode("a.tif", 32)[0]).tolist() == [255 - 90]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_tiff_whose_next_page_is_nowhere():
+    Image.new("RGB", (9, 9), RED).save("a.tif")
+    raw = bytearray(Path("a.tif").read_bytes())
+    struct.pack_into("<I", raw, 10 + 12 * raw[8], 10**6)
+    Path("a.tif").write_bytes(raw)
+    assert (loader.decode("a.tif", 32)[0] == RED).all()
+
+
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
 def test_exif_orientation_is_applied(suffix):
     upright = Image.linear_gradient("L").resize((40, 80)).convert("RGB")
