@@ -239,6 +239,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         if limit := epochs.get(protocol, epochs.get("")):
             flags += ["--epochs", limit]
         run = train.parse_args([*flags, "--mix", fixed or mix, "--seed", str(seed), *others])
+        if run.fold_count:
+            parser.error("ablate.py compares runs on one split, so it takes no number as --folds")
         own.out = own.out or run.root / "ablate"
         name = f"{run.backbone}-{protocol}-{run.mix}-seed{seed}"
         out = own.out / re.sub(r"[^\w.-]", "-", name)

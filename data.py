@@ -12,7 +12,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,10 +46,12 @@ COLUMNS = {
     "patient": r"(patient|subject) ?(id|no\.?|nr\.?|number|#|code|name)?|mrn",
     "quality": r"(image )?quality ?(score)?",
     "fold": r"fold|split index",
+    "procedure": r"procedure",
 }
 MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
 PATIENT = r"(?i)patient[ _-]?(\d+)(?![a-z\d])"
 SEPARATORS = ",;\t|"
+FEW_PATIENTS = 10
 
 
 @dataclass(slots=True)
@@ -59,6 +61,7 @@ class Frame:
     split: str | None = None
     patient: str | None = None
     quality: float | None = None
+    procedure: str | None = None
 
 
 def examples(items: Iterable[Any], limit: int = 3) -> str:
@@ -169,7 +172,10 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
         listing = ", ".join(repr(header[i]) for i in unused)
         print(f"  Not used: {listing}. To use one, name it with --columns, as in split=HEADER.")
     for i in unused:
-        hint = re.search(r"patient|split|train|mayo|(?<!expected )grade|label|quality", names[i])
+        hint = re.search(
+            r"patient|procedure.?(id|no|nr|num)|split|train|mayo|(?<!expected )grade|label|quality",
+            names[i],
+        )
         if hint and not given:
             warn(f"{where}: the column {header[i]!r} is not used. See --columns.")
     return columns
@@ -281,6 +287,7 @@ def _frames_in_table(
     for line, row in rows:
         where = f"{path}, line {line}"
         frame = Frame(_locate(root, row["path"]), patient=row.get("patient") or None)
+        frame.procedure = row.get("procedure") or None
         frame.label = parse_label(row.get("label", ""), classes)
         if labelled and frame.label is None and re.fullmatch(MISSING, row["label"]):
             if not skip_unlabelled:
@@ -368,10 +375,10 @@ def read_rows(path: Path, classes: Sequence[Label]) -> list[dict[str, Any]]:
     by_name = {str(label): label for label in classes}
 
     def value(column: str, cell: str) -> Any:
-        if column in ("label", "prediction"):
+        if column in ("label", "prediction", "low", "high"):
             return by_name[cell]
-        is_number = column in ("quality", "expected_grade") or column.startswith("p_")
-        return float(cell) if is_number else cell
+        is_number = column in ("quality", "expected_grade", "seconds") or column.startswith("p_")
+        return float(cell) if is_number else int(cell) if column == "fold" else cell
 
     with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
         try:
@@ -390,10 +397,20 @@ def frames_of(rows: Iterable[dict[str, Any]]) -> list[Frame]:
     return [Frame(**{name: row[name] for name in Frame.__slots__ if name in row}) for row in rows]
 
 
+def format_frames(frames: Sequence[Frame]) -> str:
+    """frames.csv. It has a `procedure` column only if some frame has one."""
+    rows = [asdict(frame) for frame in frames]
+    if not any(frame.procedure for frame in frames):
+        for row in rows:
+            del row["procedure"]
+    return format_table(rows)
+
+
 def format_rows(rows: Sequence[dict[str, Any]], classes: Sequence[Label]) -> str:
     """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
     columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
-    columns += ["expected_grade", "quality", "error"]
+    columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
+    columns += ["low", "high", "review", "doubt"]
     known = [name for name in columns if any(row.get(name) is not None for row in rows)]
     return format_table([{name: row.get(name) for name in known} for row in rows])
 
@@ -458,14 +475,16 @@ def _grade_depths(
     }
 
 
-def _files_in_folder(root: Path) -> tuple[dict[tuple[str, ...], list[str]], str]:
+def _files_in_folder(
+    root: Path, suffixes: set[str]
+) -> tuple[dict[tuple[str, ...], list[str]], str]:
     """The images, by their folders below `root`, and a hint about any table that lies there."""
     images = defaultdict(list)
     tables, others = [], []
     for folder, names in _walk(os.path.abspath(root)):
         parts = Path(os.path.relpath(folder, root)).parts
         for name in names:
-            if _suffix(name) in IMAGE_SUFFIXES:
+            if _suffix(name) in suffixes:
                 images[parts].append(os.path.join(folder, name))
             elif _suffix(name) in (".csv", ".tsv", ".xlsx"):
                 tables.append(os.path.join(root, *parts, name))
@@ -474,14 +493,16 @@ def _files_in_folder(root: Path) -> tuple[dict[tuple[str, ...], list[str]], str]
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export the frames of videos and DICOM files as PNG or JPEG."
+            "Export DICOM files, and videos to train on, as PNG or JPEG frames."
         )
     hint = f" If the labels are in {examples(sorted(tables))}, pass that as --data."
     return images, hint if tables else ""
 
 
-def _frames_in_folder(root: Path, classes: Sequence[Label] | None, labelled: bool) -> list[Frame]:
-    images, hint = _files_in_folder(root)
+def _frames_in_folder(
+    root: Path, classes: Sequence[Label] | None, labelled: bool, suffixes: set[str]
+) -> list[Frame]:
+    images, hint = _files_in_folder(root, suffixes)
     levels = {parts: [part for part in parts if not parse_split(part)] for parts in images}
     depths = _grade_depths(list(levels.values()), classes)
     if len(depths) > 1:  # a stray folder beside the splits adds a level, so let the splits decide
@@ -571,13 +592,15 @@ def find_frames(
     columns: Columns | None = None,
     images: Path | None = None,
     skip_unlabelled: bool = False,
+    suffixes: Iterable[str] = (),
 ) -> list[Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
-    The last three arguments are for tables.
+    `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
+    videos, are listed like images.
     """
-    path = Path(path)
+    path, suffixes = Path(path), IMAGE_SUFFIXES.union(suffixes)
     root = path if path.is_dir() else images or path.parent
     columns = {} if path.is_dir() else columns or {}
     if not path.exists():
@@ -585,14 +608,14 @@ def find_frames(
 
     def read(classes: Sequence[Label] | None) -> list[Frame]:
         if path.is_dir():
-            return _frames_in_folder(path, classes, labelled)
+            return _frames_in_folder(path, classes, labelled, suffixes)
         if _suffix(path) in PAPERWORK_SUFFIXES:
             return _frames_in_table(path, classes, labelled, columns, root, skip_unlabelled)
-        if _suffix(path) in IMAGE_SUFFIXES and not labelled:
+        if _suffix(path) in suffixes and not labelled:
             return [Frame(os.path.abspath(path))]
         raise ValueError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
-            "to --stage predict. Unpack archives, and export videos and DICOM files as frames."
+            "or video to --stage predict. Unpack archives, and export DICOM files as frames."
         )
 
     frames = _clean_or_noisy(read) if labelled and classes == QUALITY_CLASSES else read(classes)
@@ -821,6 +844,28 @@ def _choose_groups(
     return [groups[i] for i in best]
 
 
+def draw_folds(frames: Sequence[Frame], count: int, by_patient: bool = True) -> list[int]:
+    """Each frame's fold. Patients stay whole, and a greedy search evens out the grades."""
+    units: list[Any] = patients(frames) if by_patient else list(range(len(frames)))
+    _, group = np.unique(units, return_inverse=True)
+    _, grade = np.unique([str(frame.label) for frame in frames], return_inverse=True)
+    sizes = np.zeros((group.max() + 1, grade.max() + 1))  # (groups, K)
+    np.add.at(sizes, (group, grade), 1)
+    if len(sizes) < count:
+        raise ValueError(f"--folds {count} needs as many patients, and --data has {len(sizes)}.")
+    sizes /= sizes.sum(axis=0)  # so that a rare grade counts as much as a common one
+    # The largest go first, in an order that --seed does not change. Later passes may move them.
+    order = random.Random(0).sample(range(len(sizes)), len(sizes))
+    order.sort(key=lambda i: -sizes[i].sum())
+    fold, held = np.full(len(sizes), -1), np.zeros((count, sizes.shape[1]))  # held is (folds, K)
+    for i in order * 5:
+        if fold[i] >= 0:
+            held[fold[i]] -= sizes[i]
+        fold[i] = (held @ (sizes[i] + 1e-3 * sizes[i].sum())).argmin()  # ties go to the emptiest
+        held[fold[i]] += sizes[i]
+    return fold[group].tolist()
+
+
 # Checks and counts
 
 
@@ -875,6 +920,12 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
             "Rename them if you want to pass this run's tables as --data or --quality."
         )
     grades = [label for label in classes if isinstance(label, int)]
+    val = [frame for frame in frames if frame.split == "val"]
+    if (count := len(set(patients(val)))) < FEW_PATIENTS:
+        warn(
+            f"validation has only {count} {'patient' if val[0].patient else 'frame'}(s), too few "
+            f"to choose an epoch or to calibrate reliably. It should have {FEW_PATIENTS} or more."
+        )
     if grades and max(grades) - min(grades) >= len(grades):
         warn(
             f"the grades {grades} have gaps, but QWK and MAE count each as one step from the "
@@ -930,6 +981,11 @@ def report_leaks(frames: Sequence[Frame], digests: Sequence[int]) -> None:
             f"{len(shared)} patient(s) are in two splits ({examples(shared)}): {seen['val']} of "
             f"{size['val']} validation frames and {seen['test']} of {size['test']} test frames "
             "share a patient with training"
+        )
+    if shared := straddling((None if f.patient else f.procedure for f in frames), "split"):
+        warn(
+            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}). To keep them "
+            "whole, give the patients, or pass --columns patient=procedure,procedure=procedure"
         )
     for field, where in (("split", "in two splits"), ("label", "under two grades")):
         if same := straddling(digests, field):

@@ -28,6 +28,8 @@ T = TypeVar("T")
 Source = str | Image.Image  # a path, or a picture in memory
 
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
+CELLS = 96  # a side of the small copy on which the picture is found
+VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv")
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 UPRIGHT = {  # what undoes each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -47,6 +49,8 @@ class Facts(NamedTuple):
     digest: int = 0  # of the stored pixels
     file_digest: int = 0  # of the file's bytes, which no setting changes
     dark: bool = False
+    blank: bool = False  # there is almost no picture, whatever a panel beside it shows
+    dead: float = 0  # the share of the frame that trimming would still remove
 
 
 class Decoded(tuple[NDArray[np.uint8], float]):
@@ -166,15 +170,81 @@ def _upright_rgb(original: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def decode(path: Source, size: int) -> Decoded:
+def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
+    """The box of the endoscope's picture on a screen, or None if the frame is blank.
+
+    The picture is the largest block that has no panel's colour. Text is too sparse to form one.
+    """
+    cells = _small_copy(image)  # (3, H, W)
+    live = ~_panel_cells(cells)  # (H, W)
+    columns = _fullest_run(live.mean(axis=0), 1 / 3)
+    rows = _fullest_run(live[:, columns].mean(axis=1), 1 / 3)
+    # Now that the picture's height is known, a lower one beside it can be told apart.
+    columns = _fullest_run(live[rows].mean(axis=0), 1 / 2)
+    colours = np.sort(cells[:, rows, columns][:, live[rows, columns]])  # (3, the picture's cells)
+    count = colours.shape[1]
+    if (
+        count < 0.12 * live.size
+        or (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8
+    ):
+        return None
+    x, y = image.width / live.shape[1], image.height / live.shape[0]
+    return (
+        round(columns.start * x),
+        round(rows.start * y),
+        round(columns.stop * x),
+        round(rows.stop * y),
+    )
+
+
+def _small_copy(image: Image.Image) -> NDArray[np.int16]:
+    """Each cell is a median of 3 x 3 samples, which removes noise and the thin strokes of text."""
+    samples = image.resize([3 * min(CELLS, side) for side in image.size], Image.Resampling.NEAREST)
+    cells = np.asarray(samples)
+    for _ in ("rows", "columns"):
+        a, b, c = cells[::3], cells[1::3], cells[2::3]
+        middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        cells = np.ascontiguousarray(middle.swapaxes(0, 1))
+    return cells.transpose(2, 0, 1).astype(np.int16, order="C")
+
+
+def _panel_cells(cells: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """The cells (H, W) that are perfectly flat, or whose colour fills some row or column."""
+    panel = np.zeros(cells.shape[1:], bool)
+    for lines, marks in ((cells, panel), (cells.swapaxes(1, 2), panel.T)):
+        same = (lines[:, :, 1:] == lines[:, :, :-1]).all(axis=0)
+        marks[:, 1:-2] |= same[:, :-2] & same[:, 1:-1] & same[:, 2:]  # four alike in a line
+        medians = np.sort(lines)[:, :, lines.shape[2] // 2]  # (3, lines)
+        plain = (abs(lines - medians[:, :, None]) <= 2).mean(axis=2).min(axis=0) >= 0.85
+        for colour in set(map(tuple, (medians[:, plain].T // 2 * 2).tolist())):
+            panel |= abs(cells - np.array(colour, np.int16)[:, None, None]).max(axis=0) <= 6
+    reddish = cells[0] - cells[1:].max(axis=0) > 30  # mucosa, however smooth it is
+    return panel & ~reddish
+
+
+def _fullest_run(shares: NDArray[np.float64], least: float) -> slice:
+    """The run that holds most, of lines that are each at `least` that share of the fullest."""
+    full = np.concatenate([[False], shares >= least * shares.max(), [False]])
+    edges = np.flatnonzero(full[1:] != full[:-1]).tolist()
+    return max(map(slice, edges[::2], edges[1::2]), key=lambda run: shares[run].sum())
+
+
+def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     """A frame squeezed into a square, with its true shape, from which crops are then drawn."""
     side = stored_side(size)
-    image = path if isinstance(path, Image.Image) else read_image(path, side)
+    # The picture may be half of the screen, so trimming needs twice the detail.
+    image = path if isinstance(path, Image.Image) else read_image(path, side * (2 if trim else 1))
+    box = find_picture(image)
+    left, top, right, bottom = box or (0, 0, *image.size)
+    dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
+    if trim and box:
+        image = image.crop(box)
     pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
     decoded = Decoded((pixels, image.width / image.height))
     pixel_digest = digest(pixels.tobytes())
     file_digest = pixel_digest if isinstance(path, Image.Image) else digest(Path(path).read_bytes())
-    decoded.facts = Facts(decoded[1], pixel_digest, file_digest, dark=bool(pixels.max() <= 20))
+    dark = bool(pixels.max() <= 20)
+    decoded.facts = Facts(decoded[1], pixel_digest, file_digest, dark, dark or not box, dead)
     return decoded
 
 
@@ -189,14 +259,19 @@ def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
             f"{len(dark)} of {len(names)} frames are almost black, such as {dark[0]}. If they hold "
             "10-bit or 12-bit values in 16-bit files, rescale them to the full range."
         )
+    if framed := [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]:
+        warnings.warn(
+            f"{len(framed)} of {len(names)} frames have a large dead area, such as {framed[0]}. If "
+            "that is a screen's panel or border, pass --trim (in Python, trim=True)."
+        )
 
 
-def decode_all(paths: Sequence[Source], size: int) -> Iterator[Decoded | str]:
+def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterator[Decoded | str]:
     """Decode in parallel and in order, a chunk at a time. A bad file yields the reason."""
 
     def attempt(path: Source) -> Decoded | str:
         try:
-            return decode(path, size)
+            return decode(path, size, trim)
         except Image.UnidentifiedImageError:
             return "not a JPEG, PNG, BMP, TIFF or WebP image"
         except Image.DecompressionBombError:
@@ -207,6 +282,68 @@ def decode_all(paths: Sequence[Source], size: int) -> Iterator[Decoded | str]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for start in range(0, len(paths), 128):
             yield from pool.map(attempt, paths[start : start + 128])
+
+
+# Videos
+
+
+def is_video(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in VIDEO_SUFFIXES
+
+
+def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:
+    """Stream the first frame of every 1 / `fps` seconds, with its time, as a player shows it.
+
+    It starts `skip` seconds in. Damage is a ValueError or OSError, raised when it is reached.
+    """
+    try:
+        import av
+    except ImportError as error:
+        raise ImportError("videos need av, from the video extra: pip install '.[video]'") from error
+    # Other formats, such as playlists, could make FFmpeg open other files or the network.
+    formats = {"format_whitelist": "mov,avi,matroska"}
+    try:
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", container_options=formats, metadata_errors="ignore") as container,
+        ):
+            if not (stream := container.streams.best("video")):
+                raise ValueError("it holds no pictures")
+            length = (container.duration or 0) / av.time_base
+            if container.format.name == "avi":  # FFmpeg shortens the duration of a cut file
+                length = float(stream.frames * (stream.time_base or 0))
+            frames = _sample(container, stream, fps, skip, length)
+            yield from progress(frames, max(1, round(length * fps)), os.path.basename(path))
+    except av.FFmpegError as error:
+        raise ValueError(f"not a whole MP4, AVI, MOV or MKV video ({error.strerror})") from error
+
+
+def _sample(
+    container: Any, stream: Any, fps: float, skip: float, length: float
+) -> Iterator[tuple[float, Image.Image]]:
+    stream.thread_type = "AUTO"
+    start, reached, taken = None, 0.0, -1
+    for packet in container.demux():  # sound too, since it counts towards the file's length
+        if packet.pts is not None:
+            end = (packet.pts + (packet.duration or 0)) * packet.time_base
+            reached = max(reached, float(end))
+        for frame in packet.decode() if packet.stream is stream else ():
+            stamp = frame.dts if frame.pts is None else frame.pts
+            if stamp is None:
+                continue
+            if start is None and skip:
+                container.seek(stamp + int(max(skip - 1, 0) / stream.time_base), stream=stream)
+            start = stamp if start is None else start
+            seconds = float((stamp - start) * stream.time_base)
+            if frame.is_corrupt or packet.is_corrupt:
+                raise ValueError(f"damaged at {seconds:.1f} s")
+            if (slot := math.floor(seconds * fps + 1e-6)) > taken and round(seconds, 3) >= skip:
+                taken = slot
+                width = round(frame.width * (stream.sample_aspect_ratio or 1))
+                image = Image.fromarray(frame.to_ndarray(width=width, format="rgb24"))
+                yield round(seconds, 3), image.rotate(frame.rotation, expand=True)
+    if start is None or reached < length - 0.5:
+        raise ValueError(f"cut short at {reached:.1f} of {length:.1f} s")
 
 
 # The cache
@@ -253,12 +390,12 @@ class Images:
 
     FACTS = np.dtype(list(Facts.__annotations__.items()))
 
-    def __init__(self, paths: Sequence[str], size: int) -> None:
-        self.paths, self.size = paths, size
+    def __init__(self, paths: Sequence[str], size: int, trim: bool = False) -> None:
+        self.paths, self.size, self.trim = paths, size, trim
         self.shape = (len(paths), stored_side(size), stored_side(size), 3)
         self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
         self.resident: Tensor | None = None
-        file = cache_path(paths, f"{size}px-v2.u8")
+        file = cache_path(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
         _make_room(file, self.total)
         if not (self._is_intact(file) and self._open(file)):
             self._fill(file)
@@ -280,7 +417,7 @@ class Images:
         """Map the file. Returns False if a frame that it lacks has since become readable."""
         facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
         bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
-        again = zip(bad, decode_all(bad, self.size), strict=True)
+        again = zip(bad, decode_all(bad, self.size, self.trim), strict=True)
         self.unreadable = {path: reason for path, reason in again if isinstance(reason, str)}
         self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
@@ -292,7 +429,7 @@ class Images:
     def _fill(self, file: Path) -> None:
         remedy = f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
         partial = file.with_suffix(f".{os.urandom(4).hex()}.tmp")
-        decoded = progress(decode_all(self.paths, self.size), len(self.paths), "decoding")
+        decoded = decode_all(self.paths, self.size, self.trim)
         facts, checksum = np.zeros(len(self.paths), self.FACTS), 0
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -301,7 +438,7 @@ class Images:
                     f"they need {self.total / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free"
                 )
             with open(partial, "wb") as out:
-                for i, got in enumerate(decoded):
+                for i, got in enumerate(progress(decoded, len(self.paths), "decoding")):
                     if isinstance(got, str):
                         pixels = bytes(math.prod(self.shape[1:]))
                     else:

@@ -1,8 +1,10 @@
-"""Figures for ordered grades, nearly all derived from the confusion matrix. Needs only numpy.
+"""Figures, calibration and intervals for ordered grades, as functions of arrays. Needs only numpy.
 
-Labels are class indices, 0 to K - 1, as lists, arrays or tensors. An undefined figure is NaN.
+Labels are class indices, 0 to K - 1, and `probs` are (N, K), as lists, arrays or tensors. An
+undefined figure is NaN.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 DECISIONS = ("argmax", "median")
+TEMPERATURES = (0.2, 5.0)  # the lowest and the highest
 
 
 def _array(values: Any) -> Array:
@@ -39,6 +42,13 @@ def decide(probs: Any, rule: str = "argmax") -> Array:
         raise ValueError(f"the rule must be one of {DECISIONS}, not {rule!r}")
     probs = _array(probs)
     return (probs if rule == "argmax" else probs.cumsum(axis=1) >= 0.5).argmax(axis=1)
+
+
+def is_mayo(classes: Sequence[Any]) -> bool:
+    return list(classes) in ([0, 1, 2, 3], [1, 2, 3])
+
+
+# Figures of grades
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, num_classes: int) -> Array:
@@ -92,11 +102,140 @@ def quadratic_weighted_kappa(y_true: Any, y_pred: Any, num_classes: int) -> floa
     return float(overall(confusion_matrix(y_true, y_pred, num_classes))["qwk"])
 
 
+def remission(confusion: Array, grades: Sequence[int]) -> dict[str, float]:
+    """Mayo 0-1 against 2-3, with remission as the positive class."""
+    return {name: float(value) for name, value in _remission(confusion, grades).items()}
+
+
+def _remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> dict[str, Array]:
+    """Figures (...) of matrices (..., K, K). `positive` is 0 for remission, and else 1."""
+    sides = np.eye(2)[[int(grade >= 2) for grade in grades]]  # (K, 2)
+    table = sides.T @ confusion @ sides
+    hit, rejected = table[..., positive, positive], table[..., 1 - positive, 1 - positive]
+    missed, false_alarm = table[..., positive, 1 - positive], table[..., 1 - positive, positive]
+    return {
+        "sensitivity": _divide(hit, hit + missed, np.nan),
+        "specificity": _divide(rejected, rejected + false_alarm, np.nan),
+        "f1": _divide(2 * hit, 2 * hit + missed + false_alarm, np.nan),
+        "kappa": overall(table)["qwk"],  # with two classes, QWK is Cohen's kappa
+    }
+
+
+# Figures of probabilities
+
+
 def top_k_accuracy(y_true: Any, scores: Any, k: int) -> float:
     """The share of frames whose class is among the k highest `scores` (N, K)."""
     ranked = np.argsort(-_array(scores), axis=1, kind="stable")  # ties fall as argmax's do
     true = _indices(y_true, ranked.shape[1])
     return float((ranked[:, :k] == true[:, None]).any(axis=1).mean())
+
+
+def roc(y_true: Any, probs: Any, grade: int, weights: Any = 1) -> tuple[Array, Array]:
+    """False and true positive rates for `grade` or worse, a curve for each row of `weights`."""
+    scores = _array(probs)[:, grade:].sum(axis=1)
+    order = np.argsort(-scores)
+    last_of_ties = np.append(np.diff(scores[order]) != 0, True)
+
+    def rate(chosen: Array) -> Array:
+        passed = (weights * chosen)[..., order].cumsum(axis=-1)[..., last_of_ties]
+        return np.insert(_divide(passed, passed[..., -1:], np.nan), 0, 0, axis=-1)
+
+    return rate(_array(y_true) < grade), rate(_array(y_true) >= grade)
+
+
+def auroc(y_true: Any, probs: Any, grade: int, weights: Any = 1) -> Array:
+    """The area under `roc`."""
+    false, true = roc(y_true, probs, grade, weights)
+    return (np.diff(false) * (true[..., 1:] + true[..., :-1]) / 2).sum(axis=-1)
+
+
+def brier(y_true: Any, probs: Any) -> Array:
+    """Each frame's squared error, summed over the grades (N,)."""
+    probs = _array(probs)
+    return ((probs - np.eye(probs.shape[1])[_array(y_true)]) ** 2).sum(axis=1)
+
+
+def reliability(y_true: Any, probs: Any) -> tuple[Array, Array, Array]:
+    """For ten equal bins of the top probability: their frames, its mean, and the accuracy."""
+    confidence, right = _array(probs).max(axis=1), decide(probs) == _array(y_true)
+    bins = np.searchsorted(np.arange(1, 10) / 10, confidence)
+    counts = np.bincount(bins, minlength=10)
+    stated, found = (_divide(np.bincount(bins, part, 10), counts) for part in (confidence, right))
+    return counts, stated, found
+
+
+def calibration_error(y_true: Any, probs: Any) -> float:
+    counts, stated, found = reliability(y_true, probs)
+    return float(np.average(abs(stated - found), weights=counts))
+
+
+def doubt(y_true: Any, probs: Any) -> Array:
+    """Each label's expected distance from the grade (N,)."""
+    probs = _array(probs)
+    return (probs * abs(np.arange(probs.shape[1]) - _array(y_true)[:, None])).sum(axis=1)
+
+
+# Calibration and grade intervals
+
+
+def temper(probs: Any, temperature: float) -> Array:
+    """The probabilities after dividing their logits by a temperature."""
+    powers = _array(probs).astype(float).clip(min=1e-45) ** (1 / temperature)
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def fit_temperature(y_true: Any, probs: Any) -> float:
+    """The one with the least log loss. It is bounded, since a small split can be separated."""
+    logits = np.log(_array(probs).astype(float).clip(min=1e-45))
+    of_truth = logits[np.arange(len(logits)), _array(y_true)].sum()
+    low, high = TEMPERATURES
+    for _ in range(30):  # the loss has one minimum, so bisect on the sign of its slope
+        middle = math.sqrt(low * high)
+        too_sure = (temper(probs, middle) * logits).sum() > of_truth
+        low, high = (middle, high) if too_sure else (low, middle)
+    return middle
+
+
+def ranked_probability_scores(probs: Any) -> Array:
+    """For each frame and grade g (N, K), the sum over k of (F_k - [k >= g])^2. F is cumulative."""
+    cumulative = _array(probs).cumsum(axis=1)
+    change = 2 * cumulative - 1  # from grade k's score to that of grade k + 1
+    return ((cumulative - 1) ** 2).sum(axis=1, keepdims=True) + change.cumsum(axis=1) - change
+
+
+def conformal_scores(y_true: Any, probs: Any) -> Array:
+    """The true grades' scores (N,), from the lowest to the highest."""
+    scores = ranked_probability_scores(probs)
+    return np.sort(scores[np.arange(len(scores)), _array(y_true)])
+
+
+def conformal_threshold(scores: Any, coverage: float) -> float:
+    """From a validation split's `conformal_scores`. With too few of them, every grade passes."""
+    rank = math.ceil(round((len(scores) + 1) * coverage, 9))
+    return float(scores[max(rank, 1) - 1]) if rank <= len(scores) else math.inf
+
+
+def grade_interval(probs: Any, threshold: float, predicted: Any) -> tuple[Array, Array]:
+    """The lowest and highest grades (N,) that score within `threshold` or are the prediction."""
+    inside = ranked_probability_scores(probs) <= threshold + 1e-6  # a tie survives rounding
+    inside[np.arange(len(inside)), _array(predicted)] = True
+    return inside.argmax(axis=1), inside.shape[1] - 1 - inside[:, ::-1].argmax(axis=1)
+
+
+def is_uncertain(low: int, high: int, classes: Sequence[Any]) -> bool:
+    """Whether an interval straddles remission or, on other scales, spans three grades."""
+    return classes[low] <= 1 < classes[high] if is_mayo(classes) else high - low >= 2
+
+
+def procedure_grade(predicted: Any, share: float) -> int:
+    """The highest grade that at least `share` of the frames reach."""
+    worst_first = np.sort(_array(predicted))[::-1]
+    needed = math.ceil(round(min(share, 1) * len(worst_first), 9))
+    return int(worst_first[max(needed, 1) - 1])
+
+
+# Confidence intervals, and everything together
 
 
 def _resamples(groups: Any, frames: int, rounds: int, width: int = 1) -> Iterator[Array]:
@@ -111,6 +250,16 @@ def _resamples(groups: Any, frames: int, rounds: int, width: int = 1) -> Iterato
         yield np.array([np.bincount(drawn, minlength=count)[member] for drawn in draws])
 
 
+def _tables(true: Array, pred: Array, k: int, weights: Array) -> Array:
+    """A confusion matrix for each row of `weights`."""
+    cells = true * k + pred
+    return np.array([np.bincount(cells, row, k * k) for row in weights]).reshape(-1, k, k)
+
+
+def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def bootstrap(
     y_true: Any, y_pred: Any, num_classes: int, groups: Any = None, rounds: int = 2000
 ) -> dict[str, Array]:
@@ -118,12 +267,9 @@ def bootstrap(
 
     The draws depend on `groups` alone, so two models' figures are paired round by round.
     """
-    cells = _indices(y_true, num_classes) * num_classes + _indices(y_pred, num_classes)
-    parts = []
-    for weights in _resamples(groups, len(cells), rounds, num_classes**2):
-        tables = np.array([np.bincount(cells, row, num_classes**2) for row in weights])
-        parts.append(overall(tables.reshape(-1, num_classes, num_classes)))
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    true, pred = _indices(y_true, num_classes), _indices(y_pred, num_classes)
+    pieces = _resamples(groups, len(true), rounds, num_classes**2)
+    return _joined([overall(_tables(true, pred, num_classes, weights)) for weights in pieces])
 
 
 def interval(draws: Array) -> list[float]:
@@ -133,17 +279,23 @@ def interval(draws: Array) -> list[float]:
     return [float(low), float(high)]
 
 
-def remission(confusion: Array, grades: Sequence[int]) -> dict[str, float]:
-    """Mayo 0-1 against 2-3, with remission as the positive class."""
-    sides = np.eye(2)[[int(grade >= 2) for grade in grades]]  # (K, 2)
-    table = sides.T @ confusion @ sides
-    (hit, missed), (false_alarm, rejected) = table
-    return {
-        "sensitivity": float(_divide(hit, hit + missed, np.nan)),
-        "specificity": float(_divide(rejected, rejected + false_alarm, np.nan)),
-        "f1": float(_divide(2 * hit, 2 * hit + missed + false_alarm, np.nan)),
-        "kappa": float(overall(table)["qwk"]),  # with two classes, QWK is Cohen's kappa
-    }
+def _intervals(
+    true: Array, pred: Array, probs: Array, classes: Sequence[Any], groups: Any
+) -> dict[str, list[float]]:
+    k, errors = len(classes), brier(true, probs)
+    parts = []
+    for weights in _resamples(groups, len(true), 2000, k * k):
+        tables = _tables(true, pred, k, weights)
+        figures = overall(tables)
+        part = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
+        part["brier"] = weights @ errors / weights.sum(axis=1)
+        for grade in range(1, k) if k <= 20 else ():  # more would take minutes
+            part[f"auroc_{classes[grade]}"] = auroc(true, probs, grade, weights)
+        if is_mayo(classes):
+            part |= {f"remission_{name}": v for name, v in _remission(tables, classes).items()}
+            part["active_f1"] = _remission(tables, classes, positive=1)["f1"]
+        parts.append(part)
+    return {name: interval(draws) for name, draws in _joined(parts).items()}
 
 
 def summarize(
@@ -155,7 +307,7 @@ def summarize(
     rule: str = "argmax",
 ) -> dict[str, Any]:
     """Every figure for `probs` (N, K). Per frame, `groups` is a patient and `clean` a bool."""
-    k = len(classes)
+    k, probs = len(classes), _array(probs)
     true, pred = _indices(y_true, k), decide(probs, rule)
     confusion = confusion_matrix(true, pred, k)
     by_class = per_class(confusion)
@@ -171,9 +323,8 @@ def summarize(
         "intervals": None,
     }
     if len(true if groups is None else np.unique(_array(groups))) > 1:  # one group has no spread
-        draws = bootstrap(true, pred, k, groups)
-        figures["intervals"] = {n: interval(draws[n]) for n in ("accuracy", "macro_f1", "qwk")}
-    if list(classes) in ([0, 1, 2, 3], [1, 2, 3]):
+        figures["intervals"] = _intervals(true, pred, probs, classes, groups)
+    if is_mayo(classes):
         figures["remission"] = remission(confusion, classes)
     if clean is not None:
         is_clean = _array(clean).astype(bool)
@@ -184,4 +335,35 @@ def summarize(
                 "accuracy": float(part["accuracy"]),
                 "qwk": float(part["qwk"]),
             }
+    if is_mayo(classes):
+        figures["active_f1"] = float(_remission(confusion, classes, positive=1)["f1"])
+    figures["auroc"] = {str(classes[g]): float(auroc(true, probs, g)) for g in range(1, k)}
+    figures["ece"] = calibration_error(true, probs)
+    figures["brier"] = float(brier(true, probs).mean())
     return figures
+
+
+def summarize_grades(
+    y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any
+) -> dict[str, Any]:
+    """Those of the figures that need no probabilities."""
+    figures = summarize(y_true, np.eye(len(classes))[_array(y_pred)], classes, groups)
+    for name in ("top2", "auroc", "ece", "brier"):
+        del figures[name]
+    for name in [
+        name for name in figures["intervals"] or () if name.startswith(("auroc", "brier"))
+    ]:
+        del figures["intervals"][name]
+    return figures
+
+
+def summarize_intervals(y_true: Any, low: Any, high: Any, classes: Sequence[Any]) -> dict[str, Any]:
+    """How often the grade intervals hold the truth, and how many grades they hold on average."""
+    true, low, high = _array(y_true), _array(low), _array(high)
+    covered, k = (low <= true) & (true <= high), len(classes)
+    by_grade = _divide(np.bincount(true, covered, k), np.bincount(true, minlength=k), np.nan)
+    return {
+        "coverage": float(covered.mean()),
+        "coverage_by_grade": dict(zip(map(str, classes), by_grade.tolist(), strict=True)),
+        "width": float((high - low + 1).mean()),
+    }

@@ -23,7 +23,14 @@ from torch import Tensor, nn
 FORMAT_VERSION = 2  # docs/runs.md describes it
 ABOUT = ("stage", "backbone", "classes", "image_size", "mean", "std", "tau", "demo")
 # Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
-ADDED: dict[str, Any] = {"seen": None, "decide": "argmax"}
+ADDED: dict[str, Any] = {
+    "seen": None,
+    "decide": "argmax",
+    "trim": False,
+    "temperature": 1.0,
+    "coverage": 0.9,
+    "conformal": None,
+}
 MIN_SIZE, MAX_SIZE = 32, 2048
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
@@ -258,7 +265,7 @@ def pretrained(
 
 def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
     mean, std = config.get("mean", IMAGENET_MEAN), config.get("std", IMAGENET_STD)
-    _check_entries(f"--weights {source}", {"mean": mean, "std": std})
+    check_entries(f"--weights {source}", {"mean": mean, "std": std})
     return {"source": source, "mean": list(mean), "std": list(std)}
 
 
@@ -458,7 +465,7 @@ def read_model(path: str | Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a trained model. Pass {folder / 'model.pt'}.")
     about = read_checkpoint(Path(path), [*ABOUT, "state_dict"])
     about |= {key: value for key, value in ADDED.items() if key not in about}
-    _check_entries(str(path), about)
+    check_entries(str(path), about)
     if about["stage"] == "quality" and about["classes"] != ["noisy", "clean"]:
         raise ValueError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
     # The head is among the tensors. Without this check, a long list would take gigabytes to build.
@@ -469,7 +476,9 @@ def read_model(path: str | Path) -> dict[str, Any]:
     return about
 
 
-def _check_entries(source: str, entries: dict[str, Any]) -> None:
+def check_entries(
+    source: str, entries: dict[str, Any], remedy: str = " Restore the file as it was written."
+) -> None:
     def number(value: Any, low: float, high: float) -> bool:
         return isinstance(value, int | float) and low <= value <= high
 
@@ -485,6 +494,10 @@ def _check_entries(source: str, entries: dict[str, Any]) -> None:
         return isinstance(values, dict) and all(
             isinstance(value, Tensor) and not value.isnan().any() for value in values.values()
         )
+
+    def rising(values: Any) -> bool:
+        flat = isinstance(values, Tensor) and values.ndim == 1
+        return flat and bool((values.diff() >= 0).all() and values.isfinite().all())
 
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "stage": ("quality or mes", lambda v: v in ("quality", "mes")),
@@ -506,14 +519,16 @@ def _check_entries(source: str, entries: dict[str, Any]) -> None:
             lambda v: v is None or tensors(v) and set(v) == {"train", "val"},
         ),
         "decide": ("argmax or median", lambda v: v in ("argmax", "median")),
+        "trim": ("true or false", lambda v: isinstance(v, bool)),
+        "temperature": ("from 0.01 to 100", lambda v: number(v, 0.01, 100)),
+        "coverage": ("from 0 to 1", lambda v: number(v, 0, 1)),
+        "conformal": ("a sorted tensor of scores", lambda v: v is None or rising(v)),
         "state_dict": ("tensors of finite numbers", tensors),
     }
     for key, (expected, holds) in rules.items():
         if key in entries and not holds(entries[key]):
             found = "" if isinstance(entries[key], dict) else f", not {reprlib.repr(entries[key])}"
-            raise ValueError(
-                f"{source}: its {key} must be {expected}{found}. Restore the file as written."
-            )
+            raise ValueError(f"{source}: its {key} must be {expected}{found}.{remedy}")
 
 
 def _offline(backbone: str, path: str | Path) -> str:

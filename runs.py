@@ -7,24 +7,21 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-FIGURES = ("curves", "confusion", "quality", "frames", "tsne", "mistakes")
+FIGURES = (
+    *("curves", "confusion", "quality", "frames", "tsne", "mistakes"),
+    *("roc", "reliability", "suspects", "timelines", "occlusion"),
+)
 # All that --overwrite removes. metrics.json, which marks a run as finished, goes first, and
 # config.json, which marks the folder as ours, goes last.
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
-    *(
-        "log.jsonl",
-        "frames.csv",
-        "predictions.csv",
-        "probabilities.npz",
-        "model.onnx",
-        "report.html",
-    ),
+    *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
+    *("probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )
@@ -34,7 +31,7 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    "no_cuda_graph",
+    *("no_cuda_graph", "replaces_folds"),
 }
 
 
@@ -97,7 +94,8 @@ def newest_quality_model(root: Path, demo: bool) -> Path | None:
     found = []
     for folder in root.glob("quality*"):
         config = read_config(folder)
-        if is_finished(folder) and config.get("stage") == "quality" and config["demo"] == demo:
+        whole = is_finished(folder) and not config.get("fold_count")
+        if whole and config.get("stage") == "quality" and config["demo"] == demo:
             found.append(((folder / "metrics.json").stat().st_mtime_ns, folder / "model.pt"))
     return max(found)[1] if found else None
 
@@ -180,6 +178,11 @@ def refuse_changes(out: Path, changes: list[str]) -> None:
         raise ValueError("\n  ".join(lines) + "\nUndo that, or choose another --out.")
 
 
+def clear(out: Path, names: Iterable[str] = FILES) -> None:
+    for name in names:
+        (out / name).unlink(missing_ok=True)
+
+
 def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
     """In a locked folder, begin a run, or check that it is the run to be resumed."""
     for name in FILES:
@@ -191,8 +194,7 @@ def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) ->
             changes.append("the frames differ from those in frames.csv")
         refuse_changes(out, changes)
         return
-    for name in FILES:
-        (out / name).unlink(missing_ok=True)
+    clear(out)
     write_text(out / "config.json", to_json(config, indent=2))
     if table:
         write_text(out / "frames.csv", table)
@@ -200,6 +202,17 @@ def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) ->
 
 def show(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.3f}"
+
+
+def flatten(figures: dict[str, Any]) -> dict[str, Any]:
+    """A split's figures under the names that its `intervals` use, such as `auroc_2`."""
+    parts = [part for part in ("auroc", "remission") if part in figures]
+    return figures | {f"{p}_{key}": value for p in parts for key, value in figures[p].items()}
+
+
+def show_with_interval(figures: dict[str, Any], key: str) -> str:
+    ends = (figures.get("intervals") or {}).get(key)
+    return show(flatten(figures)[key]) + (f" [{show(ends[0])}, {show(ends[1])}]" if ends else "")
 
 
 def format_selection(results: dict[str, Any]) -> str:
@@ -211,14 +224,15 @@ def format_selection(results: dict[str, Any]) -> str:
 def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
     """The `test` part of metrics.json, in brief."""
     lines = [f"Test figures on {test['n']} frames [95% interval, resampling {test['resampled']}]"]
-    for key in ("accuracy", "macro_f1", "qwk", "top2", "mae"):
-        ends = (test["intervals"] or {}).get(key)
-        interval = f"  [{show(ends[0])}, {show(ends[1])}]" if ends else ""
-        lines.append(f"  {key:10} {show(test[key])}{interval}")
-    for part in ("remission", "clean", "noisy"):
-        if part in test:
-            figures = (f"{k} {v if k == 'n' else show(v)}" for k, v in test[part].items())
-            lines.append(f"  {part:10} {', '.join(figures)}")
+    figures = flatten(test)
+    keys = ["accuracy", "macro_f1", "qwk", "top2", "mae", "brier", "ece", "coverage", "width"]
+    keys += [key for key in figures if key.startswith("auroc_") and len(classes) <= 20]
+    keys += [key for key in figures if key.startswith(("remission_", "active_"))]
+    for key in filter(figures.__contains__, keys):
+        lines.append(f"  {key:21} {show_with_interval(test, key)}")
+    for part in filter(test.get, ("clean", "noisy", "procedures")):
+        accuracy, qwk = show(test[part]["accuracy"]), show(test[part]["qwk"])
+        lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}")
     if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
         return "\n".join(lines)
     lines.append("Confusion matrix (rows: truth, columns: prediction)")

@@ -33,6 +33,7 @@ if TYPE_CHECKING or not __package__:  # in a clone
         applying,
         devices,
         flags,
+        folds,
         inputs,
         lineage,
         replay,
@@ -48,6 +49,7 @@ else:  # installed
         applying,
         devices,
         flags,
+        folds,
         inputs,
         lineage,
         replay,
@@ -278,7 +280,7 @@ def train(args: Settings, notes: list[str]) -> Settings:
         args = replace(args, out=out)
         state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, args))
 
-        # Train, and then score the selected weights on the test frames.
+        # Train. Then calibrate the selected weights, and score them on the test frames.
         fit(model, store, preprocess, frames, scores, curriculum, state, args)
         selected = saving.best_epoch(state["log"], args.select, args.monitor)
         devices.on_rank_zero(lambda: applying.conclude(frames, selected, notes, args))
@@ -299,15 +301,21 @@ def find_quality(frames: list[data.Frame], args: Settings) -> Path | None:
     if not found:
         raise ValueError(
             f"--protocol {args.protocol} needs quality scores, and no finished quality run is in "
-            f"{args.root}. Run --stage quality first, pass --quality FILE, or use --protocol std-a."
+            f"{args.root}.\nSort some of your frames into folders named clean and noisy, and run "
+            "--stage quality --data FOLDER. Or pass --quality FILE, or use --protocol std-a."
         )
     return found
 
 
 @accepts_namespace
 def run(args: Settings) -> Settings:
-    """Run one stage. Its warnings are shown as they come, and kept for metrics.json."""
+    """Run one stage: once, or with --folds N once for each fold."""
     args = devices.set_up_device(args)
+    return folds.cross_validate(args, run_once) if args.fold_count else run_once(args)
+
+
+def run_once(args: Settings) -> Settings:
+    """A run's warnings are shown as they come, and kept for its metrics.json."""
     with runs.noted_warnings(quiet=devices.ranks()[0] > 0) as notes:
         if args.out:
             devices.on_rank_zero(lambda: saving.check_out(args.folder, args))

@@ -1,5 +1,6 @@
 """Applying a model: the end of a training run, and the stages `eval`, `predict` and `export`."""
 
+import importlib.util
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from . import data, grader, inputs, lineage, loader, metrics, runs, saving
+from . import data, grader, inputs, lineage, loader, metrics, models, runs, saving
 from .settings import Settings
 
 Row = dict[str, Any]  # one row of predictions.csv
@@ -18,12 +20,13 @@ Row = dict[str, Any]  # one row of predictions.csv
 
 def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
     """The grader's rows, with what the data says about each frame."""
-    known = [{"label": f.label, "quality": f.quality, "patient": f.patient} for f in frames]
+    columns = ("label", "quality", "patient", "procedure")
+    known = [{name: getattr(frame, name) for name in columns} for frame in frames]
     return list(model.stream([frame.path for frame in frames], known))
 
 
 def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str, Any]:
-    """The figures of one split, for metrics.json."""
+    """The figures of one split's probabilities."""
     clean = [frame.quality >= args.tau for frame in frames if frame.quality is not None]
     labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
     sides = clean if len(clean) == len(frames) else None
@@ -32,50 +35,96 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
 
 
 def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
+    """All figures of one split, for metrics.json."""
+
+    def indices(column: str, rows: list[Row]) -> list[int]:
+        return [args.classes.index(row[column]) for row in rows]
+
     frames = data.frames_of(rows)
-    if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
-        frames = [replace(frame, quality=None) for frame in frames]
-    return summarize(frames, grader.probabilities(rows, args.classes), args)
+    for frame in frames:
+        if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
+            frame.quality = None
+        if loader.is_video(frame.path):  # a video shows one patient
+            frame.patient = frame.patient or frame.path
+    found = summarize(frames, grader.probabilities(rows, args.classes), args)
+    if "low" in rows[0]:
+        truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
+        found |= metrics.summarize_intervals(truth, low, high, args.classes)
+
+    procedures = _procedures(rows, args)
+    if graded := [row for row in procedures if row["prediction"] is not None]:
+        groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
+        truth, predicted = indices("label", graded), indices("prediction", graded)
+        found["procedures"] = metrics.summarize_grades(truth, predicted, args.classes, groups)
+        found["procedures"]["ungraded"] = len(procedures) - len(graded)
+    return found
 
 
-def _grade_splits(path: Path, frames: list[data.Frame], args: Settings) -> dict[str, list[Row]]:
-    model = grader.Grader(path, device=args.device)
-    graded = {}
-    for split in ("val", "test"):
-        chosen = [frame for frame in frames if frame.split == split]
-        graded[split] = grade(model, chosen)
-        data.drop_unreadable(chosen, grader.errors(graded[split]), skip=False)
-    return graded
+def _procedures(rows: list[Row], args: Settings) -> list[Row]:
+    is_quality = args.classes == data.QUALITY_CLASSES
+    return [] if is_quality else grader.procedures(rows, args.classes, args.share)
+
+
+def save_tables(rows: list[Row], args: Settings) -> None:
+    saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
+    if procedures := _procedures(rows, args):
+        saving.save("procedures.csv", data.format_table(procedures), args)
+
+
+# The end of a training run
+
+
+def _grade_split(model: grader.Grader, frames: list[data.Frame], split: str) -> list[Row]:
+    chosen = [frame for frame in frames if frame.split == split]
+    rows = grade(model, chosen)
+    data.drop_unreadable(chosen, grader.errors(rows), skip=False)
+    return rows
+
+
+def _calibrate(path: Path, frames: list[data.Frame], args: Settings) -> None:
+    """Fit a temperature and the grade intervals on the validation split, and store them."""
+    rows = _grade_split(grader.Grader(path, device=args.device), frames, "val")
+    labels = data.class_indices(data.frames_of(rows), args.classes)
+    probs = grader.probabilities(rows, args.classes)
+    temperature = metrics.fit_temperature(labels, probs)
+    scores = metrics.conformal_scores(labels, metrics.temper(probs, temperature))
+    fitted = {"temperature": temperature, "conformal": torch.from_numpy(scores)}
+    saving.save(path.name, models.read_model(path) | fitted, args)
 
 
 def conclude(frames: list[data.Frame], line: saving.Line, notes: list[str], args: Settings) -> None:
-    """Score a run's models on its validation and test frames, just as `eval` would."""
-    paths = [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
-    graded = {path.stem: _grade_splits(path, frames, args) for path in paths if path.exists()}
-    probs: dict[str, Any] = {
-        f"{name}-{split}": grader.probabilities(rows, args.classes)
-        for name, splits in graded.items()
-        for split, rows in splits.items()
-    }
+    """Calibrate a run's models, and score its validation and test frames as `eval` would."""
+    graded: dict[str, list[Row]] = {}
+    for path in filter(
+        Path.exists, [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
+    ):
+        if args.stage == "mes":
+            _calibrate(path, frames, args)
+        model = grader.Grader(path, device=args.device)
+        graded |= {f"{path.stem}-{s}": _grade_split(model, frames, s) for s in ("val", "test")}
+    probs: Any = {name: grader.probabilities(rows, args.classes) for name, rows in graded.items()}
     with runs.atomic(args.folder / "probabilities.npz") as file:
         np.savez(file, **probs)
 
-    test = graded["model"]["test"]
     if args.stage == "quality":
-        data.check_spread([row["quality"] for row in test])
-    saving.save("predictions.csv", data.format_rows(test, args.classes), args)
+        data.check_spread([row["quality"] for row in graded["model-test"]])
+    save_tables(graded["model-test"], args)
     results = {"selected": {key: line[key] for key in ("phase", "epoch")}}
-    results |= {split: figures(rows, args) for split, rows in graded["model"].items()}
+    results |= {split: figures(graded[f"model-{split}"], args) for split in ("val", "test")}
     print(runs.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()
+
+
+# The other stages
 
 
 def apply(args: Settings, notes: list[str]) -> Settings:
     """The stages that take a trained model. Returns the settings with what they found out."""
     assert args.checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
-    model = grader.Grader(args.checkpoint, judge, args.device, decide=args.decide)
+    overrides = {name: getattr(args, name) for name in ("decide", "coverage", "tau", "fps")}
+    model = grader.Grader(args.checkpoint, judge, args.device, trim=args.trim or None, **overrides)
     digest = loader.digest(args.checkpoint.read_bytes())  # report.py checks for a replacement
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
@@ -84,10 +133,8 @@ def apply(args: Settings, notes: list[str]) -> Settings:
         print(f"Quality scores: {judge}")
         inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
     frames = [] if args.stage == "export" else _find_frames(model, args)
-    tau = model.about["tau"] if args.tau is None else args.tau
-    args = replace(
-        args, tau=tau, **{key: model.about[key] for key in ("classes", "demo", "decide")}
-    )
+    settled = ("classes", "demo", "decide", "coverage", "tau", "trim", "image_size")
+    args = replace(args, **{name: model.about[name] for name in settled})
 
     with ExitStack() as held:
 
@@ -109,7 +156,18 @@ def apply(args: Settings, notes: list[str]) -> Settings:
 def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
     # Grades that are names must be known to be found. Numbers count as confirmed only by --classes.
     named = isinstance(model.classes[0], str)
-    frames = inputs.find_frames(replace(args, classes=model.classes) if named else args)
+    frames = inputs.find_frames(
+        replace(args, classes=model.classes) if named else args, videos=True
+    )
+    stills = [frame for frame in frames if not loader.is_video(frame.path)]
+    mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
+    if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):
+        remedy = "Score them apart" if args.stage == "eval" else "They need the video extra"
+        warnings.warn(
+            f"{len(frames) - len(stills)} video(s) among the frames are left out. {remedy}."
+        )
+        frames = stills
+
     labels = {frame.label for frame in frames} - {None}
     if args.stage == "eval":
         test = [frame for frame in frames if frame.split == "test"]
@@ -141,26 +199,37 @@ def _testable(
 ) -> list[Row]:
     """The rows that `eval` scores, after a warning about any that the model knows."""
     assert args.checkpoint
-    data.drop_unreadable(frames, grader.errors(rows), args.skip_unreadable)
-    rows = [row for row in rows if "error" not in row]
+    unreadable = grader.errors(rows)
+    data.drop_unreadable(frames, unreadable, args.skip_unreadable)
+    rows = [row for row in rows if row["path"] not in unreadable]
     facts = [row["facts"] for row in rows]
     lineage.check_test(args.checkpoint, model.about, data.frames_of(rows), facts)
     return rows
 
 
 def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
-    saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
+    save_tables(rows, args)
     selected = {key: model.about.get(key) for key in ("phase", "epoch")}
     saving.finish({"selected": selected, "test": figures(rows, args)}, notes, args)
     return args
 
 
 def _predict(frames: list[data.Frame], rows: list[Row], args: Settings) -> Settings:
-    saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
-    counts = Counter(row.get("prediction") for row in rows)
-    for label in filter(counts.get, args.classes):
-        print(f"{counts[label]:7} frame(s) predicted as {label}")
-    print(f"Wrote {args.folder / 'predictions.csv'}")
+    save_tables(rows, args)
+    tables = {
+        "predictions.csv": ("frame", rows),
+        "procedures.csv": ("procedure", _procedures(rows, args)),
+    }
+    for name, (unit, table) in tables.items():
+        counts = Counter(row.get("prediction") for row in table)
+        for label in filter(counts.get, args.classes):
+            print(f"{counts[label]:7} {unit}(s) predicted as {label}")
+        for reason, count in Counter(row["review"] for row in table if row.get("review")).items():
+            print(f"{count:7} {unit}(s) to review: {reason}")
+        if table:
+            print(f"Wrote {args.folder / name}")
+    if tables["procedures.csv"][1] and all(row.get("quality") is None for row in rows):
+        print("With no --quality model, soiled frames count towards a procedure's grade.")
     data.drop_unreadable(frames, grader.errors(rows), args.skip_unreadable)  # the rest are saved
     return args
 

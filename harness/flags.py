@@ -18,15 +18,16 @@ Args = argparse.Namespace
 EXAMPLES = """examples:
   python train.py --stage quality --data datasets/hyperkvasir
   python train.py --stage mes --backbone convnext_tiny --data datasets/limuc
+  python train.py --stage mes --data frames.csv --folds 5
   python train.py --stage eval --checkpoint runs/mes-convnext_tiny/model.pt --data datasets/limuc
-  python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data new_frames
+  python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data videos --trim
   python train.py --stage export --checkpoint runs/mes-convnext_tiny/model.pt
 """
 DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
 # The demo or a checkpoint can replace these defaults, so the parser leaves them at None.
 DEFAULTS = {
     name: getattr(Settings, name)
-    for name in ("weights", "image_size", "crop_scale", "epochs", "tau", "decide")
+    for name in ("weights", "image_size", "crop_scale", "epochs", "tau", "decide", "coverage")
 }
 STAGE_DEFAULTS = {
     "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
@@ -99,7 +100,11 @@ def make_parser() -> Parser:
 
     add = _group(parser, "what to run")
     add("--stage", "what to do", choices=[*DATASETS, "eval", "predict", "export"], required=True)
-    add("--data", "folder or CSV (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
+    add(
+        "--data",
+        "folder, CSV or video (default: datasets/hyperkvasir or datasets/limuc)",
+        type=Path,
+    )
     add("--quality", "quality model or CSV (default: the newest runs/quality*)", type=Path)
     add("--checkpoint", "a run's model.pt: to apply, to export or to fine-tune", type=Path)
     add("--out", "the run's folder (default: a new one in runs/)", type=Path)
@@ -112,8 +117,9 @@ def make_parser() -> Parser:
     add("--images", "where a table's paths start (default: the table's folder)", type=Path)
     add("--split-by", "what a split keeps whole", choices=["patient", "image"], default="patient")
     add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
-    add("--folds", "LIMUC's fold folder, or HyperKvasir's 5_fold_split.csv", type=Path)
-    add("--fold", "which of the --folds, from 0", type=index)
+    add("--folds", "N, to cross-validate; or LIMUC's fold folder, or a table of folds", type=Path)
+    add("--fold", "only this one of the --folds, from 0", type=index)
+    add("--trim", "cut each frame to the endoscope's picture", action="store_true")
     add("--skip-unreadable", "leave out bad files, and rows with no label", action="store_true")
 
     add = _group(parser, "model")
@@ -159,6 +165,12 @@ def make_parser() -> Parser:
     add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
     add("--seed", "for weights, order and crops; not for splits", type=index, default=0)
 
+    add = _group(parser, "intervals, videos and procedures")
+    part = number(float, 0.001, 1)
+    add("--coverage", "how often a grade interval should hold the truth", type=part)
+    add("--fps", "frames to take from a second of video", type=number(float, 1e-3), default=2.0)
+    add("--share", "of a procedure's frames that must reach its grade", type=share, default=0.1)
+
     add = _group(parser, "machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
     add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
@@ -179,8 +191,12 @@ def _check(args: Args) -> None:
         raise ValueError("--overwrite needs --out, to name the run to replace")
     if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
         raise ValueError(f"--out is a folder for several files, not a {args.out.suffix}")
-    if (args.folds is None) != (args.fold is None):
-        raise ValueError("pass --folds and --fold together")
+    if args.fold_count is None and (args.folds is None) != (args.fold is None):
+        raise ValueError("pass --folds and --fold together, or a number as --folds")
+    if args.fold_count is not None and not training:
+        raise ValueError("--folds N is for training. To score a fold again, pass its frames.csv.")
+    if args.fold_count is not None and args.fold_count < max(2, (args.fold or 0) + 1):
+        raise ValueError("--folds must be at least 2, and --fold from 0 to one less than that")
     if not training and not args.checkpoint:
         raise ValueError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
     if args.stage in ("eval", "predict") and not args.data:
@@ -217,7 +233,7 @@ def _inherited(given: dict[str, Any]) -> dict[str, Any]:
                 f"--checkpoint fixes --{name.replace('_', '-')} at {fixed[name]}. Leave that flag "
                 "out, or pass the model as --weights to keep its backbone only."
             )
-    return {**fixed, "weights": None}
+    return {**fixed, "weights": None, "trim": about["trim"] or given["trim"]}
 
 
 def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
@@ -236,13 +252,20 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
         values["classes"] = data.QUALITY_CLASSES
     else:
         values["default_out"] = root / re.sub(r"[^\w.-]", "-", f"mes-{backbone}")
+    if args.fold_count:
+        values["default_out"] = root / f"cv-{values.get('default_out', Path('quality')).name}"
     return values | given
 
 
 def parse_args(argv: Sequence[str] | None = None, demo: bool = False) -> Args:
     """The flags, with every default resolved. `Settings.of` freezes them."""
     parser = make_parser()
-    args = parser.parse_args(argv)
+    given = vars(parser.parse_args(argv))
+    # A number counts folds, unless it is the name of a folder or table of folds.
+    folds, given["fold_count"] = given["folds"], None
+    if str(folds).isdecimal() and not (given["fold"] is not None and folds.exists()):
+        given |= {"folds": None, "fold_count": int(folds.name)}
+    args = Args(**given)
     training = args.stage in runs.TRAINING_STAGES
     demo = demo or (training and not args.data and not DATASETS[args.stage].exists())
     root = Path("runs/demo" if demo else "runs")

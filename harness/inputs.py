@@ -32,13 +32,14 @@ def table_flags(table: Path, args: Settings) -> dict[str, Any]:
     return {} if other else {"columns": args.columns, "images": args.images}
 
 
-def find_frames(args: Settings) -> list[data.Frame]:
+def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
     frames = data.find_frames(
         args.data,
         args.classes,
         args.patient_pattern,
         labelled=args.stage != "predict",
         skip_unlabelled=args.skip_unreadable,
+        suffixes=loader.VIDEO_SUFFIXES if videos else (),
         **table_flags(args.data, args),
     )
     if args.folds and args.fold is not None:
@@ -59,6 +60,8 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
     if args.demo:
         devices.on_rank_zero(lambda: write_demo(args.data))
     frames = find_frames(args)
+    if args.fold_count:
+        frames = hold_out_fold(frames, args)
     classes = args.classes or sorted({frame.label for frame in frames if frame.label is not None})
     if len(classes) > MAX_CLASSES:
         raise ValueError(
@@ -67,6 +70,20 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
         )
     data.check_labels(frames, classes, "--checkpoint" if args.checkpoint else "--classes")
     return frames, replace(args, classes=classes)
+
+
+def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
+    """The frames to cross-validate on, with one fold as their test split."""
+    assert args.fold_count
+    pool = [frame for frame in frames if frame.split != "test"]
+    if not pool:
+        raise ValueError("--folds has no frames to draw from, since all are in a test split.")
+    if len(pool) < len(frames):
+        print(f"The {len(frames) - len(pool)} frames of the named test split are in no fold.")
+    folds = data.draw_folds(pool, args.fold_count, args.split_by == "patient")
+    for frame, fold in zip(pool, folds, strict=True):
+        frame.split = "test" if fold == args.fold else "train"
+    return pool
 
 
 def first_model(args: Settings) -> tuple[nn.Module, Settings]:
@@ -107,8 +124,8 @@ def decode_and_split(
     missing = missing_files(frames, args)
     paths = [frame.path for frame in frames if frame.path not in missing]
     if dist.is_initialized():  # decode once; other machines then fill caches of their own
-        devices.on_rank_zero(lambda: loader.Images(paths, args.image_size).unreadable)
-    store = loader.Images(paths, args.image_size)
+        devices.on_rank_zero(lambda: loader.Images(paths, args.image_size, args.trim).unreadable)
+    store = loader.Images(paths, args.image_size, args.trim)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
     data.draw_splits(frames, by_patient=args.split_by == "patient")
     unreadable = missing | store.unreadable
@@ -152,11 +169,12 @@ def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> Non
 def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]:
     """P(clean) from a quality model. It is cached, since every run of a study asks again."""
     assert args.quality
-    judge = grader.Grader(args.quality, device=args.device)
+    judge = grader.Grader(args.quality, device=args.device, trim=args.trim or None)
     judge.must_score_quality()
     warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
     paths = [frame.path for frame in frames]
-    cache = loader.cache_path([os.path.abspath(args.quality), *paths], "scores-v2.npz")
+    purpose = f"scores-{'trimmed' if args.trim else 'whole'}.npz"
+    cache = loader.cache_path([os.path.abspath(args.quality), *paths], purpose)
     with suppress(Exception), np.load(cache) as saved:  # absent, or fails its checksum
         return saved["scores"].tolist()
     rows = list(judge.stream(paths))

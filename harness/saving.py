@@ -5,7 +5,6 @@ import platform
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,13 @@ State = dict[str, Any]  # the contents of last.pt
 def check_out(out: Path, args: Settings) -> None:
     inputs = [args.data, args.quality, args.checkpoint, Path(args.weights or "")]
     runs.check(out, args.stage, args.resume, args.overwrite, [path for path in inputs if path])
+    config = runs.read_config(out)
+    if config and not args.overwrite and config.get("fold_count") != args.fold_count:
+        began = f"with --folds {config['fold_count']}" if config.get("fold_count") else "without"
+        raise ValueError(
+            f"the run in {out} began {began}, and --folds differs now. Undo that, or choose "
+            "another --out."
+        )
 
 
 def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted: Any) -> Path:
@@ -39,9 +45,42 @@ def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted:
     config = {"format": "cloe", "version": models.FORMAT_VERSION, **vars(args), "out": out}
     config["libraries"] = {"python": platform.python_version(), **versions}
     begins = args.training and not args.resumes
-    table = data.format_table([asdict(frame) for frame in frames]) if begins else None
+    if begins and args.fold_count:
+        _join_folds(out.parent, config, frames, args)
+    table = data.format_frames(frames) if begins else None
     runs.start(out, config | noted, table, resume=args.resume and args.training)
     return out
+
+
+def _join_folds(
+    top: Path, config: dict[str, Any], frames: list[data.Frame], args: Settings
+) -> None:
+    """Before a fold begins, see that the others are like it, and drop what was pooled from them."""
+    for other in top.glob("fold-*") if args.replaces_folds else ():
+        if other != args.folder and runs.read_config(other):
+            with runs.lock(other):
+                runs.clear(other)
+    check_folds(args.folder, config, frames)
+    runs.clear(top, runs.FILES[:-1])  # config.json is replaced, since other folds may be reading it
+    runs.write_text(
+        top / "config.json", runs.to_json(config | {"fold": None, "out": top}, indent=2)
+    )
+
+
+def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) -> None:
+    """Refuse a fold whose settings or frames differ from those of the folds beside it."""
+    for table in sorted(set(fold.parent.glob("fold-*/frames.csv")) - {fold / "frames.csv"}):
+        theirs = runs.read_config(table.parent)
+        changes = runs.changed_settings(theirs, config | {"fold": theirs.get("fold")})
+        rows = [] if changes else data.read_rows(table, config["classes"])
+        before = {(row["path"], row["label"], row.get("patient")) for row in rows}
+        differing = before ^ {(frame.path, frame.label, frame.patient) for frame in frames}
+        if changes or differing:
+            why = "; ".join(changes) or data.examples(sorted({path for path, *_ in differing}))
+            raise ValueError(
+                f"{fold} differs from {table.parent} in its settings or frames: {why}.\n"
+                "Undo that, or choose another --out."
+            )
 
 
 def save(name: str, contents: str | dict[str, Any], args: Settings) -> None:
@@ -58,7 +97,7 @@ def save(name: str, contents: str | dict[str, Any], args: Settings) -> None:
 def save_model(
     name: str, weights: dict[str, Tensor], line: Line, args: Settings, **entries: Any
 ) -> None:
-    about = {key: getattr(args, key) for key in (*models.ABOUT, "decide")}
+    about = {key: getattr(args, key) for key in (*models.ABOUT, "decide", "trim", "coverage")}
     about |= {"phase": line["phase"], "epoch": line["epoch"]}
     save(name, {**about, **entries, "state_dict": weights}, args)
 

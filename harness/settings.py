@@ -37,6 +37,7 @@ class Settings:
     folds: Path | None = None
     fold: int | None = None
     skip_unreadable: bool = False
+    trim: bool = False
 
     backbone: str = "convnext_tiny"
     weights: str = "imagenet"
@@ -63,6 +64,10 @@ class Settings:
     batch_size: int = 32
     seed: int = 0
 
+    coverage: float = 0.9
+    fps: float = 2.0
+    share: float = 0.1
+
     device: torch.device = torch.device("cpu")
     precision: str | None = None  # None leaves the choice to the device
     compile: bool = False
@@ -73,6 +78,8 @@ class Settings:
     demo: bool = False
     root: Path = Path("runs")
     default_out: Path = Path("runs/mes")
+    fold_count: int | None = None  # --folds, where that is a number
+    replaces_folds: bool = False  # --overwrite is to remove the other folds too
     resumes: int | None = None  # the format version of the run that this one continues
     weights_source: str | None = None
     skipped: list[str] = field(default_factory=list)

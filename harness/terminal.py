@@ -14,9 +14,10 @@ from . import devices, runs
 from .settings import Settings
 
 DEMO_NOTE = (
-    "DEMO on synthetic frames: the figures mean nothing clinically. For real ones, pass --data, or "
-    "unpack HyperKvasir (osf.io/mh9sj) into datasets/hyperkvasir for the quality stage, and LIMUC "
-    "(zenodo.org/record/5827695) into datasets/limuc for mes.\n"
+    "DEMO on synthetic frames: the figures mean nothing clinically. For real ones, pass --data: "
+    "folders named clean and noisy for the quality stage, and by grade for mes. Or unpack "
+    "HyperKvasir (osf.io/mh9sj) into datasets/hyperkvasir, and LIMUC (zenodo.org/record/5827695) "
+    "into datasets/limuc.\n"
 )
 EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
 

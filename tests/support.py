@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,6 +53,29 @@ def graded(root, sizes=(20, 20, 20), names=None):
             path = picture(Path(root, name, f"{grade}-{i:02}.png"), 40 + 70 * grade)
             rows.append(f"{path},{name},{(0.2, 0.7, 0.9)[i % 3]}")
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
+
+
+LAYOUTS = {  # the panel's colour, the picture's box, the text's left edge, a second picture
+    "right": ((0, 0, 0), (440, 20, 1260, 700), 20, None),
+    "left": ((28, 32, 44), (10, 40, 770, 680), 800, None),
+    "grey": ((70, 70, 70), (480, 0, 1280, 720), 10, (20, 440, 320, 700)),
+    "light": ((215, 215, 205), (30, 60, 730, 660), 760, (745, 400, 1065, 660)),
+    "blue": ((10, 30, 90), (340, 110, 940, 610), 10, (960, 110, 1260, 340)),
+}
+
+
+def screen(image, layout="right", second=None):
+    """A 1280 x 720 screen as an endoscopy system exports it."""
+    colour, box, x, inset = LAYOUTS[layout]
+    whole = Image.new("RGB", (1280, 720), colour)
+    pen, font = ImageDraw.Draw(whole), ImageFont.load_default(26)
+    for line in range(12):
+        ink = "black" if layout == "light" else ("white", "yellow")[line % 2]
+        pen.text((x, 20 + 31 * line), f"ID 00{line}4711 Scope CF-H190", ink, font)
+    for shown, place in ((image, box), (second or image, inset)):
+        if place:
+            whole.paste(shown.resize((place[2] - place[0], place[3] - place[1])), place)
+    return whole
 
 
 def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entries):

@@ -78,7 +78,7 @@ def test_what_is_no_picture_is_refused(tiny):
     "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
 )
 def test_the_export_gives_graders_probabilities_on_real_frames(backbone, size):
-    checkpoint("model.pt", backbone, size=size)
+    checkpoint("model.pt", backbone, size=size, temperature=0.8)
     cli("--stage export --checkpoint model.pt --out exported --device cpu")
     session = onnxruntime.InferenceSession("exported/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == GRADES

@@ -8,10 +8,12 @@ import safetensors.torch
 import timm
 import torch
 from sklearn import metrics as sk
+from sklearn.calibration import calibration_curve
 from support import checkpoint
 
 import metrics
 import models
+import runs
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -111,3 +113,77 @@ def test_a_hub_backbone_loads_from_its_local_configuration(monkeypatch):
     checkpoint("model.pt", "timm:resnet10t")
     torch.save(torch.load("model.pt") | {"backbone": "timm:hf-hub:some/model"}, "model.pt")
     assert models.load_model("model.pt")[0](torch.zeros(1, 3, 32, 32)).shape == (1, 4)
+
+
+def mayo_scores(seed, n=300):
+    """Grades, and probabilities that are too sure of them by a temperature of 2."""
+    rng = np.random.default_rng(seed)
+    logits = -((np.arange(4) - rng.uniform(-0.5, 3, (n, 1))) ** 2).round(1)
+    truth = (torch.tensor(logits).softmax(1).numpy().cumsum(1) < rng.random((n, 1))).sum(1)
+    return truth, torch.tensor(2 * logits).softmax(1).numpy()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_clinical_figures_and_their_intervals_agree_with_scikit_learn(seed):
+    true, probs = mayo_scores(seed)
+    patients = np.arange(300) // 6
+    got = metrics.summarize(true, probs, [0, 1, 2, 3], patients)
+
+    def figures(at):
+        t, p = true[at], probs[at]
+        active, called = t >= 2, p.argmax(axis=1) >= 2
+        return {
+            "auroc_2": sk.roc_auc_score(active, p[:, 2:].sum(axis=1)),
+            "brier": 4 * sk.mean_squared_error(np.eye(4)[t], p),
+            "remission_sensitivity": sk.recall_score(~active, ~called),
+            "remission_specificity": sk.recall_score(active, called),
+            "active_f1": sk.f1_score(active, called),
+        }
+
+    want = figures(np.arange(300))
+    assert {name: runs.flatten(got)[name] for name in want} == pytest.approx(want)
+    for grade in (1, 3):
+        area = sk.roc_auc_score(true >= grade, probs[:, grade:].sum(axis=1))
+        assert got["auroc"][str(grade)] == pytest.approx(area)
+    rng = np.random.default_rng(9)
+    draws = [
+        figures((6 * rng.integers(50, size=(50, 1)) + np.arange(6)).ravel()) for _ in range(300)
+    ]
+    for name in want:
+        ends = np.percentile([draw[name] for draw in draws], [2.5, 97.5])
+        assert got["intervals"][name] == pytest.approx(ends, abs=0.2 * (ends[1] - ends[0]))
+    assert np.isnan(metrics.auroc([0, 1], probs[:2], 3))
+
+    _, stated, found = metrics.reliability(true, probs)
+    theirs = calibration_curve(probs.argmax(axis=1) == true, probs.max(axis=1), n_bins=10)
+    np.testing.assert_allclose([found[stated > 0], stated[stated > 0]], theirs)
+    assert metrics.calibration_error([0, 1, 1], [[0.9, 0.1], [0.9, 0.1], [0.35, 0.65]]) == (
+        pytest.approx((2 * 0.4 + 0.35) / 3)
+    )
+
+
+def test_the_temperature_minimises_the_log_loss_and_is_bounded():
+    true, probs = mayo_scores(0, 5000)
+    best = metrics.fit_temperature(true, probs)
+    lower, at, higher = (
+        sk.log_loss(true, metrics.temper(probs, best * k)) for k in (0.99, 1, 1.01)
+    )
+    assert at < min(lower, higher) and best == pytest.approx(2, abs=0.1)
+    assert metrics.fit_temperature([0, 1], [[0.6, 0.4], [0.4, 0.6]]) == pytest.approx(0.2)
+    assert metrics.fit_temperature([1, 0], [[1, 0], [0, 1]]) == pytest.approx(5)
+
+
+def test_grade_intervals_by_hand_and_their_coverage():
+    probs = [[0.1, 0.6, 0.3]]  # cumulative: 0.1, 0.7 and 1
+    assert metrics.ranked_probability_scores(probs)[0] == pytest.approx([0.9, 0.1, 0.5])
+    for threshold, ends in ((0, (1, 1)), (0.5, (1, 2)), (np.inf, (0, 2))):
+        assert metrics.grade_interval(probs, threshold, [1]) == ends
+    assert metrics.conformal_threshold(np.arange(19), 0.9) == 17
+    assert metrics.conformal_threshold(np.arange(8), 0.9) == np.inf
+    assert [metrics.is_uncertain(low, low + 1, [1, 2, 3]) for low in (0, 1)] == [True, False]
+    assert [metrics.is_uncertain(1, high, range(5)) for high in (2, 3)] == [False, True]
+
+    threshold = metrics.conformal_threshold(metrics.conformal_scores(*mayo_scores(0, 5000)), 0.9)
+    true, probs = mayo_scores(1, 5000)
+    low, high = metrics.grade_interval(probs, threshold, probs.argmax(axis=1))
+    assert ((low <= true) & (true <= high)).mean() == pytest.approx(0.9, abs=0.02)

@@ -34,6 +34,7 @@ import data
 import models
 import runs
 import train
+from grader import Grader, probabilities
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 PLAIN = f"{MES} --protocol std-a"
@@ -66,7 +67,17 @@ def test_quality_then_curriculum_then_eval_and_predict(tiny, capsys):
     one = rows(f"{run}/predictions.csv")[-1]
     cli(f"--stage predict --checkpoint {run}/model.pt --data {shutil.copy(one['path'], 'x.png')}")
     (got,) = rows("runs/predict/predictions.csv")
-    assert list(got) == ["path", "prediction", "p_1", "p_2", "p_3", "expected_grade"]
+    assert list(got) == [
+        "path",
+        "prediction",
+        "p_1",
+        "p_2",
+        "p_3",
+        "expected_grade",
+        "low",
+        "high",
+        "review",
+    ]
     p = {grade: float(got[f"p_{grade}"]) for grade in (1, 2, 3)}
     assert p[3] == pytest.approx(float(one["p_3"]), abs=1e-5)
     assert int(got["prediction"]) == max(p, key=p.get)
@@ -189,6 +200,28 @@ def test_the_checkpoint_keeps_its_rule_and_predict_can_override_it(tiny):
     assert read_json("other/metrics.json")["test"]["confusion"] == [[20, 0, 0]] * 3
 
 
+def test_a_run_is_calibrated_on_its_validation_split(tiny):
+    graded("large", (100, 100, 100))
+    cli(f"{PLAIN} --data large --batch-size 32 --out run")
+    saved = torch.load("run/model.pt")
+    torch.save(saved | {"temperature": 1.0}, "raw.pt")
+    val = [row for row in rows("run/frames.csv") if row["split"] == "val"]
+    paths, truth = [row["path"] for row in val], [int(row["label"]) for row in val]
+    raw, got = (Grader(path, device="cpu")(paths) for path in ("raw.pt", "run/model.pt"))
+    want = torch.tensor(probabilities(raw, range(3))).log().div(saved["temperature"]).softmax(1)
+    assert saved["temperature"] != 1 and probabilities(got, range(3)) == pytest.approx(
+        want, abs=1e-5
+    )
+    held = [row["low"] <= label <= row["high"] for row, label in zip(got, truth, strict=True)]
+    assert (
+        sum(held) >= 23 and len(held) == 24
+    )  # the threshold is the 23rd score, as 25 x 0.9 = 22.5
+    assert read_json("run/metrics.json")["val"]["coverage"] == pytest.approx(sum(held) / 24)
+    cli("--stage predict --checkpoint run/model.pt --data set --coverage 0.99 --out wide")
+    ends = {(row["low"], row["high"], row["review"]) for row in rows("wide/predictions.csv")}
+    assert ends == {("0", "2", "uncertain")}
+
+
 def test_fine_tuning_continues_from_the_whole_model(tiny, capsys):
     cli(f"{PLAIN} --backbone resnet50 --image-size 40 --out first")
     tune = "--stage mes --data set --protocol std-a --device cpu --checkpoint first/model.pt"
@@ -213,7 +246,7 @@ MISTAKES = [
     ("--data nowhere", "--data nowhere: no such"),
     ("--data empty", "holds no images"),
     ("--data one --protocol std-a", "only one grade"),
-    ("--data set", "Run --stage quality first"),
+    ("--data set", "folders named clean and noisy"),
     ("--quality partial.csv", "no quality score for 59 of 60"),
     ("--quality run/model.pt --out other", "--stage quality run"),
     ("--protocol std-c --tau 1", "0 clean"),
@@ -306,6 +339,9 @@ def test_a_damaged_foreign_or_newer_checkpoint_is_explained(capsys):
         ({"image_size": 10**6}, "its image_size must be"),
         ({"classes": [1, 1]}, "its classes must be"),
         ({"classes": list(range(10**5))}, "do not fit its classes"),
+        ({"temperature": 0}, "its temperature must be"),
+        ({"conformal": torch.tensor([2.0, 1.0])}, "its conformal must be"),
+        ({"stage": "quality"}, "classes are noisy, clean"),
         ({"tau": "high"}, "its tau must be"),
         ({"backbone": None}, "its backbone must be"),
         ({"backbone": "timm:hf-hub:nobody/nothing"}, "hf download nobody/nothing config.json"),
@@ -459,7 +495,7 @@ def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
     cli(f"{PLAIN} --out run")
-    assert "cannot lock run" in read_json("run/metrics.json")["warnings"][0]
+    assert "cannot lock run" in read_json("run/metrics.json")["warnings"][-1]
 
 
 # Several processes

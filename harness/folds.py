@@ -1,0 +1,92 @@
+"""Cross-validation: a run for each fold, and then their out-of-fold predictions pooled."""
+
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from . import applying, data, devices, grader, metrics, runs, saving, terminal
+from .settings import Settings
+
+SPREAD = ("accuracy", "macro_f1", "qwk", "mae", "brier")
+
+
+def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Settings:
+    """Train every fold with `run`, or only --fold. Whoever finishes the last fold pools them."""
+    assert args.fold_count
+    every = args.fold is None
+    # Folds that run side by side must agree on the top folder, and may find it in use.
+    shared = args if every else replace(args, resume=True, overwrite=False)
+    top = devices.on_rank_zero(lambda: shared.folder if every else args.out or args.default_out)
+    devices.on_rank_zero(lambda: saving.check_out(top, shared))
+
+    for fold in range(args.fold_count) if args.fold is None else [args.fold]:
+        print(f"\nFold {fold} of 0 to {args.fold_count - 1}")
+        first = every and args.overwrite and fold == 0
+        found = run(replace(args, fold=fold, out=top / f"fold-{fold}", replaces_folds=first))
+
+    args = replace(found, fold=args.fold, out=top)
+    devices.on_rank_zero(lambda: pool(args))
+    return args
+
+
+def pool(args: Settings) -> None:
+    folders = [args.folder / f"fold-{fold}" for fold in range(args.fold_count or 0)]
+    if waiting := [folder.name for folder in folders if not runs.is_finished(folder)]:
+        print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
+        return
+    config = runs.read_config(folders[0])
+    frames = data.frames_of(data.read_rows(folders[0] / "frames.csv", args.classes))
+    saving.check_folds(folders[0], config, frames)
+
+    rows = [
+        row | {"fold": fold, "review": row.get("review", "")}
+        for fold, folder in enumerate(folders)
+        for row in data.read_rows(folder / "predictions.csv", args.classes)
+    ]
+    rows.sort(key=lambda row: row["path"])
+    if [row["path"] for row in rows] != [frame.path for frame in frames]:
+        raise ValueError(
+            f"the folds in {args.folder} do not test each frame once. Use --overwrite."
+        )
+    applying.save_tables(rows, args)
+    saving.save("suspects.csv", data.format_rows(suspects(rows, args.classes), args.classes), args)
+
+    results = [json.loads((folder / "metrics.json").read_bytes()) for folder in folders]
+    by_fold = [
+        {"fold": fold, **got["selected"], **{key: got["test"][key] for key in ("n", *SPREAD)}}
+        for fold, got in enumerate(results)
+    ]
+    spread = {key: _spread([fold[key] for fold in by_fold]) for key in SPREAD}
+    print(f"\nAll {len(folders)} folds. Their mean and standard deviation:")
+    for key, got in spread.items():
+        print(f"  {key:21} {runs.show(got['mean'])} +/- {runs.show(got['sd'])}")
+    print("Pooled, so that each frame counts once:")
+    pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
+    saving.finish(pooled, _warnings([got["warnings"] for got in results]), args)
+    terminal.print_next_step(args)
+
+
+def suspects(rows: list[applying.Row], classes: list[Any]) -> list[applying.Row]:
+    """The rows with their labels' `doubt`, the most doubted first."""
+    labels = data.class_indices(data.frames_of(rows), classes)
+    doubts = metrics.doubt(labels, grader.probabilities(rows, classes)).tolist()
+    doubted = [row | {"doubt": doubt} for row, doubt in zip(rows, doubts, strict=True)]
+    return sorted(doubted, key=lambda row: -row["doubt"])
+
+
+def _spread(values: list[Any]) -> dict[str, float | None]:
+    if None in values:  # the figure is undefined in some fold
+        return dict.fromkeys(("mean", "sd", "min", "max"))
+    mean, sd = statistics.fmean(values), statistics.stdev(values)
+    return {"mean": mean, "sd": sd, "min": min(values), "max": max(values)}
+
+
+def _warnings(by_fold: list[list[str]]) -> list[str]:
+    """Each warning once, with its fold unless all folds gave it."""
+    return [
+        note if all(note in others for others in by_fold) else f"fold {fold}: {note}"
+        for fold, notes in enumerate(by_fold)
+        for note in notes
+    ]
