@@ -5,16 +5,18 @@ import base64
 import io
 import itertools
 import json
+import os
+import random
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import ImageOps
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -32,14 +34,16 @@ if TYPE_CHECKING or not __package__:
     import metrics
     import models
     import runs
-    from grader import Grader, errors, probabilities
+    from grader import Grader, errors, frame_name, is_usable, probabilities, procedures
     from harness.terminal import DEMO_NOTE
 else:
     from . import data, loader, metrics, models, runs
-    from .grader import Grader, errors, probabilities
+    from .grader import Grader, errors, frame_name, is_usable, probabilities, procedures
     from .harness.terminal import DEMO_NOTE
 
 FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
+TSNE_FRAMES = 1000
+MOST_VIDEOS = 200  # that one figure can hold
 COLOURS = {"clean": "#0072b2", "all": "#999999", "noisy": "#e69f00"}  # safe for colour blindness
 PLOT_STYLE: Any = {
     "text.parse_math": False,  # a $ in a class name is text
@@ -50,11 +54,12 @@ PLOT_STYLE: Any = {
 }
 PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
-       color: #222; background: #fff; overflow-wrap: anywhere }
+       color: #222; background: #fff; overflow-wrap: break-word }
 h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd }
 img { max-width: 100% }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .9em .2em 0; text-align: left; border-bottom: 1px solid #eee }
+.table { overflow-x: auto }
 .note { background: #fff6e0; padding: .5em 1em; white-space: pre-wrap }
 """
 NAMES = {
@@ -66,25 +71,56 @@ NAMES = {
     "precision": "Macro precision",
     "recall": "Macro recall",
     "specificity": "Macro specificity",
+    "brier": "Brier score",
+    "ece": "Calibration error",
+    "coverage": "Grade intervals: coverage",
+    "width": "Grade intervals: mean number of grades",
+    "remission_sensitivity": "Remission: sensitivity",
+    "remission_specificity": "Remission: specificity",
+    "remission_kappa": "Remission: kappa",
+    "remission_f1": "F1, with remission as positive",
+    "active_f1": "F1, with active disease as positive (as LIMUC's authors)",
 }
+
+
+class Inapplicable(ValueError):
+    """This kind of run has no such figure, so the page does not mention it."""
 
 
 @dataclass
 class Run:
     folder: Path
     config: dict[str, Any]
-    results: dict[str, Any]  # metrics.json
+    results: dict[str, Any]  # metrics.json. For `predict`, it has no figures.
     test: list[data.Frame]
     probs: Any  # (test frames, K)
     scored: list[data.Frame]  # the frames that have a quality score
+    rows: list[dict[str, Any]] = field(default_factory=list)  # of predictions.csv, as in `test`
 
     @property
     def classes(self) -> list[Any]:
         return self.results["classes"]
 
+    @property
+    def trainings(self) -> list[Path]:
+        """The folders that hold a log and a model: the run's own, its folds', or none."""
+        if "folds" in self.results:
+            return [self.folder / f"fold-{fold['fold']}" for fold in self.results["folds"]]
+        return [self.folder] if self.config["stage"] in runs.TRAINING_STAGES else []
+
+    def figures(self) -> dict[str, Any]:
+        if "test" not in self.results:
+            raise Inapplicable("`predict` scores no labels")
+        return self.results["test"]
+
+    def labels(self) -> Any:
+        self.figures()
+        return data.class_indices(self.test, self.classes).numpy()
+
     def model(self) -> tuple[torch.nn.Module, dict[str, Any]]:
-        if self.config["stage"] in runs.TRAINING_STAGES:
-            return models.load_model(self.folder / "model.pt")
+        """The model that graded the frames. For a cross-validation, it is fold 0's."""
+        if self.trainings:
+            return models.load_model(self.trainings[0] / "model.pt")
         path = Path(self.config["checkpoint"])
         loaded = models.load_model(path)
         if "checkpoint_digest" in self.config:
@@ -96,25 +132,62 @@ class Run:
             raise ValueError(f"{path} has been replaced since it was scored")
         return loaded
 
+    def graded_by_model(self) -> list[int]:
+        """The positions of the frames that `model` graded."""
+        return [i for i, row in enumerate(self.rows) if not row.get("fold")]
+
 
 def read_run(folder: Path) -> Run:
     config = runs.read_config(folder)
-    if not config or not runs.is_finished(folder):
+    predicted = config.get("stage") == "predict" and (folder / "predictions.csv").exists()
+    if not config or not (predicted or runs.is_finished(folder)):
         raise ValueError(
-            f"there is no {folder / 'metrics.json'}. Pass the folder of a finished training run or "
-            "eval."
+            f"there is no {folder / 'metrics.json'}. Pass the folder of a finished training run, "
+            "cross-validation, eval or predict."
         )
     try:
-        results = json.loads((folder / "metrics.json").read_bytes())
+        results = config if predicted else json.loads((folder / "metrics.json").read_bytes())
         classes = results["classes"]
         rows = data.read_rows(folder / "predictions.csv", classes)
-        test = frames = data.frames_of(rows)
-        probs = probabilities(rows, classes)
-        if config["stage"] == "mes":  # a quality run has scored only its test frames
+        if predicted:
+            unread = [f"Unreadable: {path}: {why}" for path, why in errors(rows).items()]
+            warnings = config.get("warnings", []) + unread
+            results = {"classes": classes, "demo": config["demo"], "warnings": warnings}
+        rows = [row for row in rows if "error" not in row]
+        test = frames = [
+            replace(frame, path=frame_name(row))
+            for frame, row in zip(data.frames_of(rows), rows, strict=True)
+        ]
+        if config["stage"] == "mes" and "folds" not in results:  # it scored its other frames too
             frames = data.frames_of(data.read_rows(folder / "frames.csv", classes))
+        probs = probabilities(rows, classes)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
-    return Run(folder, config, results, test, probs, [f for f in frames if f.quality is not None])
+    scored = [frame for frame in frames if frame.quality is not None]
+    return Run(folder, config, results, test, probs, scored, rows)
+
+
+def decode(name: str, config: dict[str, Any]) -> loader.Decoded:
+    """A frame as its run decoded it. `name` is a path, or a video's path and time."""
+    source: loader.Source = name
+    try:
+        if timed := re.fullmatch(r"(?s)(.*)#t=([\d.]+)", name):
+            _, source = next(loader.read_video(timed[1], config["fps"], skip=float(timed[2])))
+        return loader.decode(source, config.get("image_size") or 224, config.get("trim", False))
+    except (OSError, ValueError, StopIteration) as error:
+        raise ValueError(f"{name} has moved or cannot be read") from error
+
+
+def as_seen(name: str, config: dict[str, Any]) -> Any:
+    """The pixels (size, size, 3) that the model saw of a frame, from 0 to 1."""
+    pixels, aspect = decode(name, config)
+    view = loader.Preprocess(config.get("image_size") or 224, mean=[0, 0, 0], std=[1, 1, 1])
+    (image,) = view(torch.tensor(pixels[None]), torch.tensor([aspect]))
+    return image.permute(1, 2, 0).clamp(0, 1).numpy()
+
+
+def grade_colours(classes: Sequence[Any]) -> Any:
+    return matplotlib.colormaps["viridis"](np.linspace(0, 0.92, len(classes)))
 
 
 def label_ticks(axis: Any, classes: Sequence[Any]) -> None:
@@ -126,29 +199,33 @@ def label_ticks(axis: Any, classes: Sequence[Any]) -> None:
 
 
 def curves(run: Run) -> tuple[Figure, str]:
-    if run.config["stage"] == "eval":
-        raise ValueError("an evaluation has no training log")
-    log = runs.read_log(run.folder)
+    if not run.trainings:
+        raise Inapplicable("only training has a log")
+    logs = [runs.read_log(folder) for folder in run.trainings]
+    selected = [got["epoch"] for got in run.results.get("folds") or [run.results["selected"]]]
     figure = Figure((8, 2.8), layout="constrained")
     titles = {"loss": "training loss", "val_accuracy": "validation accuracy"}
     titles["val_qwk"] = "validation QWK"
-    selected = run.results["selected"]["epoch"]
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        for phase, lines in itertools.groupby(log, lambda line: line["phase"]):
-            epochs, values = np.array([(line["epoch"], line[key]) for line in lines], float).T
-            shade = {"color": COLOURS[phase], "alpha": 0.2, "linewidth": 0}
-            axes.axvspan(epochs[0] - 0.5, epochs[-1] + 0.5, label=f"{phase} frames", **shade)
-            axes.plot(epochs, values, ".-", color="#222222", linewidth=1)
-        axes.axvline(selected, color="#d55e00", linestyle="--", label="selected epoch")
-        axes.set(xlabel="epoch", title=title, xlim=(0.5, len(log) + 0.5))
+        for log, epoch in zip(logs, selected, strict=True):
+            values = np.array([line[key] for line in log], float)
+            axes.plot(range(1, len(log) + 1), values, color="#222222", linewidth=0.7)
+            for phase, lines in itertools.groupby(log, lambda line: line["phase"]):
+                epochs = np.array([line["epoch"] for line in lines])
+                style = {"color": COLOURS[phase], "label": f"{phase} frames", "markersize": 4}
+                axes.plot(epochs, values[epochs - 1], "o", **style)
+            ring = {"color": "#d55e00", "fillstyle": "none", "markersize": 10}
+            axes.plot(epoch, values[epoch - 1], "o", label="selected epoch", **ring)
+        axes.set(xlabel="epoch", title=title)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    legend = axes.get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
-    return figure, text("A new phase starts from the best weights of the one before.")
+    legend = {line.get_label(): line for line in axes.lines if line.get_label()[0] != "_"}
+    figure.legend(handles=legend.values(), loc="outside lower center", ncols=4, frameon=False)
+    folds = " Each line is a fold." if len(logs) > 1 else ""
+    return figure, text(f"A new phase starts from the best weights of the one before.{folds}")
 
 
 def confusion(run: Run) -> tuple[Figure, str]:
-    counts = np.array(run.results["test"]["confusion"])
+    counts = np.array(run.figures()["confusion"])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     side = min(max(3.6, 0.5 * len(counts)), 7)
     figure = Figure((side, side), layout="constrained")
@@ -161,21 +238,53 @@ def confusion(run: Run) -> tuple[Figure, str]:
     label_ticks(axes.yaxis, run.classes)
     axes.set(xlabel="prediction", ylabel="truth")
     columns = ("precision", "recall", "specificity", "f1")
+    covered = run.figures().get("coverage_by_grade", {})
     rows = [
-        [label, got["support"], *(runs.show(got[column]) for column in columns)]
-        for label, got in run.results["test"]["per_class"].items()
+        [label, got["support"], *map(runs.show, [*map(got.get, columns), covered.get(label)])]
+        for label, got in run.figures()["per_class"].items()
     ]
     caption = text("Test frames, and their share of each row.")
-    return figure, caption + table(["class", "frames", *columns], rows)
+    return figure, caption + table(["class", "frames", *columns, "coverage"], rows)
+
+
+def roc(run: Run) -> tuple[Figure, str]:
+    labels, colours = run.labels(), grade_colours(run.classes)
+    figure = Figure((5.6, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity", aspect="equal")
+    axes.plot([0, 1], [0, 1], ":", color="#999999")
+    rows = []
+    for grade in range(1, len(run.classes), -(-len(run.classes) // FEW_CLASSES)):
+        name, area = f"{run.classes[grade]} or above", metrics.auroc(labels, run.probs, grade)
+        false, true = metrics.roc(labels, run.probs, grade)
+        axes.plot(false, true, color=colours[grade], label=f"{name}: {runs.show(float(area))}")
+        ends = (run.figures()["intervals"] or {}).get(f"auroc_{run.classes[grade]}")
+        rows.append([name, runs.show(float(area)), " to ".join(map(runs.show, ends or []))])
+    figure.legend(loc="outside right center", title="AUROC", frameon=False)
+    return figure, table(["grade", "AUROC", "95% interval"], rows)
+
+
+def reliability(run: Run) -> tuple[Figure, str]:
+    counts, stated, found = metrics.reliability(run.labels(), run.probs)
+    figure = Figure((7, 3.2), layout="constrained")
+    axes, bars = figure.subplots(1, 2)
+    axes.plot([0, 1], [0, 1], ":", color="#999999")
+    axes.plot(stated[counts > 0], found[counts > 0], "o-", color=COLOURS["clean"], clip_on=False)
+    axes.set(xlabel="highest probability", ylabel="share that is right", xlim=(0, 1), ylim=(0, 1))
+    bars.bar_label(bars.bar(np.arange(10) / 10 + 0.05, counts, 0.09, color=COLOURS["all"]))
+    bars.set(xlabel="highest probability", ylabel="frames")
+    return figure, text(
+        "Below the diagonal the model is too sure. A bin of few frames says little."
+    )
 
 
 def quality_scores(run: Run) -> Any:
     if not run.scored:
-        raise ValueError("this run has no quality scores")
+        raise Inapplicable("this run has no quality scores")
     return np.array([frame.quality for frame in run.scored])
 
 
 def quality(run: Run) -> tuple[Figure, str]:
+    run.figures()
     scores, tau = quality_scores(run), run.config["tau"]
     labels = data.class_indices(run.scored, run.classes).numpy()
     figure = Figure((8, 3), layout="constrained")
@@ -199,23 +308,26 @@ def quality(run: Run) -> tuple[Figure, str]:
     return figure, text(f"All {len(scores)} frames that the run scored, on each side of tau.")
 
 
-def gallery(rows: Sequence[tuple[str, Sequence[tuple[str, str]]]]) -> tuple[Figure, str]:
+def gallery(
+    rows: Sequence[tuple[str, Sequence[tuple[str, str]]]], config: dict[str, Any] | None = None
+) -> tuple[Figure, str]:
     """Named rows of up to six (path, title) thumbnails, and the list of their files."""
     figure = Figure((8, 1.7 * len(rows)), layout="constrained")
     grid = figure.add_gridspec(len(rows), 6)
     files = []
     for i, (name, pictures) in enumerate(rows):
         for j, (path, title) in enumerate(pictures):
-            try:
-                image = loader.read_image(path, 256)
-            except (OSError, ValueError) as error:
-                raise ValueError(f"{path} has moved or cannot be read") from error
             axes = figure.add_subplot(grid[i, j], xticks=[], yticks=[], frame_on=False)
-            axes.imshow(ImageOps.pad(image, (256, 256), color="white"))
+            axes.imshow(as_seen(path, config or {}))
             axes.set_title(title, fontsize=8)
             axes.set_ylabel("" if j else name)
             files.append([f"{name} {title}", path])
     return figure, f"<details><summary>Files</summary>{table(['frame', 'file'], files)}</details>"
+
+
+def by_sixes(pictures: Sequence[tuple[str, str]], run: Run) -> tuple[Figure, str]:
+    rows = [("", pictures[at : at + 6]) for at in range(0, len(pictures), 6)]
+    return gallery(rows, run.config)
 
 
 def frames(run: Run) -> tuple[Figure, str]:
@@ -226,17 +338,22 @@ def frames(run: Run) -> tuple[Figure, str]:
         [
             (name, [(run.scored[i].path, f"score {scores[i]:.3f}") for i in order[:6]])
             for name, order in picks.items()
-        ]
+        ],
+        run.config,
     )
     advice = f"If the frames nearest to tau = {tau:g} look clearly clean or noisy, move --tau."
     return figure, text(advice) + files
 
 
 def tsne(run: Run) -> tuple[Figure, str]:
-    model, about = run.model()
-    batches = []
-    models.head(model).register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
-    if unreadable := errors(Grader((model, about)).stream([frame.path for frame in run.test])):
+    labels, pool = run.labels(), run.graded_by_model()
+    if any("seconds" in row for row in run.rows):
+        raise Inapplicable("a video's frames are too alike for t-SNE")
+    chosen = sorted(random.Random(0).sample(pool, min(len(pool), TSNE_FRAMES)))
+    grader, batches = Grader(run.model(), trim=run.config.get("trim")), []
+    head = models.head(grader.model)
+    head.register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
+    if unreadable := errors(grader.stream([run.test[i].path for i in chosen])):
         raise ValueError(f"{data.examples(unreadable, 1)} moved or cannot be read")
     features = torch.cat(batches).numpy()
     if len(np.unique(features, axis=0)) < 5:
@@ -244,42 +361,131 @@ def tsne(run: Run) -> tuple[Figure, str]:
     perplexity = min(30, (len(features) - 1) // 3)
     solver = TSNE(perplexity=perplexity, learning_rate=200, max_iter=1000, random_state=0)
     points = solver.fit_transform(features / features.std())
-    labels = data.class_indices(run.test, run.classes).numpy()
     figure = Figure((5, 4), layout="constrained")
     axes = figure.add_subplot(xticks=[], yticks=[], xlabel="t-SNE 1", ylabel="t-SNE 2")
-    colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.92, len(run.classes)))
-    for i, label in enumerate(run.classes):
-        x, y = points[labels == i].T
-        axes.scatter(x, y, s=14, color=colours[i], label=str(label))
+    for i, colour in enumerate(grade_colours(run.classes)):
+        x, y = points[labels[chosen] == i].T
+        axes.scatter(x, y, s=14, color=colour, label=str(run.classes[i]))
     if len(run.classes) <= FEW_CLASSES:
         figure.legend(loc="outside right center", title="truth", frameon=False)
+    which = f"a random sample of {len(chosen):,} of the" if len(chosen) < len(pool) else "all"
     return figure, text(
-        f"The input of the model's last layer for each test frame. Perplexity {perplexity}, "
-        "learning rate 200, 1,000 iterations. Distances between clusters mean little."
+        f"The input of the model's last layer, for {which} {len(pool):,} test frames"
+        f"{' of fold 0' if 'folds' in run.results else ''}. Perplexity {perplexity}, learning "
+        "rate 200, 1,000 iterations. Distances between clusters mean little."
     )
 
 
 def mistakes(run: Run) -> tuple[Figure, str]:
-    predicted = metrics.decide(run.probs, run.config.get("decide", "argmax"))
-    confidence = run.probs[np.arange(len(predicted)), predicted]
-    wrong = [
-        (run.test[i].path, f"{run.test[i].label} → {label}\np = {confidence[i]:.2f}")
-        for i in (-confidence).argsort()
-        if (label := run.classes[predicted[i]]) != run.test[i].label
-    ][:12]
+    run.figures()
+    wrong = [row for row in run.rows if row["prediction"] != row["label"]]
     if not wrong:
         raise ValueError("no test frame was misclassified")
-    figure, files = gallery([("", wrong[at : at + 6]) for at in range(0, len(wrong), 6)])
+    sure = [(row[f"p_{row['prediction']}"], row) for row in wrong]
+    pictures = [
+        (frame_name(row), f"{row['label']} → {row['prediction']}\np = {p:.2f}")
+        for p, row in sorted(sure, key=lambda pair: -pair[0])[:12]
+    ]
+    figure, files = by_sixes(pictures, run)
     return figure, text("Truth → prediction. A confident mistake may be a wrong label.") + files
 
 
+def suspects(run: Run) -> tuple[Figure, str]:
+    if "folds" not in run.results:
+        raise Inapplicable("only a cross-validation predicts every frame")
+    pictures = [
+        (row["path"], f"{row['label']} → {row['prediction']}\ndoubt {float(row['doubt']):.2f}")
+        for row in data.read_rows(run.folder / "suspects.csv", run.classes)[:12]
+    ]
+    figure, files = by_sixes(pictures, run)
+    return figure, text(
+        "The top of suspects.csv, as label → prediction. Doubt is the expected distance from the "
+        "label. Have a person look again: the model may be the one that is wrong."
+    ) + files
+
+
+def timelines(run: Run) -> tuple[Figure, str]:
+    timed = (row for row in run.rows if "seconds" in row)
+    videos = [list(rows) for _, rows in itertools.groupby(timed, lambda row: row["path"])]
+    if not videos:
+        raise Inapplicable("there are no videos")
+    shown = videos[:MOST_VIDEOS]
+    figure = Figure((8, 0.7 + 1.4 * len(shown)), layout="constrained")
+    root = os.path.commonpath([os.path.dirname(rows[0]["path"]) for rows in shown])
+    for axes, rows in zip(figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True):
+        seconds = np.array([row["seconds"] for row in rows])
+        grade, low, high = (
+            np.array([run.classes.index(row.get(column, row["prediction"])) for row in rows])
+            for column in ("prediction", "low", "high")
+        )
+        usable = np.array([is_usable(row) for row in rows])
+        band = {"color": COLOURS["clean"], "alpha": 0.2, "linewidth": 0, "step": "mid"}
+        axes.fill_between(seconds, low, high, usable, label="grade interval", **band)
+        axes.plot(seconds[usable], grade[usable], ".", color=COLOURS["clean"], label="grade")
+        axes.plot(seconds[~usable], grade[~usable], "x", color="#bbbbbb", label="blank or noisy")
+        axes.set(ylabel="grade", ylim=(-0.4, len(run.classes) - 0.6))
+        axes.set_title(printable(os.path.relpath(rows[0]["path"], root)), loc="left", fontsize=9)
+        label_ticks(axes.yaxis, run.classes)
+        if "quality" in rows[0]:
+            right = axes.twinx()
+            right.plot(
+                seconds, [row["quality"] for row in rows], color=COLOURS["noisy"], linewidth=1
+            )
+            right.set_ylim(-0.1, 1.1)
+            right.set_ylabel("quality", color=COLOURS["noisy"])
+    axes.set_xlabel("seconds")
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    return figure, text(f"{len(shown)} of {len(videos)} video(s). Crosses count towards no grade.")
+
+
+def occlusion(run: Run) -> tuple[Figure, str]:
+    grader = Grader(run.model())
+    pool = [i for i in run.graded_by_model() if is_usable(run.rows[i])] or run.graded_by_model()
+    # For each of up to six predicted grades, the frame that the model is surest of.
+    surest_last = sorted(pool, key=lambda i: run.probs[i].max())
+    picks = sorted({int(run.probs[i].argmax()): i for i in surest_last}.items())[:6]
+    if not picks:
+        raise ValueError("no frame was readable")
+    size = grader.preprocess.size
+    covers = torch.zeros(49, 1, size, size)  # a 7 x 7 grid of squares that overlap by half
+    for cover, (y, x) in zip(covers, itertools.product(range(7), repeat=2), strict=True):
+        cover[:, y * size // 8 : (y + 2) * size // 8, x * size // 8 : (x + 2) * size // 8] = 1
+
+    figure = Figure((8, 3.4), layout="constrained")
+    grid, maps = figure.add_gridspec(2, max(len(picks), 4)), []
+    for grade, i in picks:
+        image = grader.view([decode(run.test[i].path, run.config)])
+        covered = torch.tensor(grader.forward(image * (1 - covers.to(grader.device))))[:, grade]
+        drops = grader.forward(image)[0][grade] - covered  # (49,)
+        maps.append((drops[:, None, None] * covers[:, 0]).sum(0) / covers[:, 0].sum(0))
+    limit = max(0.01, *(float(drop.abs().max()) for drop in maps))
+    for column, ((grade, i), drop) in enumerate(zip(picks, maps, strict=True)):
+        above, below = (figure.add_subplot(grid[r, column], xticks=[], yticks=[]) for r in (0, 1))
+        above.imshow(seen := as_seen(run.test[i].path, run.config))
+        above.set_title(f"{run.classes[grade]}, p = {run.probs[i, grade]:.2f}", fontsize=8)
+        below.imshow(seen.mean(axis=2), cmap="gray")
+        heat = below.imshow(drop.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=0.7)
+    figure.colorbar(heat, ax=figure.axes, label="fall in probability", shrink=0.7)
+    return figure, text(
+        "The surest frame of each predicted grade. Red marks where covering the frame lowers that "
+        "grade's probability. Red on text, a border or an instrument suggests a shortcut."
+    )
+
+
 SECTIONS: dict[str, Callable[[Run], tuple[Figure, str]]] = {
-    "Learning curves": curves,
+    "Timelines": timelines,
     "Confusion matrix": confusion,
+    "ROC curves": roc,
+    "Reliability": reliability,
+    "Learning curves": curves,
     "Clean and noisy frames by label": quality,
     "Cleanest, borderline and noisiest frames": frames,
-    "t-SNE of test features": tsne,
+    "Doubtful labels": suspects,
     "Most confident mistakes": mistakes,
+    "Where the model looks": occlusion,
+    "t-SNE of test features": tsne,
 }
 
 
@@ -293,51 +499,119 @@ def multiply_adds(model: torch.nn.Module, size: int) -> int:
 # The page. All text passes through `text` or `table`, which escape it.
 
 
+def printable(words: Any) -> str:
+    return str(words).encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+
+
 def text(words: Any, tag: str = "p", kind: str = "") -> str:
-    printable = str(words).encode(errors="backslashreplace").decode()  # a path need not be UTF-8
-    return f"<{tag}{kind and f' class={kind}'}>{escape(printable)}</{tag}>"
+    return f"<{tag}{kind and f' class={kind}'}>{escape(printable(words))}</{tag}>"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = ["".join(text(cell, "th") for cell in header)]
     lines += ["".join(text(cell, "td") for cell in row) for row in rows]
-    return "<table>" + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table>"
+    body = "".join(f"<tr>{line}</tr>\n" for line in lines)
+    return f"<div class=table><table>{body}</table></div>"
+
+
+def plain_words(run: Run) -> list[str]:
+    """The opening sentences: what the figures support, and what they do not."""
+    if "test" not in run.results:
+        marked = sum("review" in row for row in run.rows)
+        return [
+            f"The model graded {len(run.rows):,} frames, and marks {marked:,} of them for review.",
+            "No labels were scored, so nothing on this page says how often it is right.",
+        ]
+    test = run.figures()
+    ends, counts = test["intervals"] or {}, np.array(test["confusion"])
+
+    def share(key: str) -> str:
+        around = " (95% interval {:.0%} to {:.0%})".format(*ends[key]) if key in ends else ""
+        return f"{runs.flatten(test)[key]:.0%}{around}"
+
+    commonest = counts.sum(axis=1).max() / test["n"]
+    better = ends.get("accuracy", [0])[0] > commonest
+    said = [
+        f"The model gives the labelled grade to {share('accuracy')} of {test['n']:,} test frames.",
+        f"Always answering the commonest grade would give {commonest:.0%}, so "
+        + ("it does better than that." if better else "it is not shown to do better than that."),
+    ]
+    if "folds" in run.results:
+        said.append("Each frame was graded by the model of the fold that held it out.")
+    if None not in test.get("remission", {"none": None}).values():
+        said.append(
+            f"It recognises {share('remission_sensitivity')} of the frames in remission, and "
+            f"{share('remission_specificity')} of those with active disease."
+        )
+    if "coverage" in test:
+        said.append(
+            f"Its grade intervals hold the label for {share('coverage')} of the frames, and span "
+            f"{test['width']:.1f} of the {len(counts)} grades on average."
+        )
+    if test["resampled"] == "frames":
+        said.append("No patients are known, so the 95% intervals may be too narrow.")
+    return [*said, "This holds for frames like these, and not for another hospital or endoscope."]
 
 
 def headline(run: Run) -> str:
     splits = {name: run.results[name] for name in ("test", "val") if name in run.results}
-
-    def cell(figures: dict[str, Any], key: str) -> str:
-        ends = (figures["intervals"] or {}).get(key)
-        return runs.show(figures[key]) + (f" [{', '.join(map(runs.show, ends))}]" if ends else "")
-
     header = ["", *(f"{name}, {figures['n']} frames" for name, figures in splits.items())]
-    rows = [[name, *(cell(got, key) for got in splits.values())] for key, name in NAMES.items()]
-    for part in ("remission", "clean", "noisy"):
+    rows = [
+        [name, *(runs.show_with_interval(got, key) for got in splits.values())]
+        for key, name in NAMES.items()
+        if key in runs.flatten(splits["test"])
+    ]
+    for part in ("clean", "noisy", "procedures"):
         if all(part in got for got in splits.values()):
-            for key in splits["test"][part]:
-                cells = [got[part][key] for got in splits.values()]
-                name = (
-                    f"{part.capitalize()}: {'frames' if key == 'n' else key.replace('qwk', 'QWK')}"
-                )
-                rows.append([name, *(cells if key == "n" else map(runs.show, cells))])
+            found = [got[part] for got in splits.values()]
+            rows.append([f"{part.capitalize()}: number", *(got["n"] for got in found)])
+            for key in ("accuracy", "qwk"):
+                cells = [runs.show_with_interval(got, key) for got in found]
+                rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells])
+    flatters = " Validation chose the epoch and the calibration, so its figures flatter."
     return table(header, rows) + text(
         f"Brackets are 95% bootstrap intervals, resampling {splits['test']['resampled']}. They "
-        "leave out the variation between seeds. Validation chose the epoch, so its figures flatter."
+        f"leave out the variation between seeds.{flatters if 'val' in splits else ''}"
+    )
+
+
+def fold_table(run: Run) -> str:
+    spread = run.results["spread"]
+    rows = [
+        [fold["fold"], fold["n"], *(runs.show(fold[key]) for key in spread)]
+        for fold in run.results["folds"]
+    ]
+    means = [f"{runs.show(got['mean'])} ± {runs.show(got['sd'])}" for got in spread.values()]
+    header = ["fold", "frames", *(NAMES[key] for key in spread)]
+    return table(header, [*rows, ["mean ± SD", "", *means]])
+
+
+def procedure_table(run: Run) -> str:
+    columns = ["procedure", "patient", "label", "prediction", "usable", "frames", "review"]
+    rows = data.read_rows(run.folder / "predictions.csv", run.classes)
+    found = procedures(rows, run.classes, run.config["share"])
+    columns = [name for name in columns if any(row[name] is not None for row in found)]
+    cells = [["" if row[name] is None else row[name] for name in columns] for row in found]
+    return table(columns, cells) + text(
+        f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
+        "reach. This rule has not been validated on real procedures."
     )
 
 
 def section(run: Run, title: str, draw: Callable[[Run], tuple[Figure, str]]) -> str:
     try:
         figure, below = draw(run)
-    except (OSError, ValueError) as error:
+    except Inapplicable:
+        return ""
+    except (OSError, ValueError, ImportError) as error:
         print(f"Left out {title}: {error}")
         return text(title, "h2") + text(f"Left out: {error}", kind="note")
     (run.folder / "figures").mkdir(exist_ok=True)
+    most = 20_000 / figure.get_figheight()  # dots per inch, for the timelines of many videos
     for kind in ("png", "pdf"):
         with runs.atomic(run.folder / "figures" / f"{draw.__name__}.{kind}") as file:
-            figure.savefig(file, format=kind, dpi=300)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=160)
+            figure.savefig(file, format=kind, dpi=min(300, most))
+    figure.savefig(png := io.BytesIO(), format="png", dpi=min(160, most))
     source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
     image = f'<img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" src="{source}">'
     return text(title, "h2") + image + below
@@ -359,22 +633,31 @@ def model_size(run: Run) -> str:
 def write_report(folder: Path) -> Path:
     run = read_run(folder)
     title = f"CLoE report: {folder.resolve().name}"
-    selected = run.results["selected"]
+    selected, warnings = run.results.get("selected"), run.results["warnings"]
+    weights = (
+        ", with the weights of epoch {epoch} ({phase} phase)".format(**selected) if selected else ""
+    )
+    caution = [f"Read the {len(warnings)} warning(s) below before you rely on this."] * bool(
+        warnings
+    )
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{text(title, 'title')}<style>{PAGE_STYLE}</style>{text(title, 'h1')}",
         text(DEMO_NOTE.strip(), kind="note") if run.results["demo"] else "",
+        text(" ".join(plain_words(run) + caution)),
         text(
-            f"Stage {run.config['stage']} on {run.config['data']}, with the weights of epoch "
-            f"{selected['epoch']} ({selected['phase']} phase). Research software, not a medical "
-            "device."
+            f"Stage {run.config['stage']} on {run.config['data']}{weights}. Thumbnails show frames "
+            "as the model saw them. Research software, not a medical device."
         ),
-        text("Results", "h2") + headline(run),
+        text("Results", "h2") + headline(run) if "test" in run.results else "",
+        text("Folds", "h2") + fold_table(run) if "folds" in run.results else "",
         text("Leakage and other warnings", "h2"),
-        *(text(warning, kind="note") for warning in run.results["warnings"]),
-        "" if run.results["warnings"] else text("The run gave no warnings."),
+        *(text(warning, kind="note") for warning in warnings),
+        "" if warnings else text("The run gave no warnings."),
     ]
+    if (folder / "procedures.csv").exists():
+        parts.append(text("Procedures", "h2") + procedure_table(run))
     with matplotlib.rc_context(PLOT_STYLE):
         parts += [section(run, name, draw) for name, draw in SECTIONS.items()]
     parts += [text("Model size", "h2"), model_size(run), text("Settings", "h2")]
@@ -386,7 +669,9 @@ def write_report(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="the folder of a finished training run or eval")
+    parser.add_argument(
+        "run", type=Path, help="the folder of a finished run of any stage but export"
+    )
     folder = parser.parse_args().run
     with runs.plain_errors():
         print(

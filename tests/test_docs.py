@@ -39,8 +39,9 @@ def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exis
 
 def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
     page = ROOT / "docs/reproduce.md"
-    rows = [train.parse_args(flags) for flags in commands(page, "train.py")]
-    rows = [args for args in rows if args.stage == "mes"]
+    _, common = commands(page, "train.py")
+    cells = re.findall(r"\| `(--.*)` \|", page.read_text(encoding="utf-8"))
+    rows = [train.parse_args(common + cell.split()) for cell in cells]
     assert len(rows) == 15 + 14 + 8 + 6  # Tables 3, 4, 8 and 9
     (own_8, table_8), (own_9, table_9) = map(ablate.plan, commands(page, "ablate.py"))
     for args in rows + table_8 + table_9:

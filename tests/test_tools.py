@@ -11,9 +11,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torchvision
 from PIL import Image
-from support import ROOT, SMALL, cli, contents, graded, read_json, read_log, refusal, rows
+from support import (
+    ROOT,
+    SMALL,
+    checkpoint,
+    cli,
+    contents,
+    graded,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+)
 
 import ablate
 import demo
@@ -35,20 +47,20 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     graded("set", names=names)
     cli(f"--stage mes {MES} --classes {','.join(names)} --out run")
     html = page("run")
-    assert html.count('src="data:image/png') == len(runs.FIGURES) and "Left out" not in html
+    assert html.count('src="data:image/png') == 9 and "Left out" not in html
     assert not re.search(r'href=|<script|url\(|src="(?!data:)', html)
     assert "<b>" not in html and "&lt;b&gt;mild" in html
     test = read_json("run/metrics.json")["test"]
     low, high = test["intervals"]["qwk"]
     assert f"{test['qwk']:.3f} [{low:.3f}, {high:.3f}]" in html
     written = {path.relative_to("run").as_posix() for path in contents("run")}
-    assert written - set(runs.FILES) == {".lock"} and len(os.listdir("run/figures")) == 12
+    assert written - set(runs.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
 
     shutil.move("set", "moved")
     html = page("run")
-    assert html.count("<img") == 3 and html.count("moved or cannot be read") == 3
+    assert html.count("<img") == 5 and html.count("moved or cannot be read") == 4
     os.remove("run/model.pt")
-    assert page("run").count("model.pt: no such file") == 2
+    assert page("run").count("model.pt: no such file") == 3
 
 
 def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):
@@ -62,6 +74,26 @@ def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):
     assert 'alt="t-SNE' in page("scored")
     with pytest.raises(ValueError, match="there is no few/metrics.json"):
         page("few")
+
+
+def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, monkeypatch):
+    monkeypatch.setattr(report, "TSNE_FRAMES", 20)
+    cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
+    html = page("e")
+    assert "sample of 20 of the 60" in html and "33%, so it is not shown to do better" in html
+
+
+def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):
+    class Corner(torch.nn.Linear):
+        def forward(self, images):
+            return images[:, 0, :8, -8:].mean(dim=(1, 2))[:, None] * torch.tensor([0, 0, 1.0])
+
+    monkeypatch.setattr(models, "build", lambda *_: Corner(1, 3))
+    checkpoint("model.pt", classes=[0, 1, 2])
+    cli("--stage predict --checkpoint model.pt --data set/2/2-00.png")
+    figure, _ = report.occlusion(report.read_run(Path("runs/predict")))
+    heat = figure.axes[1].images[1].get_array()
+    assert heat[:8, -8:].min() > 0 and abs(heat[16:]).max() == abs(heat[:, :16]).max() == 0
 
 
 @pytest.mark.parametrize("backbone", ["mobilenet_v2", "convnext_tiny", "vit_b_16"])
