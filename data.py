@@ -370,8 +370,8 @@ def _unguard(cell: str) -> str:
     return re.sub(r"^'(?='*[=+@-])", "", cell)
 
 
-def read_rows(path: Path, classes: Sequence[Label]) -> list[dict[str, Any]]:
-    """A table that a run wrote, exactly as it was written. Empty cells are left out."""
+def read_rows(path: Path, classes: Sequence[Label], key: str = "path") -> list[dict[str, Any]]:
+    """A table that a run wrote, exactly as it was written. Only `key` must not be empty."""
     by_name = {str(label): label for label in classes}
 
     def value(column: str, cell: str) -> Any:
@@ -386,8 +386,8 @@ def read_rows(path: Path, classes: Sequence[Label]) -> list[dict[str, Any]]:
                 {column: value(column, _unguard(cell)) for column, cell in row.items() if cell}
                 for row in csv.DictReader(file)
             ]
-            if not rows or not all("path" in row for row in rows):
-                raise ValueError("a path is missing")
+            if not rows or not all(key in row for row in rows):
+                raise ValueError(f"a {key} is missing")
         except (KeyError, ValueError, TypeError, csv.Error) as error:
             raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
     return rows
@@ -493,7 +493,7 @@ def _files_in_folder(
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export DICOM files, and videos to train on, as PNG or JPEG frames."
+            "Export them as PNG or JPEG frames. Only eval and predict read MP4, AVI, MOV and MKV."
         )
     hint = f" If the labels are in {examples(sorted(tables))}, pass that as --data."
     return images, hint if tables else ""
@@ -615,7 +615,7 @@ def find_frames(
             return [Frame(os.path.abspath(path))]
         raise ValueError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
-            "or video to --stage predict. Unpack archives, and export DICOM files as frames."
+            "or MP4, AVI, MOV or MKV to --stage predict. Unpack archives, and convert other files."
         )
 
     frames = _clean_or_noisy(read) if labelled and classes == QUALITY_CLASSES else read(classes)

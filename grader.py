@@ -4,6 +4,7 @@ import importlib.util
 import io
 import json
 import logging
+import math
 import os
 import warnings
 from collections import defaultdict
@@ -72,6 +73,11 @@ class Grader:
         self.fps = fps
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
+        elif coverage and self._threshold() == math.inf:
+            warnings.warn(
+                f"{self.name} had too few validation frames for a coverage of {coverage}, so every "
+                "interval spans all grades. Ask for less."
+            )
         self.classes = list(self.about["classes"])
         self.device = torch.device(device or models.best_device())
         self.preprocess = loader.Preprocess(*(self.about[k] for k in ("image_size", "mean", "std")))
@@ -138,8 +144,8 @@ class Grader:
         try:
             for seconds, picture in loader.read_video(str(source), self.fps):
                 yield picture, {**row, "seconds": seconds}
-        except (OSError, ValueError) as error:
-            yield None, {**row, "error": getattr(error, "strerror", None) or str(error)}
+        except ValueError as error:
+            yield None, {**row, "error": str(error)}
 
     def _grade(self, batch: Sequence[tuple[loader.Source, Row]]) -> Iterator[Row]:
         sources, known = [source for source, _ in batch], [row for _, row in batch]
@@ -171,6 +177,9 @@ class Grader:
             )
         return (logits / self.about["temperature"]).softmax(dim=1).tolist()
 
+    def _threshold(self) -> float:
+        return metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])
+
     def _row(self, probs: list[float], known: Row, blank: bool) -> Row:
         """A frame's columns, in the order of predictions.csv."""
         grades = [label if isinstance(label, int) else i for i, label in enumerate(self.classes)]
@@ -188,7 +197,7 @@ class Grader:
 
         uncertain = False
         if self.about["conformal"] is not None:
-            threshold = metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])
+            threshold = self._threshold()
             low, high = (
                 end.item() for end in metrics.grade_interval([probs], threshold, predicted)
             )
@@ -294,6 +303,8 @@ def is_usable(row: Row) -> bool:
 
 def procedures(rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1) -> list[Row]:
     """The rows of procedures.csv, from those of the frames."""
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must be from 0 to 1, not {share}")
     groups = defaultdict(list)
     for row in rows:
         if row.get("procedure"):  # two patients may each have a procedure called "baseline"

@@ -183,10 +183,11 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
     columns = _fullest_run(live[rows].mean(axis=0), 1 / 2)
     colours = np.sort(cells[:, rows, columns][:, live[rows, columns]])  # (3, the picture's cells)
     count = colours.shape[1]
-    if (
-        count < 0.12 * live.size
-        or (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8
-    ):
+    # What is left may be a second, small picture, if the main one has gone black or white.
+    spans_half = 2 * live[rows].size >= live.size or 2 * live[:, columns].size >= live.size
+    if count < 0.12 * live.size or not spans_half:
+        return None
+    if (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8:  # one flat colour
         return None
     x, y = image.width / live.shape[1], image.height / live.shape[0]
     return (
@@ -273,6 +274,8 @@ def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterat
         try:
             return decode(path, size, trim)
         except Image.UnidentifiedImageError:
+            if is_video(path):
+                return "a video, and training needs frames"
             return "not a JPEG, PNG, BMP, TIFF or WebP image"
         except Image.DecompressionBombError:
             return f"over {MAX_PIXELS:,} pixels"
@@ -294,7 +297,7 @@ def is_video(source: Any) -> bool:
 def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:
     """Stream the first frame of every 1 / `fps` seconds, with its time, as a player shows it.
 
-    It starts `skip` seconds in. Damage is a ValueError or OSError, raised when it is reached.
+    It starts `skip` seconds in. Damage is a ValueError, raised when it is reached.
     """
     try:
         import av
@@ -314,23 +317,24 @@ def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, 
                 length = float(stream.frames * (stream.time_base or 0))
             frames = _sample(container, stream, fps, skip, length)
             yield from progress(frames, max(1, round(length * fps)), os.path.basename(path))
-    except av.FFmpegError as error:
-        raise ValueError(f"not a whole MP4, AVI, MOV or MKV video ({error.strerror})") from error
+    except (av.FFmpegError, OSError) as error:
+        raise ValueError(f"cannot be read as MP4, AVI, MOV or MKV: {error.strerror}") from error
 
 
 def _sample(
     container: Any, stream: Any, fps: float, skip: float, length: float
 ) -> Iterator[tuple[float, Image.Image]]:
     stream.thread_type = "AUTO"
-    start, reached, taken = None, 0.0, -1
+    start, stamp, step, reached, taken = None, 0, 1, 0.0, -1
     for packet in container.demux():  # sound too, since it counts towards the file's length
         if packet.pts is not None:
             end = (packet.pts + (packet.duration or 0)) * packet.time_base
             reached = max(reached, float(end))
         for frame in packet.decode() if packet.stream is stream else ():
-            stamp = frame.dts if frame.pts is None else frame.pts
-            if stamp is None:
-                continue
+            # An AVI stores no times of presentation, and FFmpeg's guesses are out of order.
+            given = frame.dts if container.format.name == "avi" else frame.pts
+            step = step if given is None else given - stamp  # the last frames may have no time
+            stamp += step
             if start is None and skip:
                 container.seek(stamp + int(max(skip - 1, 0) / stream.time_base), stream=stream)
             start = stamp if start is None else start
@@ -343,7 +347,7 @@ def _sample(
                 image = Image.fromarray(frame.to_ndarray(width=width, format="rgb24"))
                 yield round(seconds, 3), image.rotate(frame.rotation, expand=True)
     if start is None or reached < length - 0.5:
-        raise ValueError(f"cut short at {reached:.1f} of {length:.1f} s")
+        raise ValueError(f"only {reached:.1f} of its {length:.1f} seconds are there")
 
 
 # The cache

@@ -34,11 +34,11 @@ if TYPE_CHECKING or not __package__:
     import metrics
     import models
     import runs
-    from grader import Grader, errors, frame_name, is_usable, probabilities, procedures
+    from grader import Grader, errors, frame_name, is_usable, probabilities
     from harness.terminal import DEMO_NOTE
 else:
     from . import data, loader, metrics, models, runs
-    from .grader import Grader, errors, frame_name, is_usable, probabilities, procedures
+    from .grader import Grader, errors, frame_name, is_usable, probabilities
     from .harness.terminal import DEMO_NOTE
 
 FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
@@ -588,10 +588,9 @@ def fold_table(run: Run) -> str:
 
 def procedure_table(run: Run) -> str:
     columns = ["procedure", "patient", "label", "prediction", "usable", "frames", "review"]
-    rows = data.read_rows(run.folder / "predictions.csv", run.classes)
-    found = procedures(rows, run.classes, run.config["share"])
-    columns = [name for name in columns if any(row[name] is not None for row in found)]
-    cells = [["" if row[name] is None else row[name] for name in columns] for row in found]
+    rows = data.read_rows(run.folder / "procedures.csv", run.classes, key="procedure")
+    columns = [name for name in columns if any(name in row for row in rows)]
+    cells = [[row.get(name, "") for name in columns] for row in rows]
     return table(columns, cells) + text(
         f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
         "reach. This rule has not been validated on real procedures."

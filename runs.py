@@ -232,7 +232,8 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
         lines.append(f"  {key:21} {show_with_interval(test, key)}")
     for part in filter(test.get, ("clean", "noisy", "procedures")):
         accuracy, qwk = show(test[part]["accuracy"]), show(test[part]["qwk"])
-        lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}")
+        more = f", and {test[part]['ungraded']} ungraded" if part == "procedures" else ""
+        lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}{more}")
     if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
         return "\n".join(lines)
     lines.append("Confusion matrix (rows: truth, columns: prediction)")

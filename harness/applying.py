@@ -40,6 +40,8 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
     def indices(column: str, rows: list[Row]) -> list[int]:
         return [args.classes.index(row[column]) for row in rows]
 
+    procedures = _procedures(rows, args)  # an unreadable frame still gives its procedure a label
+    rows = [row for row in rows if "error" not in row]
     frames = data.frames_of(rows)
     for frame in frames:
         if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
@@ -51,7 +53,6 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
         truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
         found |= metrics.summarize_intervals(truth, low, high, args.classes)
 
-    procedures = _procedures(rows, args)
     if graded := [row for row in procedures if row["prediction"] is not None]:
         groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
         truth, predicted = indices("label", graded), indices("prediction", graded)
@@ -66,9 +67,12 @@ def _procedures(rows: list[Row], args: Settings) -> list[Row]:
 
 
 def save_tables(rows: list[Row], args: Settings) -> None:
-    saving.save("predictions.csv", data.format_rows(rows, args.classes), args)
+    listed = [row for row in rows if "error" not in row or args.stage == "predict"]
+    saving.save("predictions.csv", data.format_rows(listed, args.classes), args)
     if procedures := _procedures(rows, args):
         saving.save("procedures.csv", data.format_table(procedures), args)
+        if loose := [row["path"] for row in rows if not row.get("procedure")]:
+            warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
 
 
 # The end of a training run
@@ -121,14 +125,15 @@ def conclude(frames: list[data.Frame], line: saving.Line, notes: list[str], args
 
 def apply(args: Settings, notes: list[str]) -> Settings:
     """The stages that take a trained model. Returns the settings with what they found out."""
-    assert args.checkpoint
+    checkpoint = args.checkpoint
+    assert checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
     overrides = {name: getattr(args, name) for name in ("decide", "coverage", "tau", "fps")}
-    model = grader.Grader(args.checkpoint, judge, args.device, trim=args.trim or None, **overrides)
-    digest = loader.digest(args.checkpoint.read_bytes())  # report.py checks for a replacement
+    model = grader.Grader(checkpoint, judge, args.device, trim=args.trim or None, **overrides)
+    digest = loader.digest(checkpoint.read_bytes())  # report.py checks for a replacement
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
-    inputs.warn_of_demo(args.checkpoint, model.about["demo"])
+    inputs.warn_of_demo(checkpoint, model.about["demo"])
     if model.judge:
         print(f"Quality scores: {judge}")
         inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
@@ -148,8 +153,11 @@ def apply(args: Settings, notes: list[str]) -> Settings:
         rows = _grade_all(model, frames, args)
         args = replace(args, skipped=list(grader.errors(rows)))
         if args.stage == "predict":
-            return _predict(frames, rows, open_run(args))
-        rows = _testable(model, frames, rows, args)
+            return _predict(rows, open_run(args))
+        _refuse_unreadable(rows, args)
+        readable = [row for row in rows if "error" not in row]
+        facts = [row["facts"] for row in readable]
+        lineage.check_test(checkpoint, model.about, data.frames_of(readable), facts)
         return _score(model, rows, notes, open_run(args))
 
 
@@ -194,17 +202,8 @@ def _grade_all(model: grader.Grader, frames: list[data.Frame], args: Settings) -
     return rows
 
 
-def _testable(
-    model: grader.Grader, frames: list[data.Frame], rows: list[Row], args: Settings
-) -> list[Row]:
-    """The rows that `eval` scores, after a warning about any that the model knows."""
-    assert args.checkpoint
-    unreadable = grader.errors(rows)
-    data.drop_unreadable(frames, unreadable, args.skip_unreadable)
-    rows = [row for row in rows if row["path"] not in unreadable]
-    facts = [row["facts"] for row in rows]
-    lineage.check_test(args.checkpoint, model.about, data.frames_of(rows), facts)
-    return rows
+def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
+    data.drop_unreadable(data.frames_of(rows), grader.errors(rows), args.skip_unreadable)
 
 
 def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
@@ -214,24 +213,27 @@ def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settin
     return args
 
 
-def _predict(frames: list[data.Frame], rows: list[Row], args: Settings) -> Settings:
+def _predict(rows: list[Row], args: Settings) -> Settings:
     save_tables(rows, args)
-    tables = {
-        "predictions.csv": ("frame", rows),
-        "procedures.csv": ("procedure", _procedures(rows, args)),
-    }
-    for name, (unit, table) in tables.items():
-        counts = Counter(row.get("prediction") for row in table)
-        for label in filter(counts.get, args.classes):
-            print(f"{counts[label]:7} {unit}(s) predicted as {label}")
-        for reason, count in Counter(row["review"] for row in table if row.get("review")).items():
-            print(f"{count:7} {unit}(s) to review: {reason}")
-        if table:
-            print(f"Wrote {args.folder / name}")
-    if tables["procedures.csv"][1] and all(row.get("quality") is None for row in rows):
-        print("With no --quality model, soiled frames count towards a procedure's grade.")
-    data.drop_unreadable(frames, grader.errors(rows), args.skip_unreadable)  # the rest are saved
+    _print_counts(rows, "frame", args)
+    print(f"Wrote {args.folder / 'predictions.csv'}")
+    if procedures := _procedures(rows, args):
+        _print_counts(procedures, "procedure", args)
+        print(f"Wrote {args.folder / 'procedures.csv'}")
+        if not args.quality and all(row.get("quality") is None for row in rows):
+            print("With no --quality model, soiled frames count towards a procedure's grade.")
+    elif len(rows) > 1 and args.classes != data.QUALITY_CLASSES:
+        print("For one grade for each procedure, pass a table with `path` and `procedure`.")
+    _refuse_unreadable(rows, args)  # only now, so that the others are saved
     return args
+
+
+def _print_counts(rows: list[Row], unit: str, args: Settings) -> None:
+    counts = Counter(row.get("prediction") for row in rows if row.get("review") != "blank")
+    for label in filter(counts.get, args.classes):
+        print(f"{counts[label]:7} {unit}(s) predicted as {label}")
+    for reason, count in Counter(row["review"] for row in rows if row.get("review")).items():
+        print(f"{count:7} {unit}(s) to review: {reason}")
 
 
 def _export(exported: bytes, args: Settings) -> Settings:

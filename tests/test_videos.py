@@ -29,7 +29,7 @@ import grader
 import loader
 import report
 
-CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "mpeg4", ".mkv": "libx264"}
+CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "libx264", ".mkv": "libx264"}
 
 
 def film(path, pictures, times=None, rotation=0, pixel_shape=1, sound=0, **options):
@@ -98,6 +98,9 @@ def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
     for image in (flat, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
         assert loader.decode(image, 32).facts.blank
     assert not loader.decode(screen(still), 32).facts.blank
+    beside = screen(flat)
+    beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
+    assert loader.decode(beside, 32).facts.blank or colour != "black"
     assert loader.decode(screen(flat), 32, trim=True)[1] == 1280 / 720  # kept whole
 
 
@@ -172,7 +175,11 @@ def test_damaged_videos_are_named_and_the_others_scored(tiny, capsys):
     assert [row["review"] for row in got.values()] == ["damaged"] * 5
     assert (got["list.mp4"]["frames"], got["list.mp4"]["prediction"]) == ("0", "")
     assert "Unreadable" in report.write_report(Path("p")).read_text(encoding="utf-8")
-    cli(f"{flags} --overwrite --skip-unreadable")
+    cli(f"{flags} --overwrite --skip-unreadable --data clips/cut.mkv")
+
+    Path("t.csv").write_text("path,label,procedure\nclips/whole.mp4,1,A\nclips/cut.mov,3,A\n")
+    cli("--stage eval --checkpoint model.pt --data t.csv --skip-unreadable --out e")
+    assert [(row["label"], row["review"]) for row in rows("e/procedures.csv")] == [("3", "damaged")]
 
 
 def test_grader_takes_a_video_and_a_missing_extra_is_named(tiny, monkeypatch, capsys):
