@@ -165,12 +165,13 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
             )
     columns = {column: places[0] for column, places in found.items() if places}
 
-    used = ", ".join(f"{column} from {header[at]!r}" for column, at in columns.items())
-    unused = [i for i, name in enumerate(names) if name and i not in columns.values()]
+    read = {column: at for column, at in columns.items() if column != "fold" or need == "fold"}
+    used = ", ".join(f"{column} from {header[at]!r}" for column, at in read.items())
+    unused = [i for i, name in enumerate(names) if name and i not in read.values()]
     print(f"{where}: reading {used}.")
     if unused:
         listing = ", ".join(repr(header[i]) for i in unused)
-        print(f"  Not used: {listing}. To use one, name it with --columns, as in split=HEADER.")
+        print(f"  Not used: {listing}. To use one: --columns split=HEADER or patient=HEADER.")
     for i in unused:
         hint = re.search(
             r"patient|procedure.?(id|no|nr|num)|split|train|mayo|(?<!expected )grade|label|quality",
@@ -924,7 +925,8 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
     if (count := len(set(patients(val)))) < FEW_PATIENTS:
         warn(
             f"validation has only {count} {'patient' if val[0].patient else 'frame'}(s), too few "
-            f"to choose an epoch or to calibrate reliably. It should have {FEW_PATIENTS} or more."
+            f"to choose an epoch or to calibrate. Below {FEW_PATIENTS}, both are "
+            "largely chance: add patients if you can."
         )
     if grades and max(grades) - min(grades) >= len(grades):
         warn(

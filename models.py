@@ -462,7 +462,8 @@ def read_model(path: str | Path) -> dict[str, Any]:
     """The entries of a run's model.pt."""
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
-        raise ValueError(f"{path} is not a trained model. Pass {folder / 'model.pt'}.")
+        found = min(folder.glob("fold-*/model.pt"), default=folder / "model.pt")
+        raise ValueError(f"{path} is not a trained model. Pass one, such as {found}.")
     about = read_checkpoint(Path(path), [*ABOUT, "state_dict"])
     about |= {key: value for key, value in ADDED.items() if key not in about}
     check_entries(str(path), about)

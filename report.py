@@ -9,6 +9,7 @@ import os
 import random
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
@@ -143,7 +144,7 @@ def read_run(folder: Path) -> Run:
     if not config or not (predicted or runs.is_finished(folder)):
         raise ValueError(
             f"there is no {folder / 'metrics.json'}. Pass the folder of a finished training run, "
-            "cross-validation, eval or predict."
+            "cross-validation, eval or predict. --resume finishes a run that was broken off."
         )
     try:
         results = config if predicted else json.loads((folder / "metrics.json").read_bytes())
@@ -163,7 +164,8 @@ def read_run(folder: Path) -> Run:
         probs = probabilities(rows, classes)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
-    scored = [frame for frame in frames if frame.quality is not None]
+    blank = {frame_name(row) for row in rows if row.get("review") == "blank"}
+    scored = [frame for frame in frames if frame.quality is not None and frame.path not in blank]
     return Run(folder, config, results, test, probs, scored, rows)
 
 
@@ -184,6 +186,10 @@ def as_seen(name: str, config: dict[str, Any]) -> Any:
     view = loader.Preprocess(config.get("image_size") or 224, mean=[0, 0, 0], std=[1, 1, 1])
     (image,) = view(torch.tensor(pixels[None]), torch.tensor([aspect]))
     return image.permute(1, 2, 0).clamp(0, 1).numpy()
+
+
+def of_fold(run: Run) -> str:
+    return " of fold 0" if "folds" in run.results else ""
 
 
 def grade_colours(classes: Sequence[Any]) -> Any:
@@ -212,7 +218,7 @@ def curves(run: Run) -> tuple[Figure, str]:
             axes.plot(range(1, len(log) + 1), values, color="#222222", linewidth=0.7)
             for phase, lines in itertools.groupby(log, lambda line: line["phase"]):
                 epochs = np.array([line["epoch"] for line in lines])
-                style = {"color": COLOURS[phase], "label": f"{phase} frames", "markersize": 4}
+                style = {"color": COLOURS[phase], "label": f"phase: {phase}", "markersize": 4}
                 axes.plot(epochs, values[epochs - 1], "o", **style)
             ring = {"color": "#d55e00", "fillstyle": "none", "markersize": 10}
             axes.plot(epoch, values[epoch - 1], "o", label="selected epoch", **ring)
@@ -371,7 +377,7 @@ def tsne(run: Run) -> tuple[Figure, str]:
     which = f"a random sample of {len(chosen):,} of the" if len(chosen) < len(pool) else "all"
     return figure, text(
         f"The input of the model's last layer, for {which} {len(pool):,} test frames"
-        f"{' of fold 0' if 'folds' in run.results else ''}. Perplexity {perplexity}, learning "
+        f"{of_fold(run)}. Perplexity {perplexity}, learning "
         "rate 200, 1,000 iterations. Distances between clusters mean little."
     )
 
@@ -400,7 +406,8 @@ def suspects(run: Run) -> tuple[Figure, str]:
     figure, files = by_sixes(pictures, run)
     return figure, text(
         "The top of suspects.csv, as label → prediction. Doubt is the expected distance from the "
-        "label. Have a person look again: the model may be the one that is wrong."
+        "label. Have a person look again: the model may be the one that is wrong. A weak "
+        "model mostly doubts the extreme grades."
     ) + files
 
 
@@ -457,20 +464,24 @@ def occlusion(run: Run) -> tuple[Figure, str]:
     grid, maps = figure.add_gridspec(2, max(len(picks), 4)), []
     for grade, i in picks:
         image = grader.view([decode(run.test[i].path, run.config)])
-        covered = torch.tensor(grader.forward(image * (1 - covers.to(grader.device))))[:, grade]
-        drops = grader.forward(image)[0][grade] - covered  # (49,)
+        probs = torch.tensor(grader.forward(torch.cat([image, image * (1 - covers.to(image))])))
+        # Log-odds still move where a probability is stuck at 1.
+        others = probs[:, torch.arange(probs.shape[1]) != grade].sum(dim=1)
+        odds = probs[:, grade].clamp(min=1e-30).log() - others.clamp(min=1e-30).log()
+        drops = odds[0] - odds[1:]  # (49,)
         maps.append((drops[:, None, None] * covers[:, 0]).sum(0) / covers[:, 0].sum(0))
-    limit = max(0.01, *(float(drop.abs().max()) for drop in maps))
+    limit = max(0.1, *(float(drop.abs().max()) for drop in maps))
     for column, ((grade, i), drop) in enumerate(zip(picks, maps, strict=True)):
         above, below = (figure.add_subplot(grid[r, column], xticks=[], yticks=[]) for r in (0, 1))
         above.imshow(seen := as_seen(run.test[i].path, run.config))
         above.set_title(f"{run.classes[grade]}, p = {run.probs[i, grade]:.2f}", fontsize=8)
         below.imshow(seen.mean(axis=2), cmap="gray")
         heat = below.imshow(drop.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=0.7)
-    figure.colorbar(heat, ax=figure.axes, label="fall in probability", shrink=0.7)
+    figure.colorbar(heat, ax=figure.axes, label="fall in log-odds", shrink=0.7)
     return figure, text(
-        "The surest frame of each predicted grade. Red marks where covering the frame lowers that "
-        "grade's probability. Red on text, a border or an instrument suggests a shortcut."
+        f"The surest frame of each predicted grade{of_fold(run)}. Red marks where covering the "
+        "frame lowers that grade's probability. Red on text, a border or an instrument suggests "
+        "a shortcut."
     )
 
 
@@ -517,9 +528,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 def plain_words(run: Run) -> list[str]:
     """The opening sentences: what the figures support, and what they do not."""
     if "test" not in run.results:
-        marked = sum("review" in row for row in run.rows)
+        grades = Counter(row["prediction"] for row in run.rows if "review" not in row)
+        marked = Counter(row["review"] for row in run.rows if "review" in row)
+        reasons = ", ".join(f"{count:,} as {why}" for why, count in marked.items())
+        others = ", ".join(f"{grades[g]:,} of grade {g}" for g in run.classes if grades[g])
         return [
-            f"The model graded {len(run.rows):,} frames, and marks {marked:,} of them for review.",
+            f"The model graded {len(run.rows):,} frames.",
+            f"Marked for review: {reasons or 'none'}. The others: {others or 'none'}.",
             "No labels were scored, so nothing on this page says how often it is right.",
         ]
     test = run.figures()
@@ -537,11 +552,12 @@ def plain_words(run: Run) -> list[str]:
         + ("it does better than that." if better else "it is not shown to do better than that."),
     ]
     if "folds" in run.results:
-        said.append("Each frame was graded by the model of the fold that held it out.")
+        folds = len(run.results["folds"])
+        said.append(f"This is a {folds}-fold cross-validation: each frame was held out once.")
     if None not in test.get("remission", {"none": None}).values():
         said.append(
-            f"It recognises {share('remission_sensitivity')} of the frames in remission, and "
-            f"{share('remission_specificity')} of those with active disease."
+            f"It recognises {share('remission_sensitivity')} of the remission frames (Mayo 0-1), "
+            f"and {share('remission_specificity')} of those with active disease."
         )
     if "coverage" in test:
         said.append(
@@ -549,7 +565,11 @@ def plain_words(run: Run) -> list[str]:
             f"{test['width']:.1f} of the {len(counts)} grades on average."
         )
     if test["resampled"] == "frames":
-        said.append("No patients are known, so the 95% intervals may be too narrow.")
+        said.append("No patients are known, so any that recur make these figures look too good.")
+    else:
+        count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
+        few = ", too few for the 95% intervals to be trusted" if count < 30 else ""
+        said.append(f"The frames come from {count:,} patient(s){few}.")
     return [*said, "This holds for frames like these, and not for another hospital or endoscope."]
 
 

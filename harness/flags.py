@@ -192,7 +192,7 @@ def _check(args: Args) -> None:
     if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
         raise ValueError(f"--out is a folder for several files, not a {args.out.suffix}")
     if args.fold_count is None and (args.folds is None) != (args.fold is None):
-        raise ValueError("pass --folds and --fold together, or a number as --folds")
+        raise ValueError("pass --folds and --fold together, or a whole number as --folds")
     if args.fold_count is not None and not training:
         raise ValueError("--folds N is for training. To score a fold again, pass its frames.csv.")
     if args.fold_count is not None and args.fold_count < max(2, (args.fold or 0) + 1):

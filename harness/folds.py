@@ -22,13 +22,13 @@ def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Setti
     devices.on_rank_zero(lambda: saving.check_out(top, shared))
 
     for fold in range(args.fold_count) if args.fold is None else [args.fold]:
-        print(f"\nFold {fold} of 0 to {args.fold_count - 1}")
+        print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
         first = every and args.overwrite and fold == 0
         found = run(replace(args, fold=fold, out=top / f"fold-{fold}", replaces_folds=first))
 
-    args = replace(found, fold=args.fold, out=top)
-    devices.on_rank_zero(lambda: pool(args))
-    return args
+    pooled = replace(found, fold=None, out=top)
+    devices.on_rank_zero(lambda: pool(pooled))
+    return replace(pooled, fold=args.fold)
 
 
 def pool(args: Settings) -> None:
@@ -65,6 +65,7 @@ def pool(args: Settings) -> None:
     print("Pooled, so that each frame counts once:")
     pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
     saving.finish(pooled, _warnings([got["warnings"] for got in results]), args)
+    print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     terminal.print_next_step(args)
 
 

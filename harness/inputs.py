@@ -79,7 +79,15 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
     if not pool:
         raise ValueError("--folds has no frames to draw from, since all are in a test split.")
     if len(pool) < len(frames):
-        print(f"The {len(frames) - len(pool)} frames of the named test split are in no fold.")
+        warnings.warn(
+            f"the {len(frames) - len(pool)} frames of the named test split are in no fold, and are "
+            "not scored. To score them, train without --folds."
+        )
+    if not any(frame.patient for frame in pool):
+        warnings.warn(
+            "no patients are known, so one can be in several folds, which flatters the figures. "
+            "Give them with --columns patient=HEADER or --patient-pattern."
+        )
     folds = data.draw_folds(pool, args.fold_count, args.split_by == "patient")
     for frame, fold in zip(pool, folds, strict=True):
         frame.split = "test" if fold == args.fold else "train"

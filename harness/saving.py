@@ -25,12 +25,15 @@ def check_out(out: Path, args: Settings) -> None:
     inputs = [args.data, args.quality, args.checkpoint, Path(args.weights or "")]
     runs.check(out, args.stage, args.resume, args.overwrite, [path for path in inputs if path])
     config = runs.read_config(out)
-    if config and not args.overwrite and config.get("fold_count") != args.fold_count:
-        began = f"with --folds {config['fold_count']}" if config.get("fold_count") else "without"
-        raise ValueError(
-            f"the run in {out} began {began}, and --folds differs now. Undo that, or choose "
-            "another --out."
+    is_fold = config.get("fold_count") and config["fold"] is not None
+    replaced = args.overwrite and (args.fold_count or not is_fold)
+    if config and config.get("fold_count") != args.fold_count and not replaced:
+        how = (
+            f"with --folds {config['fold_count']}"
+            if config.get("fold_count")
+            else "without --folds"
         )
+        raise ValueError(f"{out} holds a run made {how}. Do likewise, or choose another --out.")
 
 
 def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted: Any) -> Path:
@@ -76,10 +79,11 @@ def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) ->
         before = {(row["path"], row["label"], row.get("patient")) for row in rows}
         differing = before ^ {(frame.path, frame.label, frame.patient) for frame in frames}
         if changes or differing:
-            why = "; ".join(changes) or data.examples(sorted({path for path, *_ in differing}))
+            paths = data.examples(sorted({path for path, *_ in differing}))
+            why = "; ".join(changes) or f"frames were added, removed or relabelled: {paths}"
             raise ValueError(
-                f"{fold} differs from {table.parent} in its settings or frames: {why}.\n"
-                "Undo that, or choose another --out."
+                f"{fold} differs from {table.parent}: {why}.\n"
+                "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
             )
 
 

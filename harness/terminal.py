@@ -51,6 +51,8 @@ def print_epoch(line: dict[str, Any], curriculum: cloe.Curriculum) -> None:
 
 
 def print_next_step(args: Settings) -> None:
+    if args.fold_count and args.fold is not None:
+        return  # the pooled report is the one to read
     report = "python report.py" if __package__ == "harness" else "python -m cloe.report"
     print(f"For figures and one page about the run: {report} {args.folder}")
 

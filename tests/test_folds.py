@@ -67,7 +67,8 @@ def test_two_commands_give_a_pooled_report(study):
     )
     each = [read_json(top / f"fold-{fold}/metrics.json")["test"]["brier"] for fold in range(3)]
     assert results["spread"]["brier"]["sd"] == pytest.approx(np.std(each, ddof=1))
-    assert any("too few to choose an epoch" in warning for warning in results["warnings"])
+    for words in ("too few to choose an epoch", "6 frames of the named test split are in no fold"):
+        assert any(words in warning for warning in results["warnings"])
 
     suspects = rows(top / "suspects.csv")
     first, doubts = suspects[0], [float(row["doubt"]) for row in suspects]
@@ -98,8 +99,11 @@ def test_unlike_folds_are_never_pooled_and_a_refusal_loses_nothing(study, capsys
     assert "gone.pth" in refusal(f"{CV} --out cv --overwrite --weights gone.pth", capsys)
     Path("t.csv").write_text("\n".join(Path("t.csv").read_text().splitlines()[:-5]))
     assert "2-15.png" in refusal(f"{CV} --out cv --fold 1 --overwrite", capsys)
+    alone = CV.removesuffix("--folds 3")
+    assert "made with --folds 3" in refusal(f"{alone} --out cv/fold-0 --overwrite", capsys)
     assert contents("cv") == before
-    cli(f"{CV} --out cv --overwrite --folds 2")
+    cli(f"{CV} --out cv --overwrite --folds 2 --columns patient=")
+    assert "no patients are known" in str(read_json("cv/metrics.json")["warnings"])
     assert len(json.loads(Path("cv/metrics.json").read_text())["folds"]) == 2
     assert not Path("cv/fold-2/model.pt").exists()
     for flags, message in (
