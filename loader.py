@@ -28,7 +28,6 @@ T = TypeVar("T")
 Source = str | Image.Image  # a path, or a picture in memory
 
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
-CELLS = 96  # a side of the small copy on which the picture is found
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv")
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 UPRIGHT = {  # what undoes each EXIF orientation
@@ -175,8 +174,11 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
 
     The picture is the largest block that has no panel's colour. Text is too sparse to form one.
     """
-    cells = _small_copy(image)  # (3, H, W)
-    live = ~_panel_cells(cells)  # (H, W)
+    for detail in (32, 96):
+        cells = _small_copy(image, detail)  # (3, H, W)
+        live = ~_panel_cells(cells)  # (H, W)
+        if live.mean() > 0.99:  # there is no panel, so save the time of a closer look
+            break
     columns = _fullest_run(live.mean(axis=0), 1 / 3)
     rows = _fullest_run(live[:, columns].mean(axis=1), 1 / 3)
     # Now that the picture's height is known, a lower one beside it can be told apart.
@@ -198,9 +200,9 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
     )
 
 
-def _small_copy(image: Image.Image) -> NDArray[np.int16]:
+def _small_copy(image: Image.Image, detail: int) -> NDArray[np.int16]:
     """Each cell is a median of 3 x 3 samples, which removes noise and the thin strokes of text."""
-    samples = image.resize([3 * min(CELLS, side) for side in image.size], Image.Resampling.NEAREST)
+    samples = image.resize([3 * min(detail, side) for side in image.size], Image.Resampling.NEAREST)
     cells = np.asarray(samples)
     for _ in ("rows", "columns"):
         a, b, c = cells[::3], cells[1::3], cells[2::3]
