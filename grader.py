@@ -197,10 +197,7 @@ class Grader:
 
         uncertain = False
         if self.about["conformal"] is not None:
-            threshold = self._threshold()
-            low, high = (
-                end.item() for end in metrics.grade_interval([probs], threshold, predicted)
-            )
+            (low,), (high,) = metrics.grade_interval([probs], self._threshold(), predicted)
             row |= {"low": self.classes[low], "high": self.classes[high]}
             uncertain = metrics.is_uncertain(low, high, self.classes)
         noisy = "quality" in row and row["quality"] < self.about["tau"]

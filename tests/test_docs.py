@@ -19,6 +19,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def commands(page, script):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    if shared := re.search(r'FLAGS="([^"]*)"', text):
+        text = text.replace("$FLAGS", " ".join(shared[1].split()))
     return [shlex.split(found) for found in re.findall(rf"{script} (--[^`\n#&]*)", text)]
 
 
