@@ -139,6 +139,8 @@ def caveats(own: Args, planned: list[Args]) -> list[str]:
     notes = [train.DEMO_NOTE.strip()] if planned[0].demo else []
     if own.split == "val":
         notes.append("Validation chose the epochs, so its figures flatter the longer runs.")
+    if len(set(own.seeds)) == 2:
+        notes.append("Two seeds make the intervals uselessly wide. Use three or more.")
     if "last-phase" in own.select:
         notes.append("A run's own metrics.json is about its best phase, not its last.")
     if "median" in own.decide:
@@ -229,6 +231,9 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     epochs = dict(entry.rpartition("=")[::2] for entry in own.epochs)  # "" holds a bare N
     if stray := epochs.keys() - {"", *(entry.partition(":")[0] for entry in own.protocols)}:
         parser.error(f"--epochs names {min(stray)}, which is not among the --protocols")
+
+    if not all(limit.isdecimal() for limit in epochs.values()):
+        parser.error("--epochs takes whole numbers, as N or PROTOCOL=N")
 
     planned = {}
     for backbone, entry, mix, seed in itertools.product(

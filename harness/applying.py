@@ -208,6 +208,7 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 
 def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
     save_tables(rows, args)
+    print(f"Grades follow --decide {args.decide}.")
     selected = {key: model.about.get(key) for key in ("phase", "epoch")}
     saving.finish({"selected": selected, "test": figures(rows, args)}, notes, args)
     return args
