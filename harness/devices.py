@@ -23,8 +23,12 @@ def find_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or models.best_device())
         torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"--device {name} is not available here. Try --device cpu.") from None
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:100]
+        raise ValueError(
+            f"--device {name} is not available here (torch {torch.__version__}: {reason}). "
+            "Pass cpu, cuda, cuda:N or mps."
+        ) from None
     return device
 
 

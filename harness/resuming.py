@@ -35,6 +35,8 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
     runs.refuse_changes(out, changes)
 
     print(f"{out} keeps the split and the quality scores in its frames.csv.")
+    if args.precision != config["precision"]:
+        warnings.warn(f"the run began in {config['precision']}, and continues in {args.precision}")
     if added := now.keys() - {frame.path for frame in own} - set(args.skipped):
         warnings.warn(
             f"frames added since the run began are left out: {data.examples(sorted(added))}"
