@@ -24,7 +24,7 @@ def find_device(name: str | None) -> torch.device:
         device = torch.device(name or models.best_device())
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0][:100]
+        reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(
             f"--device {name} is not available here (torch {torch.__version__}: {reason}). "
             "Pass cpu, cuda, cuda:N or mps."
