@@ -25,14 +25,11 @@ def check_out(out: Path, args: Settings) -> None:
     inputs = [args.data, args.quality, args.checkpoint, Path(args.weights or "")]
     runs.check(out, args.stage, args.resume, args.overwrite, [path for path in inputs if path])
     config = runs.read_config(out)
-    is_fold = config.get("fold_count") and config["fold"] is not None
+    folds = config.get("fold_count")
+    is_fold = folds and config["fold"] is not None  # only its cross-validation may replace it
     replaced = args.overwrite and (args.fold_count or not is_fold)
-    if config and config.get("fold_count") != args.fold_count and not replaced:
-        how = (
-            f"with --folds {config['fold_count']}"
-            if config.get("fold_count")
-            else "without --folds"
-        )
+    if config and folds != args.fold_count and not replaced:
+        how = f"with --folds {folds}" if folds else "without --folds"
         raise ValueError(f"{out} holds a run made {how}. Do likewise, or choose another --out.")
 
 
