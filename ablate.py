@@ -63,7 +63,7 @@ def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) 
 def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
     """A finished run's cost, its figures, and their draws over resampled patients."""
     classes, log = runs.read_config(run.out)["classes"], runs.read_log(run.out)
-    frames = data.frames_of(data.read_rows(run.out / "frames.csv", classes))
+    frames = data.read_frames(run.out / "frames.csv", classes)
     frames = [frame for frame in frames if frame.split == split]
     truth = data.class_indices(frames, classes)
     predicted = metrics.decide(probabilities(run, select, split, frames), decide)

@@ -398,6 +398,11 @@ def frames_of(rows: Iterable[dict[str, Any]]) -> list[Frame]:
     return [Frame(**{name: row[name] for name in Frame.__slots__ if name in row}) for row in rows]
 
 
+def read_frames(path: Path, classes: Sequence[Label]) -> list[Frame]:
+    """A run's frames.csv."""
+    return frames_of(read_rows(path, classes))
+
+
 def format_frames(frames: Sequence[Frame]) -> str:
     """frames.csv. It has a `procedure` column only if some frame has one."""
     rows = [asdict(frame) for frame in frames]
@@ -920,7 +925,6 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
             f"{len(odd)} path(s) hold a line break or bytes that are not UTF-8, as {odd[0]!a}. "
             "Rename them if you want to pass this run's tables as --data or --quality."
         )
-    grades = [label for label in classes if isinstance(label, int)]
     val = [frame for frame in frames if frame.split == "val"]
     if (count := len(set(patients(val)))) < FEW_PATIENTS:
         warn(
@@ -928,6 +932,7 @@ def check_splits(frames: Sequence[Frame], classes: Sequence[Label]) -> None:
             f"to choose an epoch or to calibrate. Below {FEW_PATIENTS}, both are "
             "largely chance: add patients if you can."
         )
+    grades = [label for label in classes if isinstance(label, int)]
     if grades and max(grades) - min(grades) >= len(grades):
         warn(
             f"the grades {grades} have gaps, but QWK and MAE count each as one step from the "

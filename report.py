@@ -160,7 +160,7 @@ def read_run(folder: Path) -> Run:
             for frame, row in zip(data.frames_of(rows), rows, strict=True)
         ]
         if config["stage"] == "mes" and "folds" not in results:  # it scored its other frames too
-            frames = data.frames_of(data.read_rows(folder / "frames.csv", classes))
+            frames = data.read_frames(folder / "frames.csv", classes)
         probs = probabilities(rows, classes)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
@@ -656,15 +656,15 @@ def write_report(folder: Path) -> Path:
     weights = (
         ", with the weights of epoch {epoch} ({phase} phase)".format(**selected) if selected else ""
     )
-    caution = [f"Read the {len(warnings)} warning(s) below before you rely on this."] * bool(
-        warnings
-    )
+    opening = plain_words(run)
+    if warnings:
+        opening.append(f"Read the {len(warnings)} warning(s) below before you rely on this.")
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{text(title, 'title')}<style>{PAGE_STYLE}</style>{text(title, 'h1')}",
         text(DEMO_NOTE.strip(), kind="note") if run.results["demo"] else "",
-        text(" ".join(plain_words(run) + caution)),
+        text(" ".join(opening)),
         text(
             f"Stage {run.config['stage']} on {run.config['data']}{weights}. Thumbnails show frames "
             "as the model saw them. Research software, not a medical device."

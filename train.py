@@ -282,8 +282,7 @@ def train(args: Settings, notes: list[str]) -> Settings:
 
         # Train. Then calibrate the selected weights, and score them on the test frames.
         fit(model, store, preprocess, frames, scores, curriculum, state, args)
-        selected = saving.best_epoch(state["log"], args.select, args.monitor)
-        devices.on_rank_zero(lambda: applying.conclude(frames, selected, notes, args))
+        devices.on_rank_zero(lambda: applying.conclude(frames, notes, args))
     terminal.print_next_step(args)
     return args
 

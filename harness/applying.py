@@ -15,7 +15,7 @@ import torch
 from . import data, grader, inputs, lineage, loader, metrics, models, runs, saving
 from .settings import Settings
 
-Row = dict[str, Any]  # one row of predictions.csv
+Row = grader.Row
 
 
 def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
@@ -66,6 +66,11 @@ def _procedures(rows: list[Row], args: Settings) -> list[Row]:
     return [] if is_quality else grader.procedures(rows, args.classes, args.share)
 
 
+def _origin(model: grader.Grader) -> dict[str, Any]:
+    """The phase and the epoch that a model's weights come from."""
+    return {key: model.about.get(key) for key in ("phase", "epoch")}
+
+
 def save_tables(rows: list[Row], args: Settings) -> None:
     listed = [row for row in rows if "error" not in row or args.stage == "predict"]
     saving.save("predictions.csv", data.format_rows(listed, args.classes), args)
@@ -96,15 +101,16 @@ def _calibrate(path: Path, frames: list[data.Frame], args: Settings) -> None:
     saving.save(path.name, models.read_model(path) | fitted, args)
 
 
-def conclude(frames: list[data.Frame], line: saving.Line, notes: list[str], args: Settings) -> None:
+def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
     """Calibrate a run's models, and score its validation and test frames as `eval` would."""
     graded: dict[str, list[Row]] = {}
-    for path in filter(
-        Path.exists, [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
-    ):
+    selected = {}
+    paths = [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
+    for path in filter(Path.exists, paths):
         if args.stage == "mes":
             _calibrate(path, frames, args)
         model = grader.Grader(path, device=args.device)
+        selected[path.stem] = _origin(model)
         graded |= {f"{path.stem}-{s}": _grade_split(model, frames, s) for s in ("val", "test")}
     probs: Any = {name: grader.probabilities(rows, args.classes) for name, rows in graded.items()}
     with runs.atomic(args.folder / "probabilities.npz") as file:
@@ -113,7 +119,7 @@ def conclude(frames: list[data.Frame], line: saving.Line, notes: list[str], args
     if args.stage == "quality":
         data.check_spread([row["quality"] for row in graded["model-test"]])
     save_tables(graded["model-test"], args)
-    results = {"selected": {key: line[key] for key in ("phase", "epoch")}}
+    results = {"selected": selected["model"]}
     results |= {split: figures(graded[f"model-{split}"], args) for split in ("val", "test")}
     print(runs.format_selection(results))
     saving.finish(results, notes, args)
@@ -209,8 +215,7 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
     save_tables(rows, args)
     print(f"Grades follow --decide {args.decide}.")
-    selected = {key: model.about.get(key) for key in ("phase", "epoch")}
-    saving.finish({"selected": selected, "test": figures(rows, args)}, notes, args)
+    saving.finish({"selected": _origin(model), "test": figures(rows, args)}, notes, args)
     return args
 
 

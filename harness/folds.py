@@ -37,7 +37,7 @@ def pool(args: Settings) -> None:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
     config = runs.read_config(folders[0])
-    frames = data.frames_of(data.read_rows(folders[0] / "frames.csv", args.classes))
+    frames = data.read_frames(folders[0] / "frames.csv", args.classes)
     saving.check_folds(folders[0], config, frames)
 
     rows = [

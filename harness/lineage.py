@@ -21,19 +21,17 @@ Seen = dict[str, Tensor]
 def _run_frames(checkpoint: Path) -> list[data.Frame]:
     """The frames of the run that a checkpoint lies in, if it lies in one."""
     config, table = runs.read_config(checkpoint.parent), checkpoint.with_name("frames.csv")
-    return (
-        data.frames_of(data.read_rows(table, config["classes"]))
-        if config and table.exists()
-        else []
-    )
+    return data.read_frames(table, config["classes"]) if config and table.exists() else []
 
 
-def _seen_by(checkpoint: Path, about: dict[str, Any]) -> dict[str, set[int]]:
+def _seen_by(
+    checkpoint: Path, about: dict[str, Any], listed: list[data.Frame]
+) -> dict[str, set[int]]:
     if about.get("seen"):
         return {split: set(digests.tolist()) for split, digests in about["seen"].items()}
     # Version 1 kept no digests, but its run may still list the files.
     seen: dict[str, set[int]] = {"train": set(), "val": set()}
-    frames = [frame for frame in _run_frames(checkpoint) if frame.split in seen]
+    frames = [frame for frame in listed if frame.split in seen]
     found = 0
     for frame in frames:
         with suppress(OSError):
@@ -54,7 +52,8 @@ def check_test(
     facts: Sequence[loader.Facts],
 ) -> dict[str, set[int]]:
     """Warn of test frames and patients that a model knows. Returns the digests that it has seen."""
-    seen = _seen_by(checkpoint, about)
+    listed = _run_frames(checkpoint)
+    seen = _seen_by(checkpoint, about, listed)
     uses = {"train": "was trained on", "val": "had its epoch chosen with"}
     for split, use in uses.items():
         pairs = zip(test, facts, strict=True)
@@ -63,7 +62,7 @@ def check_test(
                 f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the figures "
                 f"flatter it: {data.examples(known)}"
             )
-    patients = {f.patient for f in _run_frames(checkpoint) if f.split == "train" and f.patient}
+    patients = {f.patient for f in listed if f.split == "train" and f.patient}
     if shared := [frame.patient for frame in test if frame.patient in patients]:
         names = sorted(map(str, set(shared)))
         warnings.warn(

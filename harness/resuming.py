@@ -26,7 +26,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
     args = replace(args, weights_source=config["weights_source"])
     changes = runs.changed_settings(vars(Settings()) | config, vars(args))
 
-    own = data.frames_of(data.read_rows(out / "frames.csv", config["classes"]))
+    own = data.read_frames(out / "frames.csv", config["classes"])
     now = {frame.path: frame for frame in listed}
     if gone := [frame.path for frame in own if frame.path not in now]:
         changes.append(f"--data lacks {data.examples(gone)} (link moved data to its old path)")
