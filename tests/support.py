@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="the real data in ../shared is absent"
 )
 SMALL = "--weights none --image-size 32 --batch-size 8 --epochs 2 --device cpu"
+RELEASED_CV = f"--stage mes --data visits.csv {SMALL} --protocol std-a --lr 0.03 --folds 2"
 
 
 def tiny_model(backbone, num_classes, image_size=32):
@@ -53,6 +55,13 @@ def graded(root, sizes=(20, 20, 20), names=None):
             path = picture(Path(root, name, f"{grade}-{i:02}.png"), 40 + 70 * grade)
             rows.append(f"{path},{name},{(0.2, 0.7, 0.9)[i % 3]}")
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
+
+
+def unpack(version):
+    """Copy the run folders that a release wrote into the current folder."""
+    shutil.copytree(ROOT / f"tests/version{version}", ".", dirs_exist_ok=True)
+    for file in [*Path().rglob("*.csv"), *Path().rglob("*.json")]:
+        file.write_text(file.read_text().replace("{root}", os.getcwd()))
 
 
 LAYOUTS = {  # the panel's colour, the picture's box, the text's left edge, a second picture

@@ -1,13 +1,12 @@
-"""What commit 4da9970 released keeps working.
+"""What commits 4da9970 and 5b2b931 released keeps working.
 
-released.txt lists its names, arguments (= marks a default) and flags. version1/ holds three run
-folders that it wrote with the tiny model, with {root} in place of the folder that held set/.
+released.txt lists their names, arguments (= marks a default) and flags. version1/ and version2/
+hold run folders that they wrote with the tiny model, with {root} for the folder that held set/.
 """
 
 import argparse
 import importlib
 import inspect
-import os
 import re
 import shutil
 import sys
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, SMALL, cli, read_json, read_log, rows
+from support import RELEASED_CV, ROOT, SMALL, cli, read_json, read_log, rows, unpack
 
 import models
 import report
@@ -54,16 +53,16 @@ def test_released_flags_and_choices_remain(monkeypatch, capsys):
 
 @pytest.fixture
 def version_1(tiny):
-    shutil.copytree(ROOT / "tests/version1", ".", dirs_exist_ok=True)
-    for table in Path().glob("*/*.csv"):
-        table.write_text(table.read_text().replace("{root}", os.getcwd()))
+    unpack(1)
 
 
-def test_version_1_folders_open_and_give_whole_reports(version_1, capsys):
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_folders_open_and_give_whole_reports(version, tiny, capsys):
+    unpack(version)
     cli("--stage eval --checkpoint finished/model.pt --data finished/frames.csv --device cpu")
     then, now = rows("finished/predictions.csv"), rows("runs/eval/predictions.csv")
     for old, new in zip(then, now, strict=True):
-        assert list(new)[: len(old)] == list(old) and "low" not in new
+        assert list(new)[: len(old)] == list(old) and ("low" in new) == (version > 1)
         assert new["prediction"] == old["prediction"]
         assert float(new["p_1"]) == pytest.approx(float(old["p_1"]), abs=1e-6)
     for run in ("finished", "scored"):
@@ -73,7 +72,17 @@ def test_version_1_folders_open_and_give_whole_reports(version_1, capsys):
     assert "already finished" in capsys.readouterr().out
 
 
-def test_an_unfinished_version_1_run_resumes_to_the_released_result(version_1):
+def test_a_released_cross_validation_pools_to_the_same_and_gives_a_whole_report(tiny):
+    unpack(2)
+    before = rows("cv/predictions.csv"), read_json("cv/metrics.json")["test"]["confusion"]
+    assert "Left out" not in report.write_report(Path("cv")).read_text(encoding="utf-8")
+    cli(f"{RELEASED_CV} --out cv --resume")
+    assert before == (rows("cv/predictions.csv"), read_json("cv/metrics.json")["test"]["confusion"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unfinished_run_resumes_to_the_released_result(version, tiny):
+    unpack(version)
     assert len(read_log("unfinished")) == 3
     cli(f"{MES} --out unfinished --resume")
     for got, want in zip(read_log("unfinished"), read_log("finished"), strict=True):
