@@ -16,28 +16,42 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import cloe
-
 if TYPE_CHECKING or not __package__:
-    import data
-    import grader
-    import metrics
-    import models
-    import runs
-    import train
+    from harness import (
+        cloe,
+        data,
+        devices,
+        flags,
+        grader,
+        metrics,
+        models,
+        runs,
+        terminal,
+        train,
+        training,
+    )
+    from harness.reading import tables
 else:
-    from . import data, grader, metrics, models, runs, train
+    from .harness import (
+        cloe,
+        data,
+        devices,
+        flags,
+        grader,
+        metrics,
+        models,
+        runs,
+        terminal,
+        train,
+        training,
+    )
+    from .harness.reading import tables
 
 Args = argparse.Namespace
-FIGURES = {
-    "accuracy": "accuracy",
-    "macro_f1": "macro F1",
-    "qwk": "QWK",
-    "precision": "precision",
-    "recall": "recall",
-}
+COMPARED = terminal.HEADLINE
+FIGURES = {key: terminal.NAMES[key] for key in COMPARED}
+FIGURES |= {"precision": "precision", "recall": "recall"}
 KEYS = ("backbone", "protocol", "mix", "select", "decide")
-COMPARED = ("accuracy", "macro_f1", "qwk")
 EXAMPLES = """Other flags, such as --data and --monitor, go to train.py for every run. Examples:
   python ablate.py --protocols std-a cl shuffled --seeds 0 1 2 --data datasets/limuc
   python ablate.py --protocols std-a:none std-a:resizemix cl:resizemix --split val
@@ -55,7 +69,7 @@ def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) 
     # A version 1 run saved only its selected model's test probabilities.
     classes = runs.read_config(run.out)["classes"]
     if (path.stem, split) == ("model", "test"):
-        return grader.probabilities(data.read_rows(run.out / "predictions.csv", classes), classes)
+        return grader.probabilities(tables.read_rows(run.out / "predictions.csv", classes), classes)
     rows = grader.Grader(path, device=run.device)([frame.path for frame in frames])
     return grader.probabilities(rows, classes)
 
@@ -63,7 +77,7 @@ def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) 
 def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
     """A finished run's cost, its figures, and their draws over resampled patients."""
     classes, log = runs.read_config(run.out)["classes"], runs.read_log(run.out)
-    frames = data.read_frames(run.out / "frames.csv", classes)
+    frames = tables.read_frames(run.out / "frames.csv", classes)
     frames = [frame for frame in frames if frame.split == split]
     truth = data.class_indices(frames, classes)
     predicted = metrics.decide(probabilities(run, select, split, frames), decide)
@@ -136,7 +150,7 @@ def escape(text: str) -> str:
 
 def caveats(own: Args, planned: list[Args]) -> list[str]:
     """What a reader of the table must know, the runs' own warnings included."""
-    notes = [train.DEMO_NOTE.strip()] if planned[0].demo else []
+    notes = [terminal.DEMO_NOTE.strip()] if planned[0].demo else []
     if own.split == "val":
         notes.append("Validation chose the epochs, so its figures flatter the longer runs.")
     if len(set(own.seeds)) == 2:
@@ -162,8 +176,8 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
     def mean(row: dict[str, Any], figure: str) -> str:
-        spread = f" ± {runs.show(row[f'{figure}_sd'])}" if row["seeds"] > 1 else ""
-        return runs.show(row[figure]) + spread
+        spread = f" ± {terminal.show(row[f'{figure}_sd'])}" if row["seeds"] > 1 else ""
+        return terminal.show(row[figure]) + spread
 
     def difference(row: dict[str, Any], figure: str) -> str:
         found = [row[f"{figure}_{name}"] for name in ("diff", "low", "high")]
@@ -240,10 +254,10 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         own.backbones, own.protocols, own.mixes, own.seeds
     ):
         protocol, _, fixed = entry.partition(":")
-        flags = ["--stage", "mes", "--backbone", backbone, "--protocol", protocol, "--resume"]
+        words = ["--stage", "mes", "--backbone", backbone, "--protocol", protocol, "--resume"]
         if limit := epochs.get(protocol, epochs.get("")):
-            flags += ["--epochs", limit]
-        run = train.parse_args([*flags, "--mix", fixed or mix, "--seed", str(seed), *others])
+            words += ["--epochs", limit]
+        run = flags.parse_args([*words, "--mix", fixed or mix, "--seed", str(seed), *others])
         if run.fold_count:
             parser.error("ablate.py compares runs on one split, so it takes no number as --folds")
         own.out = own.out or run.root / "ablate"
@@ -255,15 +269,15 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     own, planned = plan(argv)
-    train.tune_process(not planned[0].no_malloc_tuning)
-    with runs.plain_errors():
+    devices.tune_process(not planned[0].no_malloc_tuning)
+    with terminal.plain_errors():
         for backbone in {run.backbone for run in planned}:
             models.build(backbone, 2, planned[0].image_size)  # a wrong name stops us now
         scores: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         # Seed by seed, so that an early stop leaves whole comparisons.
         for i, run in enumerate(sorted(planned, key=lambda run: run.seed), 1):
             print(f"\nRun {i} of {len(planned)}: {run.out}")
-            train.run(run)
+            training.run(run)
             phased = len(cloe.PROTOCOLS[run.protocol].phases) > 1  # else the two rules agree
             rules = itertools.product(own.select if phased else own.select[:1], own.decide)
             for select, decide in dict.fromkeys(rules):
@@ -275,7 +289,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         text += "".join(f"\n{escape(note)}\n" for note in caveats(own, planned))
         table = own.out / f"table-{own.split}"
         runs.write_text(table.with_suffix(".md"), text)
-        runs.write_text(table.with_suffix(".csv"), data.format_table(rows))
+        runs.write_text(table.with_suffix(".csv"), tables.format_table(rows))
         print(f"\n{text}\nSaved as {table}.md and {table}.csv")
 
 

@@ -32,20 +32,35 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 if TYPE_CHECKING or not __package__:
-    import data
     import demo
-    import loader
-    import models
-    import runs
-    import train
-    from grader import Grader
-    from harness import replay
-    from harness.settings import Settings
+    from harness import (
+        data,
+        devices,
+        grader,
+        models,
+        released,
+        replay,
+        runs,
+        terminal,
+        train,
+        training,
+    )
+    from harness.reading import cache, decoding, folders
 else:
-    from . import data, demo, loader, models, runs, train
-    from .grader import Grader
-    from .harness import replay
-    from .harness.settings import Settings
+    from . import demo
+    from .harness import (
+        data,
+        devices,
+        grader,
+        models,
+        released,
+        replay,
+        runs,
+        terminal,
+        train,
+        training,
+    )
+    from .harness.reading import cache, decoding, folders
 
 Args = argparse.Namespace
 Epoch = Callable[[], Any]
@@ -117,22 +132,22 @@ def timm_loader(model: nn.Module, args: Args, workers: int) -> Epoch:
 
 
 def our_parts(model: nn.Module, args: Args) -> tuple[Any, Any, Any]:
-    train.tune_process(not args.no_malloc_tuning)
+    devices.tune_process(not args.no_malloc_tuning)
     models.place(model, args.device)
     optimizer = models.make_optimizer(model, args.optimizer, args.lr)
     scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    return replay.accelerate(model, Settings.of(args)), optimizer, scaler
+    return replay.accelerate(model, released.Settings.of(args)), optimizer, scaler
 
 
 def ours(model: nn.Module, args: Args) -> Epoch:
     parts = our_parts(model, args)
-    frames = data.find_frames(args.data)
-    store = loader.Images([frame.path for frame in frames], args.image_size)
+    frames = folders.find_frames(args.data)
+    store = cache.Images([frame.path for frame in frames], args.image_size)
     store.keep_on(args.device)
-    preprocess = loader.Preprocess(args.image_size, MEAN, STD)
+    preprocess = data.Preprocess(args.image_size, MEAN, STD)
     targets = F.one_hot(data.class_indices(frames, list(range(GRADES))), GRADES).float()
     shuffle = partial(torch.randperm, len(frames))
-    settings = Settings.of(args)
+    settings = released.Settings.of(args)
     return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, settings)
 
 
@@ -142,13 +157,15 @@ def ceiling(model: nn.Module, args: Args) -> Epoch:
     images = images.to(args.device, memory_format=torch.channels_last)
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
-    settings = Settings.of(args)
-    return lambda: [train.train_step(*parts, images, targets, settings) for _ in steps][-1].item()
+    settings = released.Settings.of(args)
+    return lambda: [released.train_step(*parts, images, targets, settings) for _ in steps][
+        -1
+    ].item()
 
 
 def conventional_predict(model: nn.Module, args: Args) -> Epoch:
     size = args.image_size
-    view = [transforms.Resize(loader.stored_side(size)), transforms.CenterCrop(size)]
+    view = [transforms.Resize(data.stored_side(size)), transforms.CenterCrop(size)]
     batches = pil_loader(view, args)
     model.eval().requires_grad_(False)
     return lambda: [model(images.to(args.device)).softmax(dim=1).cpu() for images, _ in batches]
@@ -162,11 +179,13 @@ def as_checkpoint(model: nn.Module, path: Path, **entries: Any) -> Path:
     return path
 
 
-def grader_for(model: nn.Module, args: Args) -> Grader:
-    train.tune_process(not args.no_malloc_tuning)
+def grader_for(model: nn.Module, args: Args) -> grader.Grader:
+    devices.tune_process(not args.no_malloc_tuning)
     about = {"stage": "mes", "classes": list(range(GRADES))}
     about |= {"backbone": args.backbone, "image_size": args.image_size}
-    return Grader(as_checkpoint(model, args.data.with_name("model.pt"), **about), None, args.device)
+    return grader.Grader(
+        as_checkpoint(model, args.data.with_name("model.pt"), **about), None, args.device
+    )
 
 
 def our_predict(model: nn.Module, args: Args) -> Epoch:
@@ -180,7 +199,7 @@ def onnx_predict(model: nn.Module, args: Args) -> Epoch:
     session = onnxruntime.InferenceSession(grader_for(model, args).to_onnx())
 
     def grade(path: Path) -> Any:
-        image = loader.read_image(str(path), loader.stored_side(args.image_size))
+        image = decoding.read_image(str(path), data.stored_side(args.image_size))
         return session.run(None, {"frames": np.asarray(image)[None]})
 
     return lambda: [grade(path) for path in args.data.glob("*/*")]
@@ -198,7 +217,7 @@ def seconds(work: Epoch) -> float:
 def contend(set_up: Callable[..., Epoch], args: Args, pipe: Any) -> None:
     """In a process of its own: report the start-up time, then time an epoch on each request."""
     start = time.perf_counter()
-    train.set_up_device(args)
+    released.set_up_device(args)
     model = models.build(args.backbone, GRADES, args.image_size).to(args.device)
     epoch = set_up(model, args)
     pipe.send(time.perf_counter() - start)
@@ -221,7 +240,7 @@ def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -
             start_up[name] = pipes[name].recv()
         # Taking turns spreads a busy machine's slow minutes over all. The first round warms up.
         turns = list(contenders) * (rounds + 1)
-        for name in loader.progress(turns, len(turns), "epochs"):
+        for name in data.progress(turns, len(turns), "epochs"):
             pipes[name].send(True)
             rates[name].append(args.frames / pipes[name].recv())
 
@@ -258,10 +277,10 @@ def until_training(flags: list[str]) -> str:
         raise StopIteration
 
     start, quiet = time.perf_counter(), io.StringIO()
-    train.tune_process("--no-malloc-tuning" not in flags)
+    devices.tune_process("--no-malloc-tuning" not in flags)
     with patch.object(train, "train_epoch", stop), redirect_stdout(quiet), redirect_stderr(quiet):
         with suppress(StopIteration):
-            train.run(train.parse_args(flags))
+            training.run(released.parse_args(flags))
         measure()
     return f"{time.perf_counter() - start:.1f} | {memory[0]}"
 
@@ -287,7 +306,7 @@ def link_frames(source: Path | None, count: int, scratch: Path) -> Path:
         source, rng = scratch / "synthetic", np.random.default_rng(0)
         for i in range(32):
             demo.save(demo.draw_frame(rng, i % GRADES, side=576), source / f"{i}.jpg")
-    paths = [Path(frame.path) for frame in data.find_frames(source, labelled=False)]
+    paths = [Path(frame.path) for frame in folders.find_frames(source, labelled=False)]
     for i in range(count):
         path = paths[i % len(paths)]
         link = scratch / "frames" / str(i % GRADES) / f"patient_{i // 20}_{i}{path.suffix}"
@@ -311,12 +330,12 @@ def main() -> None:
     add("--rounds", type=count, default=3, help="timed epochs of each loop (default: 3)")
     own, others = parser.parse_known_args()
 
-    with runs.plain_errors(), tempfile.TemporaryDirectory() as scratch:
+    with terminal.plain_errors(), tempfile.TemporaryDirectory() as scratch:
         os.environ["CLOE_CACHE"] = scratch  # so that start-up includes decoding
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames)]
-        args = Args(**vars(train.parse_args(flags)), frames=own.frames)
+        args = Args(**vars(released.parse_args(flags)), frames=own.frames)
         models.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")

@@ -16,11 +16,11 @@ from numpy.random import Generator
 from PIL import Image, ImageFilter
 
 if TYPE_CHECKING or not __package__:
-    import data
-    import loader
-    import runs
+    from harness import data, runs, terminal
+    from harness.reading import checks, decoding, folders, tables
 else:
-    from . import data, loader, runs
+    from .harness import data, runs, terminal
+    from .harness.reading import checks, decoding, folders, tables
 
 
 def smooth_noise(rng: Generator, cells: int, size: tuple[int, int]) -> Any:
@@ -92,10 +92,10 @@ def write_frames(out: Path, seed: int = 0, soiled: float = 0.35) -> None:
 def write_soiled(args: argparse.Namespace) -> None:
     """OUT/mes is the soiled copy, listed in OUT/frames.csv. OUT/quality has other frames."""
     rng = np.random.default_rng(args.seed)
-    frames = data.find_frames(args.data, None, args.patient_pattern)
+    frames = folders.find_frames(args.data, None, args.patient_pattern)
     grades: list[Any] = sorted({frame.label or 0 for frame in frames})
     data.draw_splits(frames)
-    data.check_splits(frames, grades)
+    checks.check_splits(frames, grades)
 
     def pick(pool: list[int], count: float) -> list[int]:
         return sorted(rng.permutation(pool)[: round(count)].tolist())
@@ -113,7 +113,7 @@ def write_soiled(args: argparse.Namespace) -> None:
 
     def copy(i: int, folder: Path) -> Path:
         try:
-            image = loader.read_image(frames[i].path)
+            image = decoding.read_image(frames[i].path)
         except (OSError, ValueError) as error:
             raise ValueError(f"{frames[i].path}: {error}. Replace or remove it.") from error
         path = folder / f"{Path(frames[i].path).stem}-{i}.png"
@@ -123,7 +123,7 @@ def write_soiled(args: argparse.Namespace) -> None:
     with new_folder(args.out) as folder:
         rows = []
         kept = [i for pool in splits.values() for i in pool]
-        for i in loader.progress(kept, len(kept), "copying"):
+        for i in data.progress(kept, len(kept), "copying"):
             frame, at = frames[i], grades.index(frames[i].label)
             if i in moved:
                 at = rng.choice([to for to in (at - 1, at + 1) if 0 <= to < len(grades)])
@@ -133,7 +133,7 @@ def write_soiled(args: argparse.Namespace) -> None:
             rows.append({**row, "split": frame.split, "patient": frame.patient, **truth})
         for i in spare:
             copy(i, folder / "quality" / ("noisy" if i in soiled else "clean"))
-        runs.write_text(folder / "frames.csv", data.format_table(rows))
+        runs.write_text(folder / "frames.csv", tables.format_table(rows))
     print(
         f"Wrote {args.out}: {len(rows)} frames, {len(soiled & set(kept))} of them soiled, "
         f"{len(moved)} training labels moved, and {len(spare)} other frames in quality/."
@@ -158,7 +158,7 @@ def main() -> None:
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
     add("--patient-pattern", help="as in train.py")
     args = parser.parse_args()
-    with runs.plain_errors():
+    with terminal.plain_errors():
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
             raise ValueError("--soiled and --moved are shares: pass numbers from 0 to 1")
         if args.command == "frames":

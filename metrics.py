@@ -1,7 +1,10 @@
 """Figures, calibration and intervals for ordered grades, as functions of arrays. Needs only numpy.
 
 Labels are class indices, 0 to K - 1, and `probs` are (N, K), as lists, arrays or tensors. An
-undefined figure is NaN.
+undefined figure is NaN. The paper's own figures (its section 4.3) are those of `overall`.
+
+>>> round(quadratic_weighted_kappa([0, 1, 3, 3], [0, 3, 1, 3], num_classes=4), 3)
+0.407
 """
 
 import math

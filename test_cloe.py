@@ -1,14 +1,10 @@
-"""The core files, against values worked out by hand and against torchvision. See also tests/."""
+"""The five files of the reference, against values worked out by hand and against torchvision."""
 
 import argparse
 import doctest
-import json
 import math
 import random
 import shutil
-import subprocess
-import sys
-import urllib.error
 import warnings
 from collections import Counter
 from contextlib import nullcontext
@@ -18,14 +14,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 from PIL import Image
 from torch import nn
 from torchvision import transforms
 
 import cloe
 import data
-import loader
 import metrics
 import models
 import train
@@ -34,24 +28,13 @@ import train
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CLOE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(
-    "name, use",
-    [
-        ("cloe", "Curriculum([1, 1, 0, 0]).indices == [0, 1]"),
-        ("metrics", "quadratic_weighted_kappa([0, 1], [0, 1], 2) == 1"),
-        ("models", "head(build('resnet18', 3)).out_features == 3"),
-        ("data", "parse_label('Mayo 2') == 2"),
-        ("loader", "stored_side(224) == 256"),
-    ],
-)
-def test_a_leaf_file_works_alone(name, use, tmp_path):
-    shutil.copy(Path(__file__).with_name(f"{name}.py"), tmp_path)
-    subprocess.run([sys.executable, "-E", "-c", f"from {name} import *; assert {use}"], check=True)
+@pytest.mark.parametrize("module", [cloe, data, metrics, models])
+def test_the_docstrings_examples_run(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
 
 
 # cloe.py
@@ -143,11 +126,6 @@ def test_a_mix_refuses_hard_labels():
 def test_a_loss_refuses_hard_labels(loss, labels):
     with pytest.raises(ValueError, match="one_hot"):
         loss(torch.zeros(4, 4), labels)
-
-
-def test_the_docstrings_examples_run():
-    failed, attempted = doctest.testmod(cloe)
-    assert attempted and not failed
 
 
 def test_cross_entropy_equals_torchs():
@@ -252,8 +230,10 @@ MILLIONS = {
 
 
 @pytest.mark.parametrize("backbone", models.RECIPES)
-def test_parameter_counts_are_the_papers(backbone):
-    count = sum(param.numel() for param in models.build(backbone, 1000).parameters())
+def test_parameter_counts_are_the_papers(backbone, monkeypatch):
+    monkeypatch.setattr(models, "calm_head", lambda model: model)
+    with torch.device("meta"):  # shapes with no values, which is quick
+        count = sum(param.numel() for param in models.build(backbone, 1000).parameters())
     assert round(count / 1e6, 2) == MILLIONS[backbone]
 
 
@@ -312,68 +292,6 @@ def test_optimizer_state_survives_a_change_of_memory_layout(name):
     torch.testing.assert_close(second.weight, first.weight)
 
 
-def test_a_vit_takes_weights_of_another_size_and_trains_only_its_last_blocks():
-    source = torchvision.models.vit_b_16(image_size=64)
-    with torch.no_grad():  # the class token is 9, and each patch holds its row number
-        source.encoder.pos_embedding[0] = torch.tensor([9, *np.arange(16) // 4])[:, None]
-    model = models.build("vit_b_16", 4, image_size=32)
-    models.load_backbone(model, source.state_dict(), "source")
-    assert model.encoder.pos_embedding[0, :, 0].tolist() == [9, 0, 0, 3, 3]
-
-    models.freeze_early_blocks(model, 2)
-    before = models.snapshot(model)
-    optimizer = models.make_optimizer(model, "adamw", 1e-2)
-    for _ in range(2):  # the head starts at zero, and passes no gradient in the first step
-        model(torch.randn(2, 3, 32, 32))[:, 0].sum().backward()
-        optimizer.step()
-    moved = {name for name, value in model.state_dict().items() if not value.equal(before[name])}
-    final = ("encoder.layers.encoder_layer_10", "encoder.layers.encoder_layer_11")
-    assert moved == {name for name in before if name.startswith((*final, "encoder.ln", "heads"))}
-
-
-@pytest.fixture(scope="module")
-def resnet():
-    return torchvision.models.resnet18().state_dict()
-
-
-@pytest.mark.parametrize(
-    "prefix, decoy",
-    [
-        ("", None),  # timm
-        ("backbone.", "target_net.module.0."),  # MMPretrain's BYOL
-        ("backbone.", "encoder_k.module.0."),  # MMPretrain's MoCo
-        ("module.encoder_q.", "module.encoder_k."),  # MoCo
-        ("module.encoder.", "module.predictor."),  # SimSiam
-        ("module.base_encoder.", "module.momentum_encoder."),  # MoCo v3
-        ("model.", "model_ema."),  # Lightning
-        ("net.trunk.", None),
-        ("_orig_mod.module.", None),
-        ("module._orig_mod.backbone.", None),
-    ],
-)
-def test_weight_layouts_give_the_online_encoder(prefix, decoy, resnet):
-    state = {decoy + name: value + 1 for name, value in resnet.items()} if decoy else {}
-    state |= {prefix + name: value for name, value in resnet.items()}
-    torch.save({"state_dict": state, "args": argparse.Namespace(lr=1)}, "weights.pth")
-    model, about = models.pretrained("resnet18", 4, weights="weights.pth")
-    assert "100 tensors" in about["source"] and model.fc.out_features == 4
-    loaded = model.state_dict()
-    assert all(loaded[name].equal(resnet[name]) for name in resnet if not name.startswith("fc."))
-
-
-def test_the_backbone_is_found_in_any_container_but_never_in_a_momentum_copy(resnet):
-    def under(prefix, shift):
-        return {prefix + name: value + shift for name, value in resnet.items()}
-
-    model = models.build("resnet18", 4)
-    dino = {"student": under("module.backbone.", 1), "teacher": under("backbone.", 0)}
-    with pytest.warns(match="'teacher.backbone.' is used"):
-        models.load_backbone(model, dino, "dino.pth")
-    assert model.conv1.weight.equal(resnet["conv1.weight"])
-    with pytest.raises(ValueError, match="only as a momentum copy"):
-        models.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
-
-
 @pytest.mark.parametrize("saved", [False, True])
 def test_sgd_is_sound_after_the_loss_scaler_skips_its_first_step(saved):
     model = nn.Linear(1000, 1, bias=False)
@@ -387,47 +305,6 @@ def test_sgd_is_sound_after_the_loss_scaler_skips_its_first_step(saved):
         scaler.step(optimizer)
         scaler.update()
     torch.testing.assert_close(model.weight, before - 0.1 * (1 + 1e-4 * before))
-
-
-def test_weights_that_do_not_fit_are_refused(resnet):
-    renamed = {name.replace("layer4.1.conv2", "other"): value for name, value in resnet.items()}
-    torch.save(renamed, "renamed.pth")
-    with pytest.raises(ValueError, match=r"(?s)layer4.1.conv2.weight.*other.weight"):
-        models.pretrained("resnet18", 4, weights="renamed.pth")
-    torch.save(torchvision.models.resnet34().state_dict(), "deeper.pth")
-    with pytest.raises(ValueError, match="does not fit"):
-        models.pretrained("resnet18", 4, weights="deeper.pth")
-
-
-def test_a_pickled_object_is_never_run():
-    class Payload:
-        def __reduce__(self):
-            return shutil.copy, ("weights.pth", "ran")
-
-    torch.save({"state_dict": {}, "extra": Payload()}, "weights.pth")
-    with pytest.raises(ValueError, match="extract its state dict"):
-        models.read_tensors(Path("weights.pth"))
-    assert not Path("ran").exists()
-
-
-@pytest.mark.parametrize("backbone", ["mobilenet_v2", "densenet121"])
-def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monkeypatch):
-    def offline(*args, **kwargs):
-        raise urllib.error.URLError("no network")
-
-    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
-    with pytest.raises(OSError, match=r"(?s)no network.*--weights FILE.*hf:.*--weights none"):
-        models.pretrained(backbone, 4)
-
-    default = torchvision.models.get_model_weights(backbone).DEFAULT
-    state = torchvision.models.get_model(backbone).state_dict()
-    old_names = {name.replace("1.norm1.", "1.norm.1."): state[name] for name in state}  # DenseNet's
-    old_names = {name: value for name, value in old_names.items() if "num_batches" not in name}
-    torch.save(old_names, Path(torch.hub.get_dir(), "checkpoints", Path(default.url).name))
-    model, about = models.pretrained(backbone, 4)
-    assert str(default) in about["source"]
-    loaded = model.state_dict()
-    assert all(loaded[name].equal(state[name]) for name in state if "classifier" not in name)
 
 
 # data.py
@@ -447,6 +324,26 @@ def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monke
 )
 def test_names_of_grades(label, names):
     assert [data.parse_label(name) for name in names] == [label] * len(names)
+
+
+def save(path, level=0):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", (8, 8), level).save(path)
+
+
+def test_limucs_second_copy_of_each_frame_is_left_out_and_named():
+    for grade in (0, 1):
+        for folder in ("train_and_validation_sets", "test_set", "by_patient/7"):
+            save(f"limuc/{folder}/Mayo {grade}/UC_patient_7_1.bmp")
+    with pytest.warns(match=r"by_patient \(2\)"):
+        frames = data.list_frames("limuc")
+    got = [(frame.split, frame.label, frame.patient) for frame in frames]
+    assert got == [("test", 0, "7"), ("test", 1, "7"), ("train", 0, "7"), ("train", 1, "7")]
+
+
+def test_16_bits_are_scaled_and_not_clipped():
+    Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)).save("deep.png")
+    assert data.open_image("deep.png").getpixel((0, 0)) == (100, 100, 100)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -487,19 +384,16 @@ def test_splits_keep_patients_whole_and_named_splits_as_they_are(seed):
     assert {frame.patient for frame in again if frame.split == "test"} == {"0", "1"}
 
 
-# loader.py
-
-
 def test_a_lone_last_frame_joins_the_batch_before():
-    sizes = [[len(batch) for batch in loader.batches(torch.arange(n), 4)] for n in (2, 8, 9, 10)]
+    sizes = [[len(batch) for batch in data.batches(torch.arange(n), 4)] for n in (2, 8, 9, 10)]
     assert sizes == [[2], [4, 4], [4, 5], [4, 4, 2]]
-    assert [len(batch) for batch in loader.batches(torch.arange(11), 4, least=4)] == [4, 7]
+    assert [len(batch) for batch in data.batches(torch.arange(11), 4, least=4)] == [4, 7]
 
 
 def test_batched_crops_equal_torchvisions():
     pixels = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
     boxes = torch.tensor([[8 + 24, 4 + 20, 48, 40], [8 + 24, 4 + 20, -48, 40]]) / 64
-    got = loader.crop(pixels, boxes, 32)
+    got = data.crop(pixels, boxes, 32)
     images = pixels.permute(0, 3, 1, 2).float()
     want = transforms.functional.resized_crop(images, 4, 8, 40, 48, [32, 32], antialias=False)
     torch.testing.assert_close(got, torch.stack([want[0], want[1].flip(-1)]), atol=0.01, rtol=0)
@@ -511,7 +405,7 @@ def test_random_boxes_are_distributed_as_torchvisions(width):
     draw = transforms.RandomResizedCrop.get_params
     top, left, h, w = torch.tensor([draw(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)]).T
     want = torch.stack([(left + w / 2) / width, (top + h / 2) / 300, w / width, h / 300], dim=1)
-    got = loader.random_boxes(torch.full((20_000,), width / 300), 0.08)
+    got = data.random_boxes(torch.full((20_000,), width / 300), 0.08)
     assert (got[:, 2] < 0).float().mean().item() == pytest.approx(0.5, abs=0.02)
     deciles = torch.tensor([0.1, 0.5, 0.9])
     assert (got.abs().quantile(deciles, dim=0) - want.quantile(deciles, dim=0)).abs().max() < 0.025
@@ -522,8 +416,8 @@ def test_the_evaluation_view_equals_torchvisions(shape):
     image = Image.fromarray(torch.randint(256, (5, 5, 3), dtype=torch.uint8).numpy()).resize(shape)
     image.save("frame.png")
     stats = models.IMAGENET_MEAN, models.IMAGENET_STD
-    got = loader.Preprocess(112, *stats)(
-        *loader.Images(["frame.png"], 112).take(torch.tensor([0]), torch.device("cpu"))
+    got = data.Preprocess(112, *stats)(
+        *data.Pixels(["frame.png"], 112).take(torch.tensor([0]), torch.device("cpu"))
     )
     view = [transforms.Resize(128), transforms.CenterCrop(112), transforms.ToTensor()]
     want = transforms.Compose([*view, transforms.Normalize(*stats)])(image)
@@ -539,11 +433,14 @@ def watch(monkeypatch):
 
     Frame i has grey level 10 * i, grade i % 2 and score i / 25. Frames 0 to 15 are for training.
     """
-    rows = ["path,label,split,quality"]
     for i in range(24):
-        Image.new("L", (8, 8), 10 * i).save(f"{i:02}.png")
-        rows.append(f"{i:02}.png,{i % 2},{['train', 'val', 'test'][max(0, i // 4 - 3)]},{i / 25}")
-    Path("table.csv").write_text("\n".join(rows))
+        save(f"set/{['train', 'val', 'test'][max(0, i // 4 - 3)]}/{i % 2}/{i:02}.png", 10 * i)
+
+    def score(frames, *_):
+        for frame in frames:
+            frame.quality = int(Path(frame.path).stem) / 25
+
+    monkeypatch.setattr(train, "score_quality", score)
     layers = lambda k: [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, k)]  # noqa: E731
     monkeypatch.setattr(models, "build", lambda name, k, size: nn.Sequential(*layers(k)))
     steps, real_step = [], train.step
@@ -556,21 +453,24 @@ def watch(monkeypatch):
                 "targets": targets,
                 "weights": models.snapshot(model),
                 "fresh": not optimizer.state,
+                "lr": optimizer.param_groups[0]["lr"],
             }
         )
         return real_step(model, optimizer, scaler, criterion, images, targets, *rest)
 
     def run(flags):
         steps.clear()
-        common = "--stage mes --data table.csv --weights none --image-size 32 --tau 0.4 --mix none"
-        common += " --device cpu --epochs 1 --out run --overwrite"
-        train.run(train.parse_args(f"{common} {flags}".split()))
+        common = "--stage mes --data set --weights none --image-size 32 --tau 0.4 --mix none"
+        common += " --device cpu --epochs 1 --out run --plain"
+        shutil.rmtree("run", ignore_errors=True)
+        train.main(f"{common} {flags}".split())
         return steps, [step["frames"].round().int().tolist() for step in steps]
 
     monkeypatch.setattr(train, "step", spy)
     return run
 
 
+SCORE_QUALITY = train.score_quality
 CLEAN, ALL, NOISY = list(range(10, 16)), list(range(16)), list(range(10))
 
 
@@ -623,47 +523,40 @@ def test_balance_draws_with_replacement_from_the_phase(watch):
 @pytest.mark.parametrize("mix", cloe.MIXES)
 def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeypatch):
     # Meta tensors hold no values, so any read of one, which would stall a GPU, is an error.
-    args = train.parse_args(
+    args = train.read_flags(
         f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4 --device cpu".split()
     )
     args.device, args.precision = torch.device("meta"), "fp32"
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
-    monkeypatch.setattr(
-        train.devices, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta)
-    )
+    monkeypatch.setattr(train, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta))
     pixels = torch.zeros(4, 37, 37, 3, dtype=torch.uint8, device="meta")
     store = argparse.Namespace(take=lambda *_: (pixels, torch.ones(4)))
     model = nn.Sequential(nn.Conv2d(3, 2, 32), nn.Flatten()).to("meta")
     parts = model, models.LARS(model.parameters(), 1), torch.amp.GradScaler(enabled=False), store
-    preprocess = loader.Preprocess(32, [0.5] * 3, [0.5] * 3)
+    preprocess = data.Preprocess(32, [0.5] * 3, [0.5] * 3)
     assert train.train_epoch(*parts, preprocess, torch.arange(8), torch.rand(8, 2), args) == 1
 
 
-@pytest.mark.parametrize("select, epoch, other", [("best", 3, 6), ("last-phase", 6, None)])
+@pytest.mark.parametrize("select, epoch", [("best", 3), ("last-phase", 6)])
 def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
-    select, epoch, other, watch, monkeypatch
+    select, epoch, watch, monkeypatch
 ):
-    right = iter([3, 2, 4, 1, 1, 2])  # of four frames, with two epochs a phase
+    right = iter([3, 2, 4, 1, 1, 2, 0])  # of four frames: two epochs a phase, and the test
     weights = []
 
     def scripted(model, *_):
         weights.append(models.snapshot(model)["2.weight"])
         correct = torch.arange(4) < next(right)
-        return F.one_hot((torch.arange(4) + ~correct) % 2, 2).float()
+        return F.one_hot((torch.tensor([0, 0, 1, 1]) + ~correct) % 2, 2).float()
 
     monkeypatch.setattr(train, "evaluate", scripted)
     steps, _ = watch(f"--epochs 2 --select {select} --lr 0.1")
     assert [step["fresh"] for step in steps] == [True, False] * 3
     assert steps[2]["weights"]["2.weight"].equal(weights[0])
     assert steps[4]["weights"]["2.weight"].equal(weights[2])
-    log = [json.loads(line) for line in Path("run/log.jsonl").read_text().splitlines()]
-    assert [line["lr"] for line in log] == pytest.approx([0.1, 0.05] * 3)
-    assert json.loads(Path("run/metrics.json").read_text())["selected"]["epoch"] == epoch
-    assert torch.load("run/model.pt")["state_dict"]["2.weight"].equal(weights[epoch - 1])
-    assert Path("run/model-last-phase.pt").exists() == bool(other)
-    if other:
-        kept = torch.load("run/model-last-phase.pt")["state_dict"]["2.weight"]
-        assert kept.equal(weights[other - 1])
+    assert [step["lr"] for step in steps] == pytest.approx([0.1, 0.05] * 3)
+    saved = torch.load("run/model.pt")
+    assert saved["epoch"] == epoch and saved["state_dict"]["2.weight"].equal(weights[epoch - 1])
 
 
 @pytest.mark.parametrize("monitor, selected, epochs", [("accuracy", 1, 3), ("qwk", 2, 4)])
@@ -677,3 +570,38 @@ def test_the_monitored_figure_ends_phases_and_selects(
     )
     steps, _ = watch(f"--protocol std-a --epochs 9 --patience 2 --monitor {monitor}")
     assert len(steps) == epochs and torch.load("run/model.pt")["epoch"] == selected
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--data nowhere", "there is no nowhere"),
+        ("--data run", "named Mayo 0"),
+        ("--data broken", "cannot read .*bad.png"),
+        ("--protocol cl", "no quality model. Run --stage quality"),
+        ("--out run", "run.model.pt exists"),
+        ("--weights run/model.pt", "does not fit"),
+        ("--data table.csv", "whole project"),
+        ("--quality table.csv", "whole project"),
+        ("--resume", "--resume .* whole project"),
+        ("--stage eval", "whole project"),
+        ("--weights hf:timm/resnet18.a1_in1k", "whole project"),
+        ("--backbone seresnet50 --weights imagenet", "whole project"),
+        ("--backbone timm:resnet18", "whole project"),
+        ("--backbone vit --weights imagenet", "whole project"),
+        ("--quality trimmed.pt", "whole project"),
+        ("--quality timm.pt", "whole project"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, words, watch, monkeypatch):
+    watch("--protocol std-a")
+    monkeypatch.setattr(train, "score_quality", SCORE_QUALITY)
+    monkeypatch.setattr(models, "build", lambda *_: nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 2)))
+    shutil.copytree("set", "broken")
+    Path("broken/train/0/bad.png").write_text("no picture")
+    Path("table.csv").touch()
+    torch.save({"stage": "quality", "backbone": "resnet18", "trim": True}, "trimmed.pt")
+    torch.save({"stage": "quality", "backbone": "timm:resnet18"}, "timm.pt")
+    common = "--plain --stage mes --data set --weights none --image-size 32 --protocol std-a"
+    with pytest.raises(SystemExit, match=f"^error: .*{words}.*$"):
+        train.main(f"{common} {flags}".split())

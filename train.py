@@ -1,69 +1,219 @@
-"""Train CLoE. Read from the top: one step, one epoch, the curriculum, and then a whole stage.
+"""Train CLoE. Read from the top: the flags, a step, an epoch, the curriculum, and the two stages.
 
-cloe.py has the method's parts. Flags, devices, saving and printing are in harness/. `args` is a
-frozen `Settings`, and `@accepts_namespace` lets other programs pass an argparse.Namespace instead.
+    python train.py --stage quality                        # section 3.1: clean or noisy?
+    python train.py --stage mes --backbone convnext_tiny   # section 3.2: the grader
+
+With cloe.py, data.py, metrics.py and models.py, this file is the whole method, and runs anywhere.
+In the whole project, harness/ lies beside it, and `main` hands the command over. The harness adds
+tables, videos, checks, resuming and more stages, and trains through the same `epochs`.
+`--plain` runs the stages below even then, which write model.pt alone, under runs/plain.
+On a CPU, the two ways give the same weights.
 """
 
+import argparse
 import math
+import os
+import random
+import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypedDict
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-import cloe
+if TYPE_CHECKING or not __package__:
+    import cloe, data, metrics, models  # noqa: E401  # isort: skip
+else:
+    from . import cloe, data, metrics, models
 
-if TYPE_CHECKING or not __package__:  # in a clone
-    import data
-    import grader
-    import loader
-    import metrics
-    import models
-    import runs
-    from harness import (
-        applying,
-        devices,
-        flags,
-        folds,
-        inputs,
-        lineage,
-        replay,
-        resuming,
-        saving,
-        terminal,
-    )
-    from harness.released import *  # noqa: F403 (names that moved out of this file)
-    from harness.settings import Settings, accepts_namespace
-else:  # installed
-    from . import data, grader, loader, metrics, models, runs
-    from .harness import (
-        applying,
-        devices,
-        flags,
-        folds,
-        inputs,
-        lineage,
-        replay,
-        resuming,
-        saving,
-        terminal,
-    )
-    from .harness.released import *  # noqa: F403
-    from .harness.settings import Settings, accepts_namespace
-
+Flags = Any  # an argparse.Namespace with the `classes`, or the harness's Settings
+Store = Any  # data.Pixels, or anything else that has its `take`
 Criterion = Callable[[Tensor, Tensor], Tensor]  # from logits (B, K) and targets (B, K) to a loss
 
+EVAL_BATCH = 32  # fixed, so that scoring a model again repeats its arithmetic exactly
 
-# The loop
+
+# The flags
+
+DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
+
+DEFAULTS: dict[str, Any] = {
+    "weights": "imagenet",
+    "image_size": 224,
+    "train_blocks": 2,
+    "tau": 0.5,
+    "epochs": 100,
+    "patience": 5,
+    "select": "best",
+    "monitor": "accuracy",
+    "decide": "argmax",
+    "crop_scale": 0.08,
+    "loss": "ce",
+    "cdw_power": 2.0,
+    "balance": False,
+    "seed": 0,
+}
+STAGE_DEFAULTS = {
+    "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
+    "mes": {"backbone": "convnext_tiny", "protocol": "cl", "mix": "resizemix"},
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+
+
+def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
+            limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
+    return parse
+
+
+def flag_group(
+    parser: argparse.ArgumentParser, title: str, defaults: dict[str, Any] = DEFAULTS
+) -> Callable[..., None]:
+    """A function that adds a flag under `title`, and shows its default in the help."""
+    section = parser.add_argument_group(title)
+
+    def add(flag: str, text: str, **options: Any) -> None:
+        default = defaults.get(flag[2:].replace("-", "_"))
+        shown = "" if default is None or default is False else f" (default: {default})"
+        section.add_argument(flag, help=text + shown, **options)
+
+    return add
+
+
+def add_method_flags(parser: argparse.ArgumentParser) -> None:
+    count = number(int, 1)
+    add = flag_group(parser, "method")
+    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
+    add("--tau", "the lowest score of a clean frame", type=number(float, 0, 1))
+    add("--epochs", "the most epochs of one phase", type=count)
+    add("--patience", "epochs without gain that end a phase", type=count)
+    add("--select", "the weights to keep", choices=["best", "last-phase"])
+    add("--monitor", "what ends phases and selects", choices=["accuracy", "qwk"])
+    add("--decide", "from probabilities to a grade; model.pt keeps it", choices=metrics.DECISIONS)
+    add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
+    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
+    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"])
+    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10))
+    add("--balance", "draw frames so that grades are equally likely", action="store_true")
+    add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
+    add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
+    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
+    add("--seed", "for weights, order and crops; not for splits", type=number(int, 0))
+
+
+def stage_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The values of the flags that were not given: the table's, the stage's and the recipe's."""
+    values = DEFAULTS | STAGE_DEFAULTS[given["stage"]] | {"data": DATASETS[given["stage"]]}
+    recipe = models.recipe(given.get("backbone", values["backbone"]), given.get("optimizer"))
+    return values | asdict(recipe)
+
+
+def read_flags(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(description="CLoE's two stages, with none of the tools.", allow_abbrev=False)
+    add = flag_group(parser, "what to run")
+    add("--stage", "quality, and then mes", required=True)
+    add("--data", "class folders (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
+    add("--quality", "a quality model (default: runs/plain/quality/model.pt)", type=Path)
+    add("--out", "the folder for model.pt (default: one in runs/plain)", type=Path)
+    add("--backbone", "(default: convnext_tiny; mobilenet_v2 for quality)")
+    add("--weights", "imagenet, none, or a FILE that holds a state dict")
+    add("--image-size", "the input's side", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
+    add("--train-blocks", "a pretrained ViT's last blocks to train", type=number(int, 0))
+    add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
+    add_method_flags(parser)
+    parsed, others = parser.parse_known_args([word for word in argv if word != "--plain"])
+
+    if others:
+        raise needs_tools(f"{others[0]} is not among these flags (--help). A flag of the tools")
+    if parsed.stage not in DATASETS:
+        raise needs_tools(f"--stage {parsed.stage} is neither quality nor mes. Any other stage")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise needs_tools("torchrun")
+    if parsed.stage == "quality" and (parsed.quality or parsed.protocol not in (None, "std-a")):
+        raise ValueError("--protocol and --quality are for --stage mes")
+
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    if parsed.backbone == "vit":
+        given["backbone"] = "vit_b_16"
+    values = vars(parsed) | stage_defaults(given) | given
+    name = "quality" if parsed.stage == "quality" else f"mes-{values['backbone']}"
+    values["out"] = parsed.out or Path("runs/plain", name)
+    values["device"] = models.find_device(parsed.device)
+    values["precision"] = parsed.precision or best_precision(values["device"])
+    return argparse.Namespace(**values)
+
+
+def needs_tools(what: str) -> ValueError:
+    return ValueError(f"{what} needs the whole project, run without --plain.")
+
+
+def best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+# Several processes. Only the harness starts them, under torchrun. Alone, a process is rank 0 of 1.
+
+
+def ranks() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def smallest_batch(args: Flags) -> int:
+    """The fewest frames that make a batch, since batch norm is unstable on very few values."""
+    per_rank = 8 if args.image_size <= 32 else 2  # at 32 px, the last feature map is one pixel
+    return min(per_rank * ranks()[1], args.batch_size)
+
+
+def my_share(batch: Tensor, args: Flags) -> tuple[Tensor, float]:
+    """This rank's frames of a batch, and the weight that makes up for an uneven division."""
+    rank, world = ranks()
+    if len(batch) < max(smallest_batch(args), 2 * world):
+        return batch, 1.0  # too few to divide, so every rank takes them all
+    mine = batch[rank::world]
+    return mine, len(mine) * world / len(batch)
+
+
+def share_statistics(model: nn.Module) -> None:
+    """Give every rank the batch norm statistics of rank 0, which are the ones that get saved."""
+    if dist.is_initialized():
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+# An epoch
+
+
+def seed(*parts: Any) -> None:
+    """Seed torch from several values, such as the run's seed and an epoch."""
+    torch.manual_seed(random.Random(repr(parts)).getrandbits(32))
 
 
 def step(
@@ -88,70 +238,98 @@ def step(
     return loss.detach()
 
 
-def choose_loss(args: Settings) -> Criterion:
+def choose_loss(args: Flags) -> Criterion:
     if args.loss == "cdw-ce":
         return partial(cloe.cdw_cross_entropy, power=args.cdw_power)
     return cloe.cross_entropy
+
+
+def dtype(args: Flags) -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(args.precision), torch.float32)
 
 
 def train_epoch(
     model: nn.Module,
     optimizer: Optimizer,
     scaler: GradScaler,
-    store: loader.Images,
-    preprocess: loader.Preprocess,
+    store: Store,
+    preprocess: Callable[..., Tensor],
     order: Tensor,
     targets: Tensor,
-    args: Settings,
+    args: Flags,
 ) -> float:
     """Train on the frames in `order`, and return the mean loss. `targets` is (all frames, K)."""
-    criterion, mix, dtype = choose_loss(args), cloe.MIXES.get(args.mix), devices.dtype(args)
+    criterion, mix, precision = choose_loss(args), cloe.MIXES.get(args.mix), dtype(args)
     model.train()
     total = torch.zeros((), device=args.device)  # read once, at the end: reading waits for a GPU
-    batches = loader.batches(order, args.batch_size, devices.smallest_batch(args))
-    for batch in loader.progress(batches, len(batches), "training"):
+    batches = data.batches(order, args.batch_size, smallest_batch(args))
+    for batch in data.progress(batches, len(batches), "training"):
         # Under torchrun each rank takes a part, weighted by its size. Alone, a process takes all.
-        mine, weight = devices.my_share(batch, args)
+        mine, weight = my_share(batch, args)
         # Crop and flip at random.
         images = preprocess(*store.take(mine, args.device), args.crop_scale)  # (B, 3, H, W)
-        soft = loader.send(weight * targets[mine], args.device)  # (B, K)
+        soft = data.send(weight * targets[mine], args.device)  # (B, K)
         # Mix each frame with another of the batch, and their targets likewise.
         if mix:
             images, soft = mix(images, soft)
-        total += len(batch) * step(model, optimizer, scaler, criterion, images, soft, dtype)
-    return devices.sum_over_ranks(total).item() / devices.ranks()[1] / len(order)
+        total += len(batch) * step(model, optimizer, scaler, criterion, images, soft, precision)
+    return sum_over_ranks(total).item() / ranks()[1] / len(order)
 
 
 @torch.no_grad()
 def evaluate(
     model: nn.Module,
-    store: loader.Images,
-    preprocess: loader.Preprocess,
+    store: Store,
+    preprocess: Callable[..., Tensor],
     indices: Tensor,
-    args: Settings,
+    args: Flags,
 ) -> Tensor:
     """Class probabilities (N, K), in fp32. Each batch is scored by exactly one rank."""
-    rank, world = devices.ranks()
+    rank, world = ranks()
     model.eval()
     probs = torch.zeros(len(indices), len(args.classes), device=args.device)
-    starts = range(0, len(indices), grader.BATCH)[rank::world]
-    for start in loader.progress(starts, len(starts), "evaluating"):
-        batch = slice(start, start + grader.BATCH)
+    starts = range(0, len(indices), EVAL_BATCH)[rank::world]
+    for start in data.progress(starts, len(starts), "evaluating"):
+        batch = slice(start, start + EVAL_BATCH)
         probs[batch] = model(preprocess(*store.take(indices[batch], args.device))).softmax(dim=1)
-    return devices.sum_over_ranks(probs).cpu()
+    return sum_over_ranks(probs).cpu()
 
 
 # The curriculum
 
 
-def plan(frames: list[data.Frame], args: Settings) -> tuple[Tensor, cloe.Curriculum]:
+class Line(TypedDict):
+    """One epoch, as the log has it."""
+
+    epoch: int  # from 1, through all phases
+    phase: str
+    frames: int
+    loss: float
+    lr: float
+    val_accuracy: float
+    val_qwk: float
+    seconds: float
+
+
+class State(TypedDict, total=False):
+    """All that training needs in order to go on. At the start, it has `log` and `model` alone."""
+
+    log: list[Line]
+    model: dict[str, Tensor]
+    phase_best: dict[str, Tensor]  # the best weights of the latest phase
+    selected: dict[str, Tensor]  # the weights to keep, under --select
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+
+
+def plan(frames: list[data.Frame], args: Flags) -> tuple[Tensor, cloe.Curriculum]:
     """The quality scores that training follows (all frames,), and the protocol's phases."""
     protocol = cloe.PROTOCOLS[args.protocol]
     labels, train = data.class_indices(frames, args.classes), data.positions(frames, "train")
     # Only std-a, which ignores the scores, can have training frames without one.
     scores = torch.tensor([frame.quality or 0.0 for frame in frames], dtype=torch.float64)
     if protocol.shuffled:
-        devices.seed(args.seed, "shuffle")
+        seed(args.seed, "shuffle")
         scores[train] = cloe.shuffle_within_grades(scores[train], labels[train])
     curriculum = cloe.Curriculum(
         scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases, args.monitor
@@ -163,7 +341,7 @@ def plan(frames: list[data.Frame], args: Settings) -> tuple[Tensor, cloe.Curricu
     return scores, curriculum
 
 
-def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Settings) -> Tensor:
+def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Flags) -> Tensor:
     """A phase's frames, in the order in which one epoch trains on them."""
     draw = cloe.draw_balanced(labels[indices]) if args.balance else torch.randperm(len(indices))
     order = indices[draw]
@@ -172,173 +350,261 @@ def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Settings)
     return order
 
 
-def validation_figures(labels: Tensor, probs: Tensor, args: Settings) -> dict[str, float]:
+def validation_figures(labels: Tensor, probs: Tensor, args: Flags) -> dict[str, float]:
     predicted = metrics.decide(probs, args.decide)
     figures = metrics.overall(metrics.confusion_matrix(labels, predicted, len(args.classes)))
     return {"val_accuracy": float(figures["accuracy"]), "val_qwk": float(figures["qwk"])}
 
 
-@accepts_namespace
-def fit(
+def monitored(line: Line, monitor: str) -> float:
+    """An epoch's figure for --monitor. An undefined QWK counts as lower than any other."""
+    value = line["val_qwk"] if monitor == "qwk" else line["val_accuracy"]
+    return -2.0 if value is None or math.isnan(value) else value
+
+
+def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
+    """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
+    lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
+    return max(lines, key=lambda line: monitored(line, monitor))
+
+
+def latest_is_best(log: list[Line], args: Flags) -> bool:
+    return best_epoch(log, args.select, args.monitor)["epoch"] == log[-1]["epoch"]
+
+
+def restore(
+    model: nn.Module, curriculum: cloe.Curriculum, state: State, args: Flags
+) -> tuple[Optimizer, GradScaler]:
+    """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
+    for line in state["log"]:
+        curriculum.step(monitored(line, args.monitor))
+    model.load_state_dict(state["model"])
+    optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
+    scaler = GradScaler(args.device.type, enabled=args.precision == "fp16")
+    if state.get("scaler"):
+        scaler.load_state_dict(state["scaler"])
+    return optimizer, scaler
+
+
+def epochs(
     model: nn.Module,
-    store: loader.Images,
-    preprocess: loader.Preprocess,
+    store: Store,
+    preprocess: Callable[..., Tensor],
     frames: list[data.Frame],
     scores: Tensor,
     curriculum: cloe.Curriculum,
-    state: dict[str, Any],
-    args: Settings,
-) -> None:
-    """Train through the phases, from `state` (see last.pt). `model` ends with the best weights."""
+    state: State,
+    args: Flags,
+    wrapped: nn.Module | None = None,
+) -> Iterator[State]:
+    """Train through the phases from `state`, and yield it, brought up to date, after each epoch.
+
+    `wrapped` is the model as a step should call it, if that is compiled or distributed.
+    """
     labels = data.class_indices(frames, args.classes)
     train, val = data.positions(frames, "train"), data.positions(frames, "val")
     targets = F.one_hot(labels, len(args.classes)).float()
     if cloe.PROTOCOLS[args.protocol].weighted:
         targets *= scores[:, None]
-    optimizer, scaler = resuming.restore(model, curriculum, state, args)
-    fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
+    optimizer, scaler = restore(model, curriculum, state, args)
+    called = model if wrapped is None else wrapped
 
-    print(terminal.EPOCH_HEADER)
-    with saving.EpochWriter(args) as writer:
-        while not curriculum.done:
-            start, epoch = time.perf_counter(), len(state["log"]) + 1
-            # The learning rate's schedule starts again in each phase.
-            lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
-            optimizer.param_groups[0]["lr"] = lr
+    while not curriculum.done:
+        start, epoch = time.perf_counter(), len(state["log"]) + 1
+        # The learning rate's schedule starts again in each phase.
+        lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
+        optimizer.param_groups[0]["lr"] = lr
 
-            # Train on this phase's frames. Each epoch has its own seed, so --resume repeats it.
-            devices.seed(args.seed, epoch)
-            order = epoch_order(train[curriculum.indices], labels, scores, args)
-            devices.seed(args.seed, epoch, devices.ranks()[0])  # each rank has its own crops
-            loss = train_epoch(fast, optimizer, scaler, store, preprocess, order, targets, args)
-            devices.share_statistics(model)
+        # Train on this phase's frames. Each epoch has its own seed, so a resumed run repeats it.
+        seed(args.seed, epoch)
+        order = epoch_order(train[curriculum.indices], labels, scores, args)
+        seed(args.seed, epoch, ranks()[0])  # each rank has its own crops
+        loss = train_epoch(called, optimizer, scaler, store, preprocess, order, targets, args)
+        share_statistics(model)
 
-            # Validate on the whole split, clean and noisy alike.
-            probs = evaluate(model, store, preprocess, val, args)
-            if not (math.isfinite(loss) and probs.isfinite().all()):
-                raise terminal.divergence(epoch, args)
-            line: saving.Line = {"epoch": epoch, "phase": curriculum.phase, "frames": len(order)}
-            line |= {"loss": loss, "lr": lr, **validation_figures(labels[val], probs, args)}
-            state["log"].append(line)
-            state["model"] = models.snapshot(model)
+        # Validate on the whole split, clean and noisy alike.
+        probs = evaluate(model, store, preprocess, val, args)
+        if not (math.isfinite(loss) and probs.isfinite().all()):
+            raise divergence(epoch, args)
+        figures = validation_figures(labels[val], probs, args)
+        line = Line(
+            epoch=epoch,
+            phase=curriculum.phase,
+            frames=len(order),
+            loss=loss,
+            lr=lr,
+            val_accuracy=figures["val_accuracy"],
+            val_qwk=figures["val_qwk"],
+            seconds=time.perf_counter() - start,
+        )
+        state["log"].append(line)
+        state["model"] = models.snapshot(model)
 
-            # Keep the best epoch of any phase, or as in the paper of the last (--select).
-            if saving.best_epoch(state["log"], args.select, args.monitor) is line:
-                state["selected"] = state["model"]
+        # Keep the best epoch of any phase, or as in the paper of the last (--select).
+        if latest_is_best(state["log"], args):
+            state["selected"] = state["model"]
 
-            # When a phase stops gaining, the next starts from its best, with a new optimizer.
-            phase_ended = curriculum.step(saving.monitored(line, args.monitor))
-            if curriculum.improved:
-                state["phase_best"] = state["model"]
-            if phase_ended:
-                state["model"] = state["phase_best"]
-                model.load_state_dict(state["model"])
-                optimizer = models.make_optimizer(model, args.optimizer, args.lr)
+        # When a phase stops gaining, the next starts from its best, with a new optimizer.
+        phase_ended = curriculum.step(monitored(line, args.monitor))
+        if curriculum.improved:
+            state["phase_best"] = state["model"]
+        if phase_ended:
+            state["model"] = state["phase_best"]
+            model.load_state_dict(state["model"])
+            optimizer = models.make_optimizer(model, args.optimizer, args.lr)
 
-            writer.save(state, optimizer, scaler, start)
-            terminal.print_epoch(line, curriculum)
+        state["optimizer"], state["scaler"] = optimizer.state_dict(), scaler.state_dict()
+        yield state
 
-    saving.save_selected(state, args)
-    model.load_state_dict(state["selected"])
+
+def divergence(epoch: int, args: Flags) -> FloatingPointError:
+    return FloatingPointError(
+        f"the loss or the output stopped being finite in epoch {epoch}. Start again with a lower "
+        f"--lr than {args.lr:g}, a larger --batch-size or, on a GPU, --precision fp32."
+    )
+
+
+EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
+
+
+def print_epoch(line: Line, curriculum: cloe.Curriculum) -> None:
+    qwk = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
+    print(
+        f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
+        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {qwk:>7}  "
+        f"{line['seconds']:7.1f}"
+    )
+    if curriculum.epoch == 0:
+        then = "" if curriculum.done else f"; next: {curriculum.phase}, from the best weights"
+        print(f"       phase {line['phase']} ends: {curriculum.reason}{then}")
 
 
 # The stages
 
 
-@accepts_namespace
-def train(args: Settings, notes: list[str]) -> Settings:
-    """Both training stages. Returns a copy of `args` with the classes and the folder filled in.
+def train_quality(args: Flags) -> None:
+    """Section 3.1: learn to tell clean frames from noisy ones, in one phase and with no mix."""
+    frames = split_frames(args.data, data.QUALITY_CLASSES)
+    train_model(frames, argparse.Namespace(**vars(args), classes=data.QUALITY_CLASSES))
 
-    `quality` (section 3.1) learns clean against noisy, in one phase and with no mix.
-    `mes` (section 3.2) learns the grades, in the phases that the quality model's scores define.
-    """
-    # List the labelled frames. A resumed run takes its own list, with its split and its scores.
-    frames, args = inputs.training_frames(args)
-    frames, args = devices.on_rank_zero(lambda: resuming.take_up(frames, args))
-    if devices.on_rank_zero(lambda: args.resumes and runs.is_finished(args.folder)):
-        print(f"{args.folder} is already finished.")
-        return args
-    args = replace(args, quality=find_quality(frames, args))
 
-    # Start from pretrained weights, which come with their own normalisation.
-    model, args = inputs.first_model(args)
-    preprocess = loader.Preprocess(args.image_size, args.mean, args.std)
+def train_grader(args: Flags) -> None:
+    """Section 3.2: learn the grades, in the phases that the quality model's scores define."""
+    frames = split_frames(args.data, None)
+    if args.quality or cloe.PROTOCOLS[args.protocol].needs_scores:
+        score_quality(frames, args.quality or Path("runs/plain/quality/model.pt"), args.device)
+    grades = sorted({frame.label for frame in frames if frame.label is not None})
+    train_model(frames, argparse.Namespace(**vars(args), classes=grades))
 
-    # Decode every frame once, and put it in the training, validation or test split.
-    frames, store, args = inputs.decode_and_split(frames, args)
-    store.keep_on(args.device)
 
-    # The quality model scores each frame, which divides them into clean and noisy.
-    inputs.add_quality(frames, args, required=cloe.PROTOCOLS[args.protocol].needs_scores)
-    print(data.format_counts(frames, args.classes, args.tau))
+def split_frames(folder: Path, classes: list[data.Label] | None) -> list[data.Frame]:
+    if folder.is_file():
+        raise needs_tools(f"--data {folder} is no folder. A table")
+    if not folder.exists():
+        raise ValueError(f"there is no {folder}. Unpack the dataset there, or pass --data FOLDER.")
+    frames = data.list_frames(folder, classes)
+    data.draw_splits(frames)
+    data.require_splits(frames)
+    sizes = ", ".join(f"{len(data.positions(frames, split))} {split}" for split in data.SPLITS)
+    print(f"Frames: {sizes}. Known patients: {len({f.patient for f in frames} - {None})}.")
+    return frames
+
+
+def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
+    """Give each frame its probability of being clean."""
+    if data.suffix(path) in (".csv", ".tsv", ".txt") or path.is_dir():
+        raise needs_tools(f"--quality {path} is no model.pt. A table or a cross-validation")
+    saved = models.read_file(path) if path.exists() else {}
+    if saved.get("stage") != "quality" or saved.get("version", 0) > models.FORMAT_VERSION:
+        raise ValueError(f"{path} is no quality model. Run --stage quality, or pass --quality.")
+    if saved.get("trim") or saved["backbone"] not in models.RECIPES:
+        raise needs_tools(f"{path} was trained with --trim or a timm: backbone, and so")
+    model = models.build(saved["backbone"], 2, saved["image_size"])
+    model.load_state_dict(saved["state_dict"])
+    models.place(model, device)
+    store = data.Pixels([frame.path for frame in frames], saved["image_size"])
+    preprocess = data.Preprocess(saved["image_size"], saved["mean"], saved["std"])
+    judging = argparse.Namespace(classes=data.QUALITY_CLASSES, device=device)
+    probs = evaluate(model, store, preprocess, torch.arange(len(frames)), judging)
+    for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
+        frame.quality = score
+
+
+def start_model(args: Flags) -> nn.Module:
+    """The backbone with its first weights, under a new head."""
+    on_hub = args.weights.startswith("hf:") or args.weights.endswith(".safetensors")
+    if on_hub or (args.backbone, args.weights) == ("seresnet50", "imagenet"):
+        raise needs_tools(f"--weights {args.weights} for {args.backbone} are the hub's, and that")
+    if args.backbone.startswith("timm:"):
+        raise needs_tools(f"--backbone {args.backbone}")
+    if args.backbone == "vit_b_16" and args.weights != "none" and args.image_size != 224:
+        raise needs_tools("a pretrained ViT at another --image-size than 224")
+    seed(args.seed)
+    model = models.build(args.backbone, len(args.classes), args.image_size)
+    if args.weights != "none":
+        if args.weights == "imagenet":
+            _, weights = models.imagenet_weights(args.backbone)
+        else:
+            weights = models.read_file(Path(args.weights))
+        models.fill_body(model, weights, args.weights)
+        models.freeze_early_blocks(model, args.train_blocks)
+    models.place(model, args.device)
+    return model
+
+
+def train_model(frames: list[data.Frame], args: Flags) -> None:
+    """What both stages do: decode, train, save the selected weights, and test them."""
+    model = start_model(args)
+    store = data.Pixels([frame.path for frame in frames], args.image_size)
+    preprocess = data.Preprocess(args.image_size, models.IMAGENET_MEAN, models.IMAGENET_STD)
     scores, curriculum = plan(frames, args)
-    seen = lineage.record(frames, store, curriculum, args)
+    args.out.mkdir(parents=True, exist_ok=True)
 
-    with ExitStack() as held:
-        # Only now that the inputs have passed their checks is the run's folder touched.
-        out = devices.on_rank_zero(lambda: saving.open_run(held, frames, args, warnings=notes))
-        args = replace(args, out=out)
-        state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, args))
+    print(EPOCH_HEADER)
+    first = State(log=[], model=model.state_dict())
+    for state in epochs(model, store, preprocess, frames, scores, curriculum, first, args):
+        print_epoch(state["log"][-1], curriculum)
 
-        # Train. Then calibrate the selected weights, and score them on the test frames.
-        fit(model, store, preprocess, frames, scores, curriculum, state, args)
-        devices.on_rank_zero(lambda: applying.conclude(frames, notes, args))
-    terminal.print_next_step(args)
-    return args
+    best = best_epoch(state["log"], args.select, args.monitor)
+    kept = ("stage", "backbone", "classes", "image_size", "tau", "decide")
+    about = {name: getattr(args, name) for name in kept}
+    about |= {"mean": preprocess.mean, "std": preprocess.std, "demo": False}
+    about |= {"phase": best["phase"], "epoch": best["epoch"]}
+    with open(args.out / "model.pt", "xb") as file:
+        models.save_checkpoint(file, {**about, "state_dict": state["selected"]})
+    print(f"\nSaved epoch {best['epoch']}, of the {best['phase']} phase, as {file.name}")
 
-
-def find_quality(frames: list[data.Frame], args: Settings) -> Path | None:
-    """The link between the stages: the file that scores the frames, if they need one."""
-    scored = any(frame.quality is not None for frame in frames)
-    if args.quality or scored or not cloe.PROTOCOLS[args.protocol].needs_scores:
-        return args.quality
-    found = devices.on_rank_zero(lambda: runs.newest_quality_model(args.root, args.demo))
-    if not found and args.demo:
-        print("The demo has no quality model yet, so one is trained first, with default flags.\n")
-        first = flags.parse_args(["--stage", "quality", "--device", args.device.type], demo=True)
-        found = run(Settings.of(first)).folder / "model.pt"
-    if not found:
-        raise ValueError(
-            f"--protocol {args.protocol} needs quality scores, and no finished quality run is in "
-            f"{args.root}.\nSort some of your frames into folders named clean and noisy, and run "
-            "--stage quality --data FOLDER. Or pass --quality FILE, or use --protocol std-a."
-        )
-    return found
-
-
-@accepts_namespace
-def run(args: Settings) -> Settings:
-    """Run one stage: once, or with --folds N once for each fold."""
-    args = devices.set_up_device(args)
-    return folds.cross_validate(args, run_once) if args.fold_count else run_once(args)
-
-
-def run_once(args: Settings) -> Settings:
-    """A run's warnings are shown as they come, and kept for its metrics.json."""
-    with runs.noted_warnings(quiet=devices.ranks()[0] > 0) as notes:
-        if args.out:
-            devices.on_rank_zero(lambda: saving.check_out(args.folder, args))
-        return train(args, notes) if args.training else applying.apply(args, notes)
-
-
-def train_step(
-    model: nn.Module,
-    optimizer: Optimizer,
-    scaler: GradScaler,
-    images: Tensor,
-    targets: Tensor,
-    args: Settings,
-    weight: float = 1.0,
-) -> Tensor:
-    """For older programs: `step`, with the loss and the precision read from `args`."""
-    criterion, dtype = choose_loss(args), devices.dtype(args)
-    return step(model, optimizer, scaler, criterion, images, weight * targets, dtype)
+    model.load_state_dict(state["selected"])
+    test = data.positions(frames, "test")
+    predicted = metrics.decide(evaluate(model, store, preprocess, test, args), args.decide)
+    labels = data.class_indices(frames, args.classes)[test]
+    confusion = metrics.confusion_matrix(labels, predicted, len(args.classes))
+    print(f"Test figures on {len(test)} frames")
+    for name, value in metrics.overall(confusion).items():
+        print(f"  {name:12} {value:.3f}")
+    print(f"Confusion matrix of {args.classes} (rows: truth, columns: prediction)\n{confusion}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = Settings.of(flags.parse_args(argv))
-    with terminal.program(args):
-        run(args)
+    words = sys.argv[1:] if argv is None else list(argv)
+    if "--plain" not in words and (harness := models.whole_project()):
+        harness.training.main(words)
+        return
+    try:
+        args = read_flags(words)
+        if (args.out / "model.pt").exists():
+            raise ValueError(f"{args.out / 'model.pt'} exists. Move it, or choose another --out.")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            (train_quality if args.stage == "quality" else train_grader)(args)
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        return models.forward_name(globals(), name)
 
 
 if __name__ == "__main__":

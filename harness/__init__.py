@@ -1,16 +1,14 @@
-"""What a run needs, but a reader of the method does not. Nothing here imports train.py."""
+"""The tools: all that a study needs, but a reader of the method does not.
+
+They call the reference, which lies beside this folder. `training.main` is where a command arrives.
+"""
 
 from typing import TYPE_CHECKING
 
-# The flat files are top-level modules in a clone, and members of the package `cloe` once installed.
+# The reference's files are top-level modules in a clone, and members of a package once installed.
 if TYPE_CHECKING or __package__ == "harness":
-    import data
-    import grader
-    import loader
-    import metrics
-    import models
-    import runs
+    import cloe, data, metrics, models, train  # noqa: E401  # isort: skip
 else:
-    from .. import data, grader, loader, metrics, models, runs
+    from .. import cloe, data, metrics, models, train
 
-__all__ = ["data", "grader", "loader", "metrics", "models", "runs"]
+__all__ = ["cloe", "data", "metrics", "models", "train"]

@@ -12,7 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import data, grader, inputs, lineage, loader, metrics, models, runs, saving
+from . import (
+    checkpoints,
+    data,
+    grader,
+    inputs,
+    lineage,
+    metrics,
+    procedures,
+    runs,
+    saving,
+    terminal,
+)
+from .reading import checks, decoding, tables, videos
 from .settings import Settings
 
 Row = grader.Row
@@ -40,30 +52,30 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
     def indices(column: str, rows: list[Row]) -> list[int]:
         return [args.classes.index(row[column]) for row in rows]
 
-    procedures = _procedures(rows, args)  # an unreadable frame still gives its procedure a label
+    by_procedure = _procedures(rows, args)  # an unreadable frame still gives its procedure a label
     rows = [row for row in rows if "error" not in row]
-    frames = data.frames_of(rows)
+    frames = tables.frames_of(rows)
     for frame in frames:
         if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
             frame.quality = None
-        if loader.is_video(frame.path):  # a video shows one patient
+        if videos.is_video(frame.path):  # a video shows one patient
             frame.patient = frame.patient or frame.path
     found = summarize(frames, grader.probabilities(rows, args.classes), args)
     if "low" in rows[0]:
         truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
         found |= metrics.summarize_intervals(truth, low, high, args.classes)
 
-    if graded := [row for row in procedures if row["prediction"] is not None]:
+    if graded := [row for row in by_procedure if row["prediction"] is not None]:
         groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
         truth, predicted = indices("label", graded), indices("prediction", graded)
         found["procedures"] = metrics.summarize_grades(truth, predicted, args.classes, groups)
-        found["procedures"]["ungraded"] = len(procedures) - len(graded)
+        found["procedures"]["ungraded"] = len(by_procedure) - len(graded)
     return found
 
 
 def _procedures(rows: list[Row], args: Settings) -> list[Row]:
     is_quality = args.classes == data.QUALITY_CLASSES
-    return [] if is_quality else grader.procedures(rows, args.classes, args.share)
+    return [] if is_quality else procedures.procedures(rows, args.classes, args.share)
 
 
 def _origin(model: grader.Grader) -> dict[str, Any]:
@@ -73,9 +85,9 @@ def _origin(model: grader.Grader) -> dict[str, Any]:
 
 def save_tables(rows: list[Row], args: Settings) -> None:
     listed = [row for row in rows if "error" not in row or args.stage == "predict"]
-    saving.save("predictions.csv", data.format_rows(listed, args.classes), args)
-    if procedures := _procedures(rows, args):
-        saving.save("procedures.csv", data.format_table(procedures), args)
+    saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
+    if by_procedure := _procedures(rows, args):
+        saving.save("procedures.csv", tables.format_table(by_procedure), args)
         if loose := [row["path"] for row in rows if not row.get("procedure")]:
             warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
 
@@ -86,19 +98,19 @@ def save_tables(rows: list[Row], args: Settings) -> None:
 def _grade_split(model: grader.Grader, frames: list[data.Frame], split: str) -> list[Row]:
     chosen = [frame for frame in frames if frame.split == split]
     rows = grade(model, chosen)
-    data.drop_unreadable(chosen, grader.errors(rows), skip=False)
+    checks.drop_unreadable(chosen, grader.errors(rows), skip=False)
     return rows
 
 
 def _calibrate(path: Path, frames: list[data.Frame], args: Settings) -> None:
     """Fit a temperature and the grade intervals on the validation split, and store them."""
     rows = _grade_split(grader.Grader(path, device=args.device), frames, "val")
-    labels = data.class_indices(data.frames_of(rows), args.classes)
+    labels = data.class_indices(tables.frames_of(rows), args.classes)
     probs = grader.probabilities(rows, args.classes)
     temperature = metrics.fit_temperature(labels, probs)
     scores = metrics.conformal_scores(labels, metrics.temper(probs, temperature))
     fitted = {"temperature": temperature, "conformal": torch.from_numpy(scores)}
-    saving.save(path.name, models.read_model(path) | fitted, args)
+    saving.save(path.name, checkpoints.read_model(path) | fitted, args)
 
 
 def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
@@ -117,11 +129,11 @@ def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None
         np.savez(file, **probs)
 
     if args.stage == "quality":
-        data.check_spread([row["quality"] for row in graded["model-test"]])
+        checks.check_spread([row["quality"] for row in graded["model-test"]])
     save_tables(graded["model-test"], args)
     results = {"selected": selected["model"]}
     results |= {split: figures(graded[f"model-{split}"], args) for split in ("val", "test")}
-    print(runs.format_selection(results))
+    print(terminal.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()
 
@@ -136,7 +148,7 @@ def apply(args: Settings, notes: list[str]) -> Settings:
     judge = None if inputs.is_table(args.quality) else args.quality
     overrides = {name: getattr(args, name) for name in ("decide", "coverage", "tau", "fps")}
     model = grader.Grader(checkpoint, judge, args.device, trim=args.trim or None, **overrides)
-    digest = loader.digest(checkpoint.read_bytes())  # report.py checks for a replacement
+    digest = decoding.digest(checkpoint.read_bytes())  # report.py checks for a replacement
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
     inputs.warn_of_demo(checkpoint, model.about["demo"])
@@ -163,7 +175,7 @@ def apply(args: Settings, notes: list[str]) -> Settings:
         _refuse_unreadable(rows, args)
         readable = [row for row in rows if "error" not in row]
         facts = [row["facts"] for row in readable]
-        lineage.check_test(checkpoint, model.about, data.frames_of(readable), facts)
+        lineage.check_test(checkpoint, model.about, tables.frames_of(readable), facts)
         return _score(model, rows, notes, open_run(args))
 
 
@@ -173,7 +185,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
     frames = inputs.find_frames(
         replace(args, classes=model.classes) if named else args, videos=True
     )
-    stills = [frame for frame in frames if not loader.is_video(frame.path)]
+    stills = [frame for frame in frames if not videos.is_video(frame.path)]
     mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
     if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):
         remedy = "Score them apart" if args.stage == "eval" else "They need the video extra"
@@ -188,7 +200,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         if not test:
             warnings.warn("no test split is named, so all frames are scored")
         frames = test or frames
-        data.check_labels(frames, model.classes, "the model")
+        checks.check_labels(frames, model.classes, "the model")
         inputs.missing_files(frames, args)
     elif not labels <= set(model.classes):
         warnings.warn(f"the data's labels are not all among {model.classes}, so none is copied")
@@ -203,13 +215,13 @@ def _grade_all(model: grader.Grader, frames: list[data.Frame], args: Settings) -
         inputs.add_quality(frames, args, required=False)
     rows = grade(model, frames)
     if model.judge:
-        data.check_spread([row["quality"] for row in rows if "error" not in row])
+        checks.check_spread([row["quality"] for row in rows if "error" not in row])
     grader.warn_of_pictures(rows)
     return rows
 
 
 def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
-    data.drop_unreadable(data.frames_of(rows), grader.errors(rows), args.skip_unreadable)
+    checks.drop_unreadable(tables.frames_of(rows), grader.errors(rows), args.skip_unreadable)
 
 
 def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
@@ -223,8 +235,8 @@ def _predict(rows: list[Row], args: Settings) -> Settings:
     save_tables(rows, args)
     _print_counts(rows, "frame", args)
     print(f"Wrote {args.folder / 'predictions.csv'}")
-    if procedures := _procedures(rows, args):
-        _print_counts(procedures, "procedure", args)
+    if by_procedure := _procedures(rows, args):
+        _print_counts(by_procedure, "procedure", args)
         print(f"Wrote {args.folder / 'procedures.csv'}")
         if not args.quality and all(row.get("quality") is None for row in rows):
             print("With no --quality model, soiled frames count towards a procedure's grade.")

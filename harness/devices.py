@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import random
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -11,39 +10,24 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 
-from . import models
+from . import models, train
 from .settings import Settings
 
 T = TypeVar("T")
 
 
-def find_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or models.best_device())
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(
-            f"--device {name} is not available here (torch {torch.__version__}: {reason}). "
-            "Pass cpu, cuda, cuda:N or mps."
-        ) from None
-    return device
-
-
 def set_up_device(args: Settings) -> Settings:
     """Under torchrun, take this rank's GPU and join the others. Then choose the precision."""
-    device, precision = args.device, "fp32"
+    device = args.device
     if device.type == "cuda":
         _take_gpu(device, args.training)
         device = torch.device("cuda")
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and args.training and not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         # The others wait while rank 0 decodes and scores the frames, which can take a while.
         dist.init_process_group(backend, timeout=timedelta(hours=2))
-    return replace(args, device=device, precision=args.precision or precision)
+    return replace(args, device=device, precision=args.precision or train.best_precision(device))
 
 
 def _take_gpu(device: torch.device, shared: bool) -> None:
@@ -67,10 +51,6 @@ def _take_gpu(device: torch.device, shared: bool) -> None:
         ) from None
 
 
-def dtype(args: Settings) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(args.precision), torch.float32)
-
-
 def tune_process(keep_memory: bool = True) -> None:
     """Process-wide settings. Only a program's `main` should call this."""
     # Timing cuDNN's kernels would delay the start, and choose differently from run to run.
@@ -84,29 +64,10 @@ def tune_process(keep_memory: bool = True) -> None:
         libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink it
 
 
-def seed(*parts: Any) -> None:
-    """Seed torch from several values, such as the run's seed and an epoch."""
-    torch.manual_seed(random.Random(repr(parts)).getrandbits(32))
-
-
-# Several processes
-
-
-def ranks() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
-
-
 def on_rank_zero(work: Callable[[], T]) -> T:
     """Do some work once, and give every rank its result or its error."""
     try:
-        result: list[Any] = [work() if ranks()[0] == 0 else None]
+        result: list[Any] = [work() if train.ranks()[0] == 0 else None]
     except (ValueError, OSError, FloatingPointError) as error:
         result = [error]
     if dist.is_initialized():
@@ -116,23 +77,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
     return result[0]
 
 
-def smallest_batch(args: Settings) -> int:
-    """The fewest frames that make a batch, since batch norm is unstable on very few values."""
-    per_rank = 8 if args.image_size <= 32 else 2  # at 32 px, the last feature map is one pixel
-    return min(per_rank * ranks()[1], args.batch_size)
-
-
-def my_share(batch: Tensor, args: Settings) -> tuple[Tensor, float]:
-    """This rank's frames of a batch, and the weight that makes up for an uneven division."""
-    rank, world = ranks()
-    if len(batch) < max(smallest_batch(args), 2 * world):
-        return batch, 1.0  # too few to divide, so every rank takes them all
-    mine = batch[rank::world]
-    return mine, len(mine) * world / len(batch)
-
-
-def share_statistics(model: nn.Module) -> None:
-    """Give every rank the batch norm statistics of rank 0, which are the ones that get saved."""
-    if dist.is_initialized():
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
+# Released from here, and now in the reference.
+find_device, dtype, seed = models.find_device, train.dtype, train.seed
+ranks, sum_over_ranks, share_statistics = train.ranks, train.sum_over_ranks, train.share_statistics
+smallest_batch, my_share = train.smallest_batch, train.my_share

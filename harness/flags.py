@@ -1,19 +1,19 @@
 """From the command line to settings in which every default is resolved."""
 
 import argparse
-import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import cloe
-
-from . import data, devices, inputs, metrics, models, runs
+from . import checkpoints, data, inputs, models, runs, train
+from .reading import tables
 from .settings import Settings
 
 Args = argparse.Namespace
+Parser, number = train.Parser, train.number
+DATASETS, STAGE_DEFAULTS = train.DATASETS, train.STAGE_DEFAULTS
 
 EXAMPLES = """examples:
   python train.py --stage quality --data datasets/hyperkvasir
@@ -23,34 +23,23 @@ EXAMPLES = """examples:
   python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data videos --trim
   python train.py --stage export --checkpoint runs/mes-convnext_tiny/model.pt
 """
-DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
 # The demo or a checkpoint can replace these defaults, so the parser leaves them at None.
 DEFAULTS = {
     name: getattr(Settings, name)
     for name in ("weights", "image_size", "crop_scale", "epochs", "tau", "decide", "coverage")
 }
-STAGE_DEFAULTS = {
-    "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
-    "mes": {"backbone": "convnext_tiny", "protocol": "cl", "mix": "resizemix"},
+
+
+# These are the same for every stage.
+_FIXED = {
+    name: getattr(Settings, name)
+    for name in (*train.DEFAULTS, "split_by", "fps", "share")
+    if name not in DEFAULTS
 }
+
+
 # Small batches, since MobileNetV2's batch norms need some 70 steps to settle from random weights.
 DEMO = {"weights": "none", "image_size": 32, "crop_scale": 0.6, "epochs": 8, "batch_size": 16}
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
-
-
-def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
-            limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
-        return kind(text)
-
-    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
-    return parse
 
 
 def class_list(text: str) -> list[Any]:
@@ -66,27 +55,15 @@ def column_names(text: str) -> dict[str, str]:
     # A header may hold commas, so a comma counts only before the next column's name.
     pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+\s*=)", text)]
     columns = {name.strip().lower(): header.strip() for name, sign, header in pairs if sign}
-    if len(columns) < len(pairs) or not columns.keys() <= data.COLUMNS.keys():
-        names = ", ".join(data.COLUMNS)
+    if len(columns) < len(pairs) or not columns.keys() <= tables.COLUMNS.keys():
+        names = ", ".join(tables.COLUMNS)
         raise argparse.ArgumentTypeError(
             f"write path=HEADER,label=HEADER, with each of {names} once at most"
         )
     return columns
 
 
-def _group(parser: Parser, title: str) -> Callable[..., None]:
-    """A function that adds a flag under `title`, and shows its default in the help."""
-    section = parser.add_argument_group(title)
-
-    def add(flag: str, text: str, **options: Any) -> None:
-        default = options.get("default", DEFAULTS.get(flag[2:].replace("-", "_")))
-        shown = "" if default is None else f" (default: {default})"
-        section.add_argument(flag, help=text + shown, **options)
-
-    return add
-
-
-def make_parser() -> Parser:
+def make_parser() -> train.Parser:
     parser = Parser(
         description="CLoE: curriculum learning from clean to noisy endoscopy frames.\n"
         "With no --data and no default dataset, quality and mes run a synthetic demo, with\n"
@@ -96,9 +73,10 @@ def make_parser() -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    count, index, share = number(int, 1), number(int, 0), number(float, 0, 1)
+    index, share = number(int, 0), number(float, 0, 1)
+    group = partial(train.flag_group, parser, defaults=DEFAULTS | _FIXED)
 
-    add = _group(parser, "what to run")
+    add = group("what to run")
     add("--stage", "what to do", choices=[*DATASETS, "eval", "predict", "export"], required=True)
     add(
         "--data",
@@ -111,22 +89,22 @@ def make_parser() -> Parser:
     add("--resume", "continue the run in --out (else the newest), or start it", action="store_true")
     add("--overwrite", "replace the run in --out", action="store_true")
 
-    add = _group(parser, "data")
+    add = group("data")
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
     add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
     add("--images", "where a table's paths start (default: the table's folder)", type=Path)
-    add("--split-by", "what a split keeps whole", choices=["patient", "image"], default="patient")
+    add("--split-by", "what a split keeps whole", choices=["patient", "image"])
     add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
     add("--folds", "N, to cross-validate; or LIMUC's fold folder, or a table of folds", type=Path)
     add("--fold", "only this one of the --folds, from 0", type=index)
     add("--trim", "cut each frame to the endoscope's picture", action="store_true")
     add("--skip-unreadable", "leave out bad files, and rows with no label", action="store_true")
 
-    add = _group(parser, "model")
+    add = group("model")
     backbones = f"{', '.join(models.RECIPES)} or timm:NAME"
     add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
-    add("--train-blocks", "a pretrained ViT's last blocks to train", type=index, default=2)
+    add("--train-blocks", "a pretrained ViT's last blocks to train", type=index)
     add(
         "--image-size",
         "the input's side in pixels",
@@ -141,42 +119,22 @@ def make_parser() -> Parser:
         **rgb,
     )
 
-    add = _group(parser, "method")
-    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
-    add("--tau", "the lowest score of a clean frame", type=share)
-    add("--epochs", "the most epochs of one phase", type=count)
-    add("--patience", "epochs without gain that end a phase", type=count, default=5)
-    add("--select", "the weights to keep", choices=["best", "last-phase"], default="best")
-    add(
-        "--monitor", "what ends phases and selects", choices=["accuracy", "qwk"], default="accuracy"
-    )
-    add(
-        "--decide",
-        "from probabilities to a grade; a checkpoint keeps it",
-        choices=metrics.DECISIONS,
-    )
-    add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
-    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
-    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"], default="ce")
-    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10), default=2.0)
-    add("--balance", "draw frames so that grades are equally likely", action="store_true")
-    add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
-    add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
-    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
-    add("--seed", "for weights, order and crops; not for splits", type=index, default=0)
+    train.add_method_flags(parser)
 
-    add = _group(parser, "intervals, videos and procedures")
+    add = group("intervals, videos and procedures")
     part = number(float, 0.001, 1)
     add("--coverage", "how often a grade interval should hold the truth", type=part)
-    add("--fps", "frames to take from a second of video", type=number(float, 1e-3), default=2.0)
-    add("--share", "of a procedure's frames that must reach its grade", type=share, default=0.1)
+    add("--fps", "frames to take from a second of video", type=number(float, 1e-3))
+    add("--share", "of a procedure's frames that must reach its grade", type=share)
 
-    add = _group(parser, "machine")
+    add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
     add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
     add("--compile", "train through torch.compile", action="store_true")
     add("--no-cuda-graph", "on one GPU, do not replay the step as a graph", action="store_true")
     add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")
+    add("--plain", "run train.py's own stages, with fewer flags and files", action="store_true")
+    parser.set_defaults(**_FIXED)
     return parser
 
 
@@ -220,7 +178,7 @@ def _check(args: Args) -> None:
 def _inherited(given: dict[str, Any]) -> dict[str, Any]:
     """The settings that fine-tuning takes from --checkpoint."""
     path = given["checkpoint"]
-    about = models.read_model(path)
+    about = checkpoints.read_model(path)
     if about["stage"] != given["stage"]:
         raise ValueError(
             f"--checkpoint {path} is from --stage {about['stage']}. To start --stage "
@@ -243,11 +201,10 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
         given["backbone"] = "vit_b_16"
     if args.checkpoint and args.checkpoint.is_file():  # a folder is refused on loading
         given |= _inherited(given)
-    values = {**DEFAULTS, **STAGE_DEFAULTS[args.stage]}
-    values["data"] = root / "data" / args.stage if demo else DATASETS[args.stage]
+    values = DEFAULTS | train.stage_defaults(given)
+    if demo:
+        values |= {**DEMO, "data": root / "data" / args.stage}
     backbone = given.get("backbone", values["backbone"])
-    values |= asdict(models.recipe(backbone, args.optimizer))
-    values |= DEMO if demo else {}
     if args.stage == "quality":
         values["classes"] = data.QUALITY_CLASSES
     else:
@@ -261,6 +218,8 @@ def parse_args(argv: Sequence[str] | None = None, demo: bool = False) -> Args:
     """The flags, with every default resolved. `Settings.of` freezes them."""
     parser = make_parser()
     given = vars(parser.parse_args(argv))
+    if given.pop("plain"):
+        parser.error("--plain is for train.py's own command line")
     # A number counts folds, unless it is the name of a folder or table of folds.
     folds, given["fold_count"] = given["folds"], None
     if str(folds).isdecimal() and not (given["fold"] is not None and folds.exists()):
@@ -273,7 +232,7 @@ def parse_args(argv: Sequence[str] | None = None, demo: bool = False) -> Args:
     try:
         _check(args)
         values |= _training_values(args, root, demo) if training else {}
-        values["device"] = devices.find_device(args.device)
+        values["device"] = models.find_device(args.device)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     return Args(**values)

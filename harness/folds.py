@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from . import applying, data, devices, grader, metrics, runs, saving, terminal
+from .reading import tables
 from .settings import Settings
 
-SPREAD = ("accuracy", "macro_f1", "qwk", "mae", "brier")
+SPREAD = (*terminal.HEADLINE, "mae", "brier")
 
 
 def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Settings:
@@ -37,13 +38,13 @@ def pool(args: Settings) -> None:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
     config = runs.read_config(folders[0])
-    frames = data.read_frames(folders[0] / "frames.csv", args.classes)
+    frames = tables.read_frames(folders[0] / "frames.csv", args.classes)
     saving.check_folds(folders[0], config, frames)
 
     rows = [
         row | {"fold": fold, "review": row.get("review", "")}
         for fold, folder in enumerate(folders)
-        for row in data.read_rows(folder / "predictions.csv", args.classes)
+        for row in tables.read_rows(folder / "predictions.csv", args.classes)
     ]
     rows.sort(key=lambda row: row["path"])
     if [row["path"] for row in rows] != [frame.path for frame in frames]:
@@ -51,7 +52,9 @@ def pool(args: Settings) -> None:
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
         )
     applying.save_tables(rows, args)
-    saving.save("suspects.csv", data.format_rows(suspects(rows, args.classes), args.classes), args)
+    saving.save(
+        "suspects.csv", tables.format_rows(suspects(rows, args.classes), args.classes), args
+    )
 
     results = [json.loads((folder / "metrics.json").read_bytes()) for folder in folders]
     by_fold = [
@@ -61,7 +64,7 @@ def pool(args: Settings) -> None:
     spread = {key: _spread([fold[key] for fold in by_fold]) for key in SPREAD}
     print(f"\nAll {len(folders)} folds. Their mean and standard deviation:")
     for key, got in spread.items():
-        print(f"  {key:21} {runs.show(got['mean'])} +/- {runs.show(got['sd'])}")
+        print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
     print("Pooled, so that each frame counts once:")
     pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
     saving.finish(pooled, _warnings([got["warnings"] for got in results]), args)
@@ -71,7 +74,7 @@ def pool(args: Settings) -> None:
 
 def suspects(rows: list[applying.Row], classes: list[Any]) -> list[applying.Row]:
     """The rows with their labels' `doubt`, the most doubted first."""
-    labels = data.class_indices(data.frames_of(rows), classes)
+    labels = data.class_indices(tables.frames_of(rows), classes)
     doubts = metrics.doubt(labels, grader.probabilities(rows, classes)).tolist()
     doubted = [row | {"doubt": doubt} for row, doubt in zip(rows, doubts, strict=True)]
     return sorted(doubted, key=lambda row: -row["doubt"])

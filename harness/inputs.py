@@ -11,7 +11,9 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from . import data, devices, grader, loader, models, runs
+from . import checkpoints, data, devices, grader, models, runs, train, weights
+from .reading import cache, checks, decoding, folders, folds, tables
+from .reading.videos import VIDEO_SUFFIXES
 from .settings import Settings
 
 MAX_CLASSES = 500
@@ -33,17 +35,17 @@ def table_flags(table: Path, args: Settings) -> dict[str, Any]:
 
 
 def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
-    frames = data.find_frames(
+    frames = folders.find_frames(
         args.data,
         args.classes,
         args.patient_pattern,
         labelled=args.stage != "predict",
         skip_unlabelled=args.skip_unreadable,
-        suffixes=loader.VIDEO_SUFFIXES if videos else (),
+        suffixes=VIDEO_SUFFIXES if videos else (),
         **table_flags(args.data, args),
     )
     if args.folds and args.fold is not None:
-        data.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
+        folds.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
     return frames
 
 
@@ -51,7 +53,7 @@ def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
     """Refuse missing files before any time goes into decoding, unless they are to be skipped."""
     missing = {f.path: "No such file or directory" for f in frames if not os.path.exists(f.path)}
     if not args.skip_unreadable or len(missing) == len(frames):
-        data.drop_unreadable(frames, missing, skip=False)
+        checks.drop_unreadable(frames, missing, skip=False)
     return missing
 
 
@@ -68,7 +70,7 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
             f"--data has {len(classes)} classes ({data.examples(classes)}), and the limit is "
             f"{MAX_CLASSES}. If those are patients, pass a table with each frame's grade."
         )
-    data.check_labels(frames, classes, "--checkpoint" if args.checkpoint else "--classes")
+    checks.check_labels(frames, classes, "--checkpoint" if args.checkpoint else "--classes")
     return frames, replace(args, classes=classes)
 
 
@@ -88,22 +90,22 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
             "no patients are known, so one can be in several folds, which flatters the figures. "
             "Give them with --columns patient=HEADER or --patient-pattern."
         )
-    folds = data.draw_folds(pool, args.fold_count, args.split_by == "patient")
-    for frame, fold in zip(pool, folds, strict=True):
+    drawn = folds.draw_folds(pool, args.fold_count, args.split_by == "patient")
+    for frame, fold in zip(pool, drawn, strict=True):
         frame.split = "test" if fold == args.fold else "train"
     return pool
 
 
 def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     """The model to train, and the settings with its normalisation and its weights' source."""
-    devices.seed(args.seed)
-    if args.checkpoint and not args.resumes:
-        model, about = models.load_model(args.checkpoint)
+    train.seed(args.seed)
+    if args.checkpoint and not args.resuming:
+        model, about = checkpoints.load_model(args.checkpoint)
         about["source"] = f"{args.checkpoint} (head included)"
         warn_of_demo(args.checkpoint, about["demo"] and not args.demo)
     else:
-        weights = "none" if args.resumes else args.weights  # last.pt will fill them in
-        model, about = models.pretrained(args.backbone, len(args.classes), args.image_size, weights)
+        start = "none" if args.resuming else args.weights  # last.pt will fill them in
+        model, about = weights.pretrained(args.backbone, len(args.classes), args.image_size, start)
     # Format version 1 froze layers in this one class only, and its runs go on as they began.
     left_whole = args.resumes == 1 and type(model).__name__ != "VisionTransformer"
     if args.weights != "none" and not left_whole:
@@ -111,7 +113,7 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     models.place(model, args.device)
 
     mean, std = args.mean or about["mean"], args.std or about["std"]
-    source = args.weights_source if args.resumes else about["source"]
+    source = args.weights_source if args.resuming else about["source"]
     print(f"{args.backbone} at {args.image_size} px on {args.device}, weights: {source}")
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     print(
@@ -127,29 +129,29 @@ def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
 
 def decode_and_split(
     frames: list[data.Frame], args: Settings
-) -> tuple[list[data.Frame], loader.Images, Settings]:
+) -> tuple[list[data.Frame], cache.Images, Settings]:
     """The readable frames in their splits, their pixels, and the settings with `skipped`."""
     missing = missing_files(frames, args)
     paths = [frame.path for frame in frames if frame.path not in missing]
     if dist.is_initialized():  # decode once; other machines then fill caches of their own
-        devices.on_rank_zero(lambda: loader.Images(paths, args.image_size, args.trim).unreadable)
-    store = loader.Images(paths, args.image_size, args.trim)
+        devices.on_rank_zero(lambda: cache.Images(paths, args.image_size, args.trim).unreadable)
+    store = cache.Images(paths, args.image_size, args.trim)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
     data.draw_splits(frames, by_patient=args.split_by == "patient")
     unreadable = missing | store.unreadable
-    if args.resumes and unreadable:
+    if args.resuming and unreadable:
         raise ValueError(
             f"cannot resume: restore {data.examples(unreadable)}, which cannot be read."
         )
-    frames = data.drop_unreadable(frames, unreadable, args.skip_unreadable)
-    data.check_splits(frames, args.classes)
-    data.report_leaks(frames, [facts.digest for facts in store.facts])
-    loader.warn_of_pictures([frame.path for frame in frames], store.facts)
+    frames = checks.drop_unreadable(frames, unreadable, args.skip_unreadable)
+    checks.check_splits(frames, args.classes)
+    checks.report_leaks(frames, [facts.digest for facts in store.facts])
+    decoding.warn_of_pictures([frame.path for frame in frames], store.facts)
     return frames, store, replace(args, skipped=[*args.skipped, *sorted(unreadable)])
 
 
 def is_table(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() in data.PAPERWORK_SUFFIXES
+    return path is not None and path.suffix.lower() in tables.PAPERWORK_SUFFIXES
 
 
 def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> None:
@@ -157,12 +159,12 @@ def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> Non
     if args.quality and frames:
         print(f"Quality scores: {args.quality}")
         if is_table(args.quality):
-            scores = data.read_scores(args.quality, frames, **table_flags(args.quality, args))
+            scores = tables.read_scores(args.quality, frames, **table_flags(args.quality, args))
         else:
             scores = devices.on_rank_zero(lambda: model_scores(frames, args))
         for frame, score in zip(frames, scores, strict=True):
             frame.quality = score
-    data.check_spread([frame.quality for frame in frames if frame.quality is not None])
+    checks.check_spread([frame.quality for frame in frames if frame.quality is not None])
     unscored = [frame for frame in frames if frame.quality is None]
     problem = (
         f"{args.quality or args.data} has no quality score for {len(unscored)} of {len(frames)} "
@@ -182,13 +184,12 @@ def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]
     warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
     paths = [frame.path for frame in frames]
     purpose = f"scores-{'trimmed' if args.trim else 'whole'}.npz"
-    cache = loader.cache_path([os.path.abspath(args.quality), *paths], purpose)
-    with suppress(Exception), np.load(cache) as saved:  # absent, or fails its checksum
+    saved_as = cache.cache_path([os.path.abspath(args.quality), *paths], purpose)
+    with suppress(Exception), np.load(saved_as) as saved:  # absent, or fails its checksum
         return saved["scores"].tolist()
     rows = list(judge.stream(paths))
-    data.drop_unreadable(frames, grader.errors(rows), skip=False)
+    checks.drop_unreadable(frames, grader.errors(rows), skip=False)
     scores = [row["quality"] for row in rows]
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with runs.atomic(cache) as file:
+    with runs.atomic(saved_as) as file:
         np.savez(file, scores=scores)
     return scores

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import cloe
-
-from . import data, loader, models, runs
+from . import checkpoints, cloe, data, runs
+from .reading import cache, decoding, tables
 from .settings import Settings
 
 # Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
@@ -21,7 +20,7 @@ Seen = dict[str, Tensor]
 def _run_frames(checkpoint: Path) -> list[data.Frame]:
     """The frames of the run that a checkpoint lies in, if it lies in one."""
     config, table = runs.read_config(checkpoint.parent), checkpoint.with_name("frames.csv")
-    return data.read_frames(table, config["classes"]) if config and table.exists() else []
+    return tables.read_frames(table, config["classes"]) if config and table.exists() else []
 
 
 def _seen_by(
@@ -35,7 +34,7 @@ def _seen_by(
     found = 0
     for frame in frames:
         with suppress(OSError):
-            seen[str(frame.split)].add(loader.digest(Path(frame.path).read_bytes()))
+            seen[str(frame.split)].add(decoding.digest(Path(frame.path).read_bytes()))
             found += 1
     if not frames or found < len(frames):
         warnings.warn(
@@ -49,7 +48,7 @@ def check_test(
     checkpoint: Path,
     about: dict[str, Any],
     test: Sequence[data.Frame],
-    facts: Sequence[loader.Facts],
+    facts: Sequence[decoding.Facts],
 ) -> dict[str, set[int]]:
     """Warn of test frames and patients that a model knows. Returns the digests that it has seen."""
     listed = _run_frames(checkpoint)
@@ -73,7 +72,7 @@ def check_test(
 
 
 def record(
-    frames: list[data.Frame], store: loader.Images, curriculum: cloe.Curriculum, args: Settings
+    frames: list[data.Frame], store: cache.Images, curriculum: cloe.Curriculum, args: Settings
 ) -> Seen:
     """What a run's model will have seen. An ancestor's record is checked, and handed on."""
     train, val, test = (data.positions(frames, split).tolist() for split in data.SPLITS)
@@ -81,7 +80,7 @@ def record(
     parent = args.checkpoint or Path(args.weights or "")
     # From version 2 on, last.pt has the record, so a resumed run does not need the ancestor.
     if parent.is_file() and args.resumes in (None, 1):
-        about = models.read_tensors(parent)
+        about = checkpoints.read_tensors(parent)
         if about.get("format") == "cloe":
             seen = check_test(
                 parent, about, [frames[i] for i in test], [store.facts[i] for i in test]

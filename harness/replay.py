@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import devices
+from . import train
 from .settings import Settings
 
 Forward = Callable[[Tensor], Tensor]
@@ -27,7 +27,7 @@ def accelerate(model: nn.Module, args: Settings) -> nn.Module:
     replayed = args.device.type == "cuda" and not (dist.is_initialized() or args.no_cuda_graph)
     if not (args.compile or replayed):
         return eager
-    mine, _ = devices.my_share(torch.arange(args.batch_size), args)
+    mine, _ = train.my_share(torch.arange(args.batch_size), args)
     return FastPath(eager, whole, len(mine), record_graph if replayed else None)
 
 

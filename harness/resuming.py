@@ -2,14 +2,14 @@
 
 import warnings
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import nn
 
-import cloe
-
-from . import data, lineage, loader, models, runs
-from .saving import State, monitored
+from . import checkpoints, data, lineage, runs, train
+from .reading import cache, tables
+from .saving import State
 from .settings import Settings
 
 
@@ -19,14 +19,19 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
     config = runs.read_config(out)
     if not (args.resume and config and runs.has_begun(out)):
         return listed, args
-    args = replace(
-        args, out=out, resumes=config["version"], quality=None, skipped=config["skipped"]
+    begun = replace(
+        args,
+        out=out,
+        resumes=config["version"],
+        quality=None,
+        skipped=config["skipped"],
+        mean=args.mean or config["mean"],
+        std=args.std or config["std"],
+        weights_source=config["weights_source"],
     )
-    args = replace(args, mean=args.mean or config["mean"], std=args.std or config["std"])
-    args = replace(args, weights_source=config["weights_source"])
-    changes = runs.changed_settings(vars(Settings()) | config, vars(args))
+    changes = runs.changed_settings(vars(Settings()) | config, vars(begun))
 
-    own = data.read_frames(out / "frames.csv", config["classes"])
+    own = tables.read_frames(out / "frames.csv", config["classes"])
     now = {frame.path: frame for frame in listed}
     if gone := [frame.path for frame in own if frame.path not in now]:
         changes.append(f"--data lacks {data.examples(gone)} (link moved data to its old path)")
@@ -37,7 +42,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
     print(f"{out} keeps the split and the quality scores in its frames.csv.")
     if args.precision != config["precision"]:
         warnings.warn(f"the run began in {config['precision']}, and continues in {args.precision}")
-    if added := now.keys() - {frame.path for frame in own} - set(args.skipped):
+    if added := now.keys() - {frame.path for frame in own} - set(begun.skipped):
         warnings.warn(
             f"frames added since the run began are left out: {data.examples(sorted(added))}"
         )
@@ -45,7 +50,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         warnings.warn(
             f"later changes of split, patient or score are not used: {data.examples(edited)}"
         )
-    return own, args
+    return own, begun
 
 
 def _was_edited(then: data.Frame, now: data.Frame) -> bool:
@@ -58,14 +63,15 @@ def _was_edited(then: data.Frame, now: data.Frame) -> bool:
 def first_state(
     model: nn.Module,
     frames: list[data.Frame],
-    store: loader.Images,
+    store: cache.Images,
     seen: lineage.Seen,
     args: Settings,
 ) -> State:
     """The contents of last.pt, or else the state before the first epoch."""
     digests = [facts.digest for facts in store.facts]
-    fresh = {"log": [], "model": model.state_dict(), "digests": torch.tensor(digests), "seen": seen}
-    return fresh | read_last(frames, digests, args)
+    state = State(log=[], model=model.state_dict(), digests=torch.tensor(digests), seen=seen)
+    state.update(read_last(frames, digests, args))
+    return state
 
 
 def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> State:
@@ -73,7 +79,7 @@ def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> S
     if not (args.folder / "last.pt").exists():
         return {}
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
-    state = models.read_checkpoint(args.folder / "last.pt", keys)
+    state = cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
     pairs = zip(frames, digests, state["digests"].tolist(), strict=True)
     if changed := [frame.path for frame, now, before in pairs if now != before]:
         raise ValueError(
@@ -84,15 +90,4 @@ def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> S
     return state
 
 
-def restore(
-    model: nn.Module, curriculum: cloe.Curriculum, state: State, args: Settings
-) -> tuple[torch.optim.Optimizer, torch.amp.GradScaler]:
-    """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
-    for line in state["log"]:
-        curriculum.step(monitored(line, args.monitor))
-    model.load_state_dict(state["model"])
-    optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
-    scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    if state.get("scaler"):
-        scaler.load_state_dict(state["scaler"])
-    return optimizer, scaler
+restore = train.restore  # released from here

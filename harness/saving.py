@@ -1,8 +1,8 @@
 """What a run saves. docs/runs.md describes the files."""
 
-import math
 import platform
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,11 +14,19 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import data, devices, models, runs
+from . import data, models, runs, terminal, train
+from .reading import tables
 from .settings import Settings
 
-Line = dict[str, Any]  # one epoch's line of the log
-State = dict[str, Any]  # the contents of last.pt
+Line = train.Line
+monitored, best_epoch = train.monitored, train.best_epoch  # released from here
+
+
+class State(train.State, total=False):
+    """The contents of last.pt."""
+
+    digests: Tensor  # of the frames' stored pixels
+    seen: dict[str, Tensor]  # see lineage.py
 
 
 def check_out(out: Path, args: Settings) -> None:
@@ -47,7 +55,7 @@ def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted:
     begins = args.training and not args.resumes
     if begins and args.fold_count:
         _join_folds(out.parent, config, frames, args)
-    table = data.format_frames(frames) if begins else None
+    table = tables.format_frames(frames) if begins else None
     runs.start(out, config | noted, table, resume=args.resume and args.training)
     return out
 
@@ -72,7 +80,7 @@ def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) ->
     for table in sorted(set(fold.parent.glob("fold-*/frames.csv")) - {fold / "frames.csv"}):
         theirs = runs.read_config(table.parent)
         changes = runs.changed_settings(theirs, config | {"fold": theirs.get("fold")})
-        rows = [] if changes else data.read_rows(table, config["classes"])
+        rows = [] if changes else tables.read_rows(table, config["classes"])
         before = {(row["path"], row["label"], row.get("patient")) for row in rows}
         differing = before ^ {(frame.path, frame.label, frame.patient) for frame in frames}
         if changes or differing:
@@ -84,35 +92,23 @@ def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) ->
             )
 
 
-def save(name: str, contents: str | dict[str, Any], args: Settings) -> None:
+def save(name: str, contents: str | Mapping[str, Any], args: Settings) -> None:
     """Write text or a checkpoint into the run's folder, from rank 0 only."""
-    if devices.ranks()[0] > 0:
+    if train.ranks()[0] > 0:
         return
     if isinstance(contents, str):
         runs.write_text(args.folder / name, contents)
     else:
         with runs.atomic(args.folder / name) as file:
-            models.save_checkpoint(file, contents)
+            models.save_checkpoint(file, dict(contents))
 
 
 def save_model(
-    name: str, weights: dict[str, Tensor], line: Line, args: Settings, **entries: Any
+    name: str, weights: dict[str, Tensor], line: train.Line, args: Settings, **entries: Any
 ) -> None:
     about = {key: getattr(args, key) for key in (*models.ABOUT, "decide", "trim", "coverage")}
     about |= {"phase": line["phase"], "epoch": line["epoch"]}
     save(name, {**about, **entries, "state_dict": weights}, args)
-
-
-def monitored(line: Line, monitor: str) -> float:
-    """An epoch's figure for --monitor. An undefined QWK counts as lower than any other."""
-    value = line[f"val_{monitor}"]
-    return -2.0 if value is None or math.isnan(value) else value
-
-
-def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
-    """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
-    lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
-    return max(lines, key=lambda line: monitored(line, monitor))
 
 
 class EpochWriter:
@@ -134,6 +130,21 @@ class EpochWriter:
         if self.pending:
             self.pending.result()  # raises the error of a write that failed
 
+    def write(self, state: State) -> None:
+        """Take a copy to write. The time that this takes joins the epoch's `seconds`."""
+        start, line = time.perf_counter(), state["log"][-1]
+        self._wait()
+        # The weights in `state` are snapshots, which training replaces but never changes.
+        copy = state.copy()
+        copy["log"] = list(state["log"])
+        moments = {
+            index: {name: value.to("cpu", copy=True) for name, value in entry.items()}
+            for index, entry in state["optimizer"]["state"].items()
+        }
+        copy["optimizer"] = state["optimizer"] | {"state": moments}
+        line["seconds"] = round(line["seconds"] + time.perf_counter() - start, 3)
+        self.pending = self.thread.submit(self._write, copy)
+
     def save(
         self,
         state: State,
@@ -141,21 +152,14 @@ class EpochWriter:
         scaler: torch.amp.GradScaler,
         start: float,
     ) -> None:
-        """Take a copy to write. The epoch's `seconds` run from `start` until that is done."""
-        self._wait()
-        saved = optimizer.state_dict()
-        saved["state"] = {
-            index: {name: value.to("cpu", copy=True) for name, value in entry.items()}
-            for index, entry in saved["state"].items()
-        }
-        state["optimizer"], state["scaler"] = saved, scaler.state_dict()
-        state["log"][-1]["seconds"] = round(time.perf_counter() - start, 3)
-        # The weights in `state` are snapshots, which training replaces but never changes.
-        self.pending = self.thread.submit(self._write, {**state, "log": list(state["log"])})
+        """`write`, for older programs, whose own loop began the epoch at `start`."""
+        state["optimizer"], state["scaler"] = optimizer.state_dict(), scaler.state_dict()
+        state["log"][-1]["seconds"] = time.perf_counter() - start
+        self.write(state)
 
     def _write(self, state: State) -> None:
         log = state["log"]
-        if best_epoch(log, self.args.select, self.args.monitor) is log[-1]:
+        if train.latest_is_best(log, self.args):
             save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
         save("last.pt", state, self.args)
         save("log.jsonl", "".join(map(runs.to_json, log)), self.args)
@@ -167,7 +171,7 @@ def save_selected(state: State, args: Settings) -> None:
     save("log.jsonl", "".join(map(runs.to_json, log)), args)
     selected, last = (best_epoch(log, rule, args.monitor) for rule in (args.select, "last-phase"))
     save_model("model.pt", state["selected"], selected, args, seen=state.get("seen"))
-    if last is not selected:
+    if last["epoch"] != selected["epoch"]:
         save_model("model-last-phase.pt", state["phase_best"], last, args, seen=state.get("seen"))
 
 
@@ -177,5 +181,5 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
     about = {"classes": args.classes, "demo": args.demo, "warnings": notes, "skipped": args.skipped}
     save("metrics.json", runs.to_json({**about, **results}, indent=2), args)
-    print(runs.format_figures(results["test"], args.classes))
+    print(terminal.format_figures(results["test"], args.classes))
     print(f"\nThe files are in {args.folder}")

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import runs
+from . import runs, train
 
 T = TypeVar("T")
+_DEFAULT = train.stage_defaults({"stage": "mes"})
 
 
 @dataclass(frozen=True)
@@ -39,30 +40,30 @@ class Settings:
     skip_unreadable: bool = False
     trim: bool = False
 
-    backbone: str = "convnext_tiny"
-    weights: str = "imagenet"
-    train_blocks: int = 2
-    image_size: int = 224
+    backbone: str = _DEFAULT["backbone"]
+    weights: str = _DEFAULT["weights"]
+    train_blocks: int = _DEFAULT["train_blocks"]
+    image_size: int = _DEFAULT["image_size"]
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
 
-    protocol: str = "cl"
-    tau: float = 0.5
-    epochs: int = 100
-    patience: int = 5
-    select: str = "best"
-    monitor: str = "accuracy"
-    decide: str = "argmax"
-    mix: str = "resizemix"
-    crop_scale: float = 0.08
-    loss: str = "ce"
-    cdw_power: float = 2.0
-    balance: bool = False
-    optimizer: str = "adamw"
-    lr: float = 2.5e-4
-    schedule: str = "cosine"
-    batch_size: int = 32
-    seed: int = 0
+    protocol: str = _DEFAULT["protocol"]
+    tau: float = _DEFAULT["tau"]
+    epochs: int = _DEFAULT["epochs"]
+    patience: int = _DEFAULT["patience"]
+    select: str = _DEFAULT["select"]
+    monitor: str = _DEFAULT["monitor"]
+    decide: str = _DEFAULT["decide"]
+    mix: str = _DEFAULT["mix"]
+    crop_scale: float = _DEFAULT["crop_scale"]
+    loss: str = _DEFAULT["loss"]
+    cdw_power: float = _DEFAULT["cdw_power"]
+    balance: bool = _DEFAULT["balance"]
+    optimizer: str = _DEFAULT["optimizer"]
+    lr: float = _DEFAULT["lr"]
+    schedule: str = _DEFAULT["schedule"]
+    batch_size: int = _DEFAULT["batch_size"]
+    seed: int = _DEFAULT["seed"]
 
     coverage: float = 0.9
     fps: float = 2.0
@@ -93,6 +94,10 @@ class Settings:
     @property
     def training(self) -> bool:
         return self.stage in runs.TRAINING_STAGES
+
+    @property
+    def resuming(self) -> bool:
+        return self.resumes is not None
 
     @property
     def folder(self) -> Path:

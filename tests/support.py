@@ -19,6 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 import models  # noqa: E402
 import train  # noqa: E402
+from harness import saving  # noqa: E402
 
 SHARED = ROOT.parent / "shared"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -180,7 +181,7 @@ def arrange(mishap):
         real(contents, file)
 
     before(train, "step", lambda *_: "step")
-    before(train.saving, "save", lambda name, *_: name)
+    before(saving, "save", lambda name, *_: name)
     torch.save = half_a_write
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 

@@ -32,7 +32,7 @@ def any_path_exists(monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exists):
     for flags in commands(page, "train.py"):
-        assert flags == ["--help"] or train.parse_args(flags).stage in flags
+        assert {"--help", "--plain"} & set(flags) or train.parse_args(flags).stage in flags
     for flags in commands(page, "ablate.py"):
         assert ablate.plan(flags)[1]
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
@@ -70,7 +70,7 @@ def test_the_wheel_is_one_package_whose_command_trains():
     (wheel,) = Path("dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"cloe"}
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("harness/*.py")]
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("harness/**/*.py"), *ROOT.glob("harness/**/*.html")]
     assert len([name for name in names if "dist-info" not in name]) == len(sources) - 1
     install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
@@ -81,6 +81,7 @@ def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run(["site/bin/cloe", *flags.split()], env=installed, check=True)
     subprocess.run([sys.executable, "-m", "cloe.report", "run"], env=installed, check=True)
     assert len(read_log("run")) == 3 and Path("run/report.html").exists()
-    use = "from cloe.grader import *; print(Grader('run/model.pt', device='cpu')('set/0/0-00.png'))"
+    use = "import cloe; from cloe.grader import *; assert cloe.Curriculum is cloe.cloe.Curriculum;"
+    use += "print(Grader('run/model.pt', device='cpu')('set/0/0-00.png'))"
     said = subprocess.check_output([sys.executable, "-c", use], env=installed, text=True)
     assert "'prediction'" in said

@@ -16,6 +16,7 @@ from support import picture
 
 import data
 import loader
+from harness.reading import decoding
 
 # Images
 
@@ -100,7 +101,7 @@ def test_all_unreadable_files_are_listed_in_one_go():
 def test_frames_are_decoded_once_until_a_file_changes(monkeypatch):
     paths = [str(picture(f"set/{i}.png")) for i in range(3)]
     decoded, real = [], loader.decode
-    monkeypatch.setattr(loader, "decode", lambda *args: decoded.append(args) or real(*args))
+    monkeypatch.setattr(decoding, "decode", lambda *args: decoded.append(args) or real(*args))
     first, second = loader.Images(paths, 32), loader.Images(paths, 32)
     assert len(decoded) == 3 and (first.pixels == second.pixels).all()
     picture(paths[1], level=250)
@@ -125,7 +126,7 @@ def test_the_cache_drops_stale_writes_and_its_oldest_files_but_nobody_elses(monk
     monkeypatch.setenv("CLOE_CACHE_GB", "0.00001")  # room for two frames
     paths = [str(picture(f"{i}.png")) for i in range(3)]
     files = [loader.cache_path([path], "32px-whole.u8") for path in paths]
-    stale, writing = (files[0].with_suffix(f".{name}.tmp") for name in ("aa", "bb"))
+    stale, writing = (files[0].with_name(f".{files[0].name}.{name}.tmp") for name in ("aa", "bb"))
     loader.Images(paths[:1], 32)
     loader.Images(paths[1:2], 32)
     for file in (stale, writing, Path("cache/mine.tmp")):

@@ -8,8 +8,9 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from support import SHARED, checkpoint, cli, needs_shared, picture, rows
+from support import checkpoint, cli, picture, rows
 
+import demo
 import models
 from grader import Grader, probabilities
 
@@ -73,21 +74,20 @@ def test_what_is_no_picture_is_refused(tiny):
         Grader("model.pt", quality="model.pt")
 
 
-@needs_shared
 @pytest.mark.parametrize(
     "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
 )
-def test_the_export_gives_graders_probabilities_on_real_frames(backbone, size):
+def test_the_export_gives_graders_probabilities(backbone, size):
     checkpoint("model.pt", backbone, size=size, temperature=0.8)
     cli("--stage export --checkpoint model.pt --out exported --device cpu")
     session = onnxruntime.InferenceSession("exported/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == GRADES
-    assert b"grader.py" not in Path("exported/model.onnx").read_bytes()
+    assert b"export.py" not in Path("exported/model.onnx").read_bytes()
 
-    paths = sorted((SHARED / "data/hyperkvasir-grade-1").iterdir())[:6]
-    frames = [np.asarray(Image.open(path)) for path in paths]
-    batches = [frame[None] for frame in frames] + [frames[0][None, :, :300], frames[1][None, ::30]]
-    batches.append(np.stack([Image.open(p) for p in (SHARED / "data/limuc-frames").rglob("*.png")]))
+    rng = np.random.default_rng(0)
+    drawn = [demo.draw_frame(rng, i % 4, side=288) for i in range(8)]
+    frames = np.stack([image.resize((352, 288)) for image in drawn])
+    batches = [frames, frames[:1, :, :100], frames[1:2, ::10], np.asarray(drawn[2])[None]]
     grader = Grader("model.pt", device="cpu")
     got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
     want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])

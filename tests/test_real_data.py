@@ -12,9 +12,9 @@ import torch
 from support import SHARED, SMALL, cli, needs_shared, read_json, read_log
 
 import data
-import models
+from harness import weights
 
-pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:images outside")]
+pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:images outside", "ignore:left out")]
 LISTS = SHARED / "data/lists"
 
 
@@ -42,6 +42,15 @@ def test_hyperkvasir(trees):
     with open(LISTS / "hyperkvasir-5_fold_split.csv") as file:
         fold = {name for name, _, index in csv.reader(file, delimiter=";") if index == "3"}
     assert all((frame.split == "test") == (Path(frame.path).name in fold) for frame in frames)
+
+
+def test_the_reference_lists_both_trees_as_the_harness_does(trees):
+    for tree, classes in (
+        ("limuc", None),
+        ("hyperkvasir", None),
+        ("hyperkvasir", data.QUALITY_CLASSES),
+    ):
+        assert data.list_frames(trees / tree, classes) == data.find_frames(trees / tree, classes)
 
 
 def test_limuc(trees):
@@ -95,7 +104,7 @@ def test_every_option_trains_on_real_frames(backbone, flags):
     assert read_json("again/metrics.json")["test"] == read_json("run/metrics.json")["test"]
     if "resnet18" in backbone:  # one step leaves the real weights nearly as they were
         trained = torch.load("run/model.pt")["state_dict"]["layer1.0.conv1.weight"]
-        real, _ = models._hub_weights("timm/resnet18.a1_in1k")
+        real, _ = weights._hub_weights("timm/resnet18.a1_in1k")
         torch.testing.assert_close(trained, real["layer1.0.conv1.weight"], atol=1e-3, rtol=0)
     for checkpoint in Path("run").glob("*.pt"):
         checkpoint.unlink()  # pytest keeps its folders, and these are large

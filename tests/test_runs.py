@@ -84,6 +84,16 @@ def test_quality_then_curriculum_then_eval_and_predict(tiny, capsys):
     assert float(got["expected_grade"]) == pytest.approx(sum(k * v for k, v in p.items()))
 
 
+@pytest.mark.parametrize("select, epoch", [("best", 3), ("last-phase", 6)])
+def test_the_last_phases_best_is_kept_beside_a_better_one(select, epoch, tiny, monkeypatch):
+    figures = ({"val_accuracy": right / 4, "val_qwk": 0} for right in (3, 2, 4, 1, 1, 2))
+    monkeypatch.setattr(train, "validation_figures", lambda *_: next(figures))
+    cli(f"{MES} --select {select} --out run")
+    kept = {path.name: torch.load(path)["epoch"] for path in Path("run").glob("*.pt")}
+    assert kept == {"model.pt": epoch} | ({"model-last-phase.pt": 6} if select == "best" else {})
+    assert read_json("run/metrics.json")["selected"]["epoch"] == epoch
+
+
 def test_frames_csv_repeats_a_run_and_another_seed_shares_its_split(tiny):
     cli(f"{MES} --out a")
     cli(f"{MES} --out b --data a/frames.csv")

@@ -34,6 +34,7 @@ import models
 import report
 import runs
 import train
+from harness.pages import figures
 
 MES = f"--data set.csv {SMALL} --lr 0.001"
 
@@ -77,7 +78,7 @@ def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):
 
 
 def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, monkeypatch):
-    monkeypatch.setattr(report, "TSNE_FRAMES", 20)
+    monkeypatch.setattr(figures, "TSNE_FRAMES", 20)
     cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
     html = page("e")
     assert "sample of 20 of the 60" in html and "33%, so it is not shown to do better" in html

@@ -100,7 +100,7 @@ def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
     assert not loader.decode(screen(still), 32).facts.blank
     beside = screen(flat)
     beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
-    assert loader.decode(beside, 32).facts.blank or colour != "black"
+    assert loader.decode(beside, 32).facts.blank
     assert loader.decode(screen(flat), 32, trim=True)[1] == 1280 / 720  # kept whole
 
 

@@ -1,0 +1,73 @@
+"""A trained model with its preprocessing, as ONNX."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from . import data
+
+if TYPE_CHECKING:
+    from .grader import Grader
+
+
+def to_onnx(grader: "Grader") -> bytes:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ImportError("this needs onnxscript, from the export extra: pip install '.[export]'")
+    next(grader.stream(Image.new("RGB", (64, 64))))  # refuses outputs that are not finite
+    if grader.about["trim"]:
+        warnings.warn(
+            "the export does not include --trim. Cut each frame to the endoscope's picture "
+            "before you pass it, for instance with loader.find_picture."
+        )
+    whole = _WithPreprocessing(grader).eval()
+    example = torch.zeros(2, 50, 70, 3, dtype=torch.uint8)
+    # The exporter's notes are about its own internals.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program: Any = torch.onnx.export(
+            whole,
+            (example,),
+            input_names=["frames"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: "N", 1: "H", 2: "W"},),
+            verbose=False,
+        )
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # these hold stack traces, with this computer's paths
+    for key in ("classes", "demo", "decide", "trim"):
+        program.model.metadata_props[key] = json.dumps(grader.about[key])
+    return program.model_proto.SerializeToString()
+
+
+class _WithPreprocessing(nn.Module):
+    """`data.squeeze`, `data.Preprocess` and the model, in operations that ONNX has."""
+
+    def __init__(self, grader: "Grader") -> None:
+        super().__init__()
+        model: Any = deepcopy(grader.model)
+        self.model = model.to("cpu", memory_format=torch.contiguous_format)
+        self.size, self.temperature = grader.preprocess.size, grader.about["temperature"]
+        self.mean = 255 * torch.tensor(grader.preprocess.mean)[:, None, None]
+        self.std = 255 * torch.tensor(grader.preprocess.std)[:, None, None]
+
+    def forward(self, frames: Tensor) -> Tensor:
+        count, height, width, _ = frames.shape
+        side = data.stored_side(self.size)
+        images = frames.permute(0, 3, 1, 2).float()
+        # Pillow resizes the width and then the height, and rounds to 8 bits after each.
+        for shape in ((height, side), (side, side)):
+            images = F.interpolate(images, shape, mode="bilinear", antialias=True)
+            images = (images + 0.5).floor()
+        aspects = torch.full((count,), width).float() / torch.full((count,), height).float()
+        boxes = data.centre_boxes(aspects, self.size)
+        images = data.crop(images.permute(0, 2, 3, 1), boxes, self.size)
+        return (self.model((images - self.mean) / self.std) / self.temperature).softmax(dim=1)

@@ -1,0 +1,224 @@
+"""From a checkpoint to grades. Every stage and tool grades through here."""
+
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import repeat
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from . import checkpoints, data, export, metrics, models, train
+from .reading import decoding, videos
+
+Row = dict[str, Any]  # its keys are the columns of predictions.csv
+File = str | os.PathLike[str]
+BATCH = train.EVAL_BATCH
+
+
+class Grader:
+    """A trained model with its preprocessing.
+
+        grader = Grader("runs/mes-convnext_tiny/model.pt")
+        grader("frame.png")["prediction"]
+
+    `checkpoint` is a run's model.pt, or what `load_model` returned for one. `quality` is a
+    quality run's model.pt, which adds each frame's score. The keyword arguments are train.py's
+    flags of those names, and None keeps the checkpoint's own value.
+    """
+
+    def __init__(
+        self,
+        checkpoint: File | tuple[nn.Module, dict[str, Any]],
+        quality: File | None = None,
+        device: str | torch.device | None = None,
+        *,
+        trim: bool | None = None,
+        decide: str | None = None,
+        coverage: float | None = None,
+        tau: float | None = None,
+        fps: float = 2,
+    ) -> None:
+        if isinstance(checkpoint, tuple):
+            self.name, (self.model, about) = "the model", checkpoint
+        else:
+            self.name = os.fspath(checkpoint)
+            self.model, about = checkpoints.load_model(self.name)
+            # Folding changes the last digits, and version 1 checkpoints must keep theirs.
+            if about["version"] > 1 and about["backbone"] in models.RECIPES:
+                checkpoints.fold_batch_norm(self.model)
+        given = {"trim": trim, "decide": decide, "coverage": coverage, "tau": tau}
+        given = {name: value for name, value in given.items() if value is not None}
+        checkpoints.check_entries("Grader", given, remedy="")
+        if not fps > 0:
+            raise ValueError(f"fps must be above 0, not {fps}")
+        self.about: dict[str, Any] = checkpoints.ADDED | about | given
+        self.fps = fps
+        if coverage and self.about["conformal"] is None:
+            warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
+        elif coverage and self._threshold() == math.inf:
+            warnings.warn(
+                f"{self.name} had too few validation frames for a coverage of {coverage}, so every "
+                "interval spans all grades. Ask for less."
+            )
+        self.classes = list(self.about["classes"])
+        self.device = torch.device(device or models.best_device())
+        self.preprocess = data.Preprocess(*(self.about[k] for k in ("image_size", "mean", "std")))
+        models.place(self.model, self.device)
+        self.judge = None
+        if quality:
+            self.judge = Grader(quality, device=self.device, trim=self.about["trim"] or None)
+            self.judge.must_score_quality()
+
+    def must_score_quality(self) -> None:
+        if self.about["stage"] != "quality":
+            raise ValueError(
+                f"{self.name} gives grades, not quality scores. "
+                "Pass the model.pt of a --stage quality run."
+            )
+
+    def __call__(self, images: Any) -> Any:
+        """A dict for a path, a PIL image or a uint8 RGB array (H, W, 3).
+
+        Several of them give a list of dicts, and so does a video.
+        """
+        if self.about.get("demo"):
+            warnings.warn(f"{self.name} is a demo model, trained on synthetic frames")
+        rows = []
+        for row in self.stream(images):
+            if "error" in row:
+                raise ValueError(f"cannot grade {row.get('path', 'an image')}: {row['error']}")
+            rows.append(row)
+        warn_of_pictures(rows)
+        for row in rows:
+            del row["facts"]
+        return rows[0] if _is_single(images) and not videos.is_video(images) else rows
+
+    def stream(self, images: Any, known: Iterable[Row] | None = None) -> Iterator[Row]:
+        """Yield each frame's row, which for an unreadable file holds its `error`.
+
+        `known` holds other columns for each image, such as its label. Besides its columns, a
+        graded row has the `facts` that decoding found.
+        """
+        images = [images] if _is_single(images) else images
+        if isinstance(images, Sized) and len(images) > BATCH:
+            images = data.progress(cast(Any, images), len(images), "scoring")
+        batch: list[tuple[decoding.Source, Row]] = []
+        for image, columns in zip(images, known or repeat({}), strict=False):
+            for source, row in self._frames(decoding.as_source(image), columns):
+                if source is not None:
+                    batch.append((source, row))
+                if source is None or len(batch) == BATCH:
+                    yield from self._grade(batch)
+                    batch = []
+                if source is None:
+                    yield row
+        yield from self._grade(batch)
+
+    def _frames(
+        self, source: decoding.Source, known: Row
+    ) -> Iterator[tuple[decoding.Source | None, Row]]:
+        """An image, or a video's frames, with their columns. Damage ends a video with None."""
+        row = {"path": source, **known} if isinstance(source, str) else known
+        if not videos.is_video(source):
+            yield source, row
+            return
+        row["procedure"] = row.get("procedure") or source
+        try:
+            for seconds, picture in videos.read_video(str(source), self.fps):
+                yield picture, {**row, "seconds": seconds}
+        except ValueError as error:
+            yield None, {**row, "error": str(error)}
+
+    def _grade(self, batch: Sequence[tuple[decoding.Source, Row]]) -> Iterator[Row]:
+        sources, known = [source for source, _ in batch], [row for _, row in batch]
+        decoded = list(decoding.decode_all(sources, self.preprocess.size, self.about["trim"]))
+        readable = [got for got in decoded if not isinstance(got, str)]
+        probs = iter(self.forward(self.view(readable)) if readable else [])
+        if self.judge:
+            pairs = zip(known, self.judge._grade(batch), strict=True)
+            known = [{**row, "quality": other.get("quality")} for row, other in pairs]
+        for got, row in zip(decoded, known, strict=True):
+            if isinstance(got, str):
+                yield {**row, "error": got}
+            else:
+                yield {**self._row(next(probs), row, got.facts.blank), "facts": got.facts}
+
+    def view(self, frames: Sequence[decoding.Decoded]) -> Tensor:
+        """What the model sees of decoded frames: normalised images (B, 3, size, size)."""
+        pixels, aspects = zip(*frames, strict=True)
+        on_device = data.send(torch.from_numpy(np.stack(pixels)), self.device)  # (B, S, S, 3)
+        return self.preprocess(on_device, torch.tensor(aspects))
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> list[list[float]]:
+        """Calibrated probabilities (B, K) for images from `view`."""
+        logits = self.model(images)
+        if not logits.isfinite().all():
+            raise FloatingPointError(
+                f"{self.name} gives outputs that are not finite. Restore it, or train it again."
+            )
+        return (logits / self.about["temperature"]).softmax(dim=1).tolist()
+
+    def _threshold(self) -> float:
+        return metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])
+
+    def _row(self, probs: list[float], known: Row, blank: bool) -> Row:
+        """A frame's columns, in the order of predictions.csv."""
+        grades = [label if isinstance(label, int) else i for i, label in enumerate(self.classes)]
+        predicted = metrics.decide([probs], self.about["decide"])
+        row: Row = {name: known[name] for name in ("path", "label") if name in known}
+        row["prediction"] = self.classes[predicted.item()]
+        row |= {f"p_{label}": p for label, p in zip(self.classes, probs, strict=True)}
+        row["expected_grade"] = float(np.dot(probs, grades))
+        row |= {name: value for name, value in known.items() if value is not None}
+        if self.classes == ["noisy", "clean"]:
+            row["quality"] = probs[1]
+        for name in ("quality", "patient", "procedure", "seconds"):
+            if name in row:
+                row[name] = row.pop(name)  # moves it to the end
+
+        uncertain = False
+        if self.about["conformal"] is not None:
+            (low,), (high,) = metrics.grade_interval([probs], self._threshold(), predicted)
+            row |= {"low": self.classes[low], "high": self.classes[high]}
+            uncertain = metrics.is_uncertain(low, high, self.classes)
+        noisy = "quality" in row and row["quality"] < self.about["tau"]
+        reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
+        return row | {"review": next(filter(reasons.get, reasons), "")}
+
+    def to_onnx(self) -> bytes:
+        """The model with its preprocessing: uint8 RGB `frames` (N, H, W, 3) to `probabilities`."""
+        return export.to_onnx(self)
+
+
+def _is_single(images: Any) -> bool:
+    if isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable):
+        return True
+    return getattr(images, "ndim", 4) < 4
+
+
+def warn_of_pictures(rows: Sequence[Row]) -> None:
+    graded = [row for row in rows if "facts" in row]
+    names = [row.get("path", "an image in memory") for row in graded]
+    # Black stretches are ordinary in a video, and `review` marks them.
+    facts = [
+        row["facts"]._replace(dark=False) if "seconds" in row else row["facts"] for row in graded
+    ]
+    decoding.warn_of_pictures(names, facts)
+
+
+def errors(rows: Iterable[Row]) -> dict[str, str]:
+    """The unreadable files among the rows, with their reasons."""
+    return {row["path"]: row["error"] for row in rows if "error" in row}
+
+
+def probabilities(rows: Iterable[Row], classes: Sequence[Any]) -> NDArray[np.float64]:
+    """The graded rows' probabilities (N, K)."""
+    table = [[row[f"p_{label}"] for label in classes] for row in rows if not row.get("error")]
+    return np.array(table, dtype=float).reshape(-1, len(classes))

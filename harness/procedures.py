@@ -1,0 +1,66 @@
+"""From the grades of a procedure's frames to one grade. docs/procedures.md gives the rule."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import metrics
+from .grader import Row
+from .reading import videos
+
+FEW_FRAMES = 10  # with fewer usable frames than this, a procedure needs review
+
+
+def frame_name(row: Row) -> str:
+    """A frame's path, and in a video its time, as in clip.mp4#t=12.5"""
+    return row.get("path", "") + (f"#t={row['seconds']}" if "seconds" in row else "")
+
+
+def is_usable(row: Row) -> bool:
+    return not row.get("error") and row.get("review") not in ("blank", "quality")
+
+
+def procedures(rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1) -> list[Row]:
+    """The rows of procedures.csv, from those of the frames."""
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must be from 0 to 1, not {share}")
+    groups = defaultdict(list)
+    for row in rows:
+        if row.get("procedure"):  # two patients may each have a procedure called "baseline"
+            groups[row["procedure"], row.get("patient")].append(row)
+    return [
+        {"procedure": name, "patient": patient, **_procedure(frames, list(classes), share)}
+        for (name, patient), frames in groups.items()
+    ]
+
+
+def _procedure(rows: list[Row], classes: list[Any], share: float) -> Row:
+    graded = [row for row in rows if not row.get("error")]
+    usable = [row for row in graded if is_usable(row)]
+    labels = [row["label"] for row in rows if row.get("label") is not None]
+    predicted = [classes.index(row["prediction"]) for row in usable]
+    grade = worst_frame = None
+    borderline = False
+    if usable:
+        grade = classes[metrics.procedure_grade(predicted, share)]
+        lenient, strict = (metrics.procedure_grade(predicted, s) for s in (share / 2, 2 * share))
+        borderline = lenient != strict
+        worst = max(usable, key=lambda r: (classes.index(r["prediction"]), r["expected_grade"]))
+        worst_frame = frame_name(worst)
+    reasons = {
+        "damaged": len(graded) < len(rows),
+        "few frames": len(usable) < FEW_FRAMES,
+        "borderline": borderline,
+    }
+    return {
+        "label": max(labels, key=classes.index, default=None),
+        "prediction": grade,
+        "frames": sum(not (row.get("error") and videos.is_video(row.get("path"))) for row in rows),
+        "usable": len(usable),
+        **{
+            f"share_{label}": predicted.count(i) / len(usable) if usable else None
+            for i, label in enumerate(classes)
+        },
+        "worst_frame": worst_frame,
+        "review": next(filter(reasons.get, reasons), ""),
+    }

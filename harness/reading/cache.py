@@ -1,0 +1,131 @@
+"""Frames decoded once, into a folder that all runs share."""
+
+import hashlib
+import math
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import data, runs
+from . import decoding
+
+CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
+
+
+def cache_path(paths: Iterable[str], purpose: str) -> Path:
+    """A name in the cache folder that changes whenever one of the files does."""
+    name = hashlib.sha256()
+    for path in paths:
+        stat = os.stat(path) if os.path.exists(path) else None
+        name.update(ascii((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("CLOE_CACHE") or home / "cloe")
+    return folder / f"{name.hexdigest()[:24]}-{purpose}"
+
+
+def _make_room(keep: Path, needed: int) -> None:
+    """Remove abandoned writes, and the longest unused files until `keep` fits within the limit."""
+    try:
+        room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
+    except ValueError:
+        raise ValueError("CLOE_CACHE_GB must be a number of gigabytes, such as 20.") from None
+    files = []
+    for file in keep.parent.glob("*"):
+        with suppress(OSError):  # another run may be tidying too
+            if file != keep and re.match(r"\.?[0-9a-f]{24}-(\d+px|scores)-", file.name):
+                files.append((file.stat().st_mtime, file.stat().st_size, file))
+    for used, size, file in sorted(files, reverse=True):
+        if file.suffix == ".tmp":
+            unwanted = time.time() - used > 3600
+        else:
+            room -= size
+            unwanted = room < 0
+        if unwanted:
+            with suppress(OSError):
+                file.unlink()
+
+
+class Images:
+    """Frames decoded once into one memory-mapped file, which runs and processes share.
+
+    The file holds all pixels (N, S, S, 3), a FACTS record for each frame, and a checksum.
+    """
+
+    FACTS = np.dtype(list(decoding.Facts.__annotations__.items()))
+
+    def __init__(self, paths: Sequence[str], size: int, trim: bool = False) -> None:
+        self.paths, self.size, self.trim = paths, size, trim
+        self.shape = (len(paths), data.stored_side(size), data.stored_side(size), 3)
+        self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
+        self.resident: Tensor | None = None
+        file = cache_path(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
+        _make_room(file, self.total)
+        if not (self._is_intact(file) and self._open(file)):
+            self._fill(file)
+            self._open(file)
+        with suppress(OSError):
+            file.touch()  # the time of its last use decides how long it stays
+
+    def _is_intact(self, file: Path) -> bool:
+        if not file.exists():
+            return False
+        if file.stat().st_size == self.total:
+            whole = np.memmap(file, np.uint8, "r")
+            if zlib.crc32(whole[:-4].data) == int.from_bytes(whole[-4:].tobytes(), "little"):
+                return True
+        print(f"{file} is damaged, so the frames are decoded again.")
+        return False
+
+    def _open(self, file: Path) -> bool:
+        """Map the file. Returns False if a frame that it lacks has since become readable."""
+        facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
+        bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
+        again = zip(bad, decoding.decode_all(bad, self.size, self.trim), strict=True)
+        self.unreadable = {path: reason for path, reason in again if isinstance(reason, str)}
+        self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
+        self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
+        self.digests = facts["digest"].tolist()
+        self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
+        self.facts = [decoding.Facts(*record) for record in facts[self.rows.numpy()].tolist()]
+        return len(self.unreadable) == len(set(bad))
+
+    def _fill(self, file: Path) -> None:
+        remedy = f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
+        decoded = decoding.decode_all(self.paths, self.size, self.trim)
+        facts, checksum = np.zeros(len(self.paths), self.FACTS), 0
+        with runs.atomic(file, remedy) as out:
+            if (free := shutil.disk_usage(file.parent).free) < self.total:
+                sizes = f"{self.total / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB"
+                raise OSError(f"the decoded frames need {sizes} are free")
+            for i, got in enumerate(data.progress(decoded, len(self.paths), "decoding")):
+                if isinstance(got, str):
+                    pixels = bytes(math.prod(self.shape[1:]))
+                else:
+                    pixels, facts[i] = got[0].tobytes(), got.facts
+                out.write(pixels)
+                checksum = zlib.crc32(pixels, checksum)
+            out.write(facts.tobytes())
+            out.write(zlib.crc32(facts.tobytes(), checksum).to_bytes(4, "little"))
+
+    def keep_on(self, device: torch.device) -> None:
+        """Hold all frames on a GPU, if they leave most of its memory to the model."""
+        if device.type == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+            self.resident = torch.empty(self.pixels.shape, dtype=torch.uint8, device=device)
+            for start in range(0, len(self.pixels), 256):
+                self.resident[start : start + 256] = torch.tensor(self.pixels[start : start + 256])
+
+    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Readable frames by position: uint8 (B, S, S, 3) on the device, and aspects (B,)."""
+        rows = self.rows[indices]
+        if self.resident is not None:
+            return self.resident[data.send(rows, device)], self.aspects[rows]
+        return data.send(torch.from_numpy(self.pixels[rows.numpy()]), device), self.aspects[rows]

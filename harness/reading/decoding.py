@@ -1,0 +1,138 @@
+"""From a file or a picture in memory to stored pixels, and what they show about the frame."""
+
+import hashlib
+import io
+import os
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from .. import data
+from . import trimming, videos
+
+Source = str | Image.Image  # a path, or a picture in memory
+
+
+class Facts(NamedTuple):
+    """What decoding found out about a frame."""
+
+    aspect: float = 0  # the true width / height, or 0 if the frame is unreadable
+    digest: int = 0  # of the stored pixels
+    file_digest: int = 0  # of the file's bytes, which no setting changes
+    dark: bool = False
+    blank: bool = False  # there is almost no picture, whatever a panel beside it shows
+    dead: float = 0  # the share of the frame that trimming would still remove
+
+
+class Decoded(tuple[NDArray[np.uint8], float]):
+    """The pair of pixels (S, S, 3) and aspect, which also carries the other `facts`."""
+
+    facts: Facts
+
+
+def as_source(image: Any) -> Source:
+    """What `decode` takes, from a path, a PIL image or a uint8 RGB array (H, W, 3)."""
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    if isinstance(image, Image.Image):
+        try:
+            return data.upright_rgb(image)  # a copy, so the caller may close or reuse the original
+        except (OSError, AssertionError) as error:
+            raise ValueError(f"cannot read {image}: its file is damaged or closed") from error
+    array = np.asarray(image)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        got = f"{array.dtype} {array.shape}" if array.ndim else type(image).__name__
+        raise ValueError(
+            f"an image must be a path, a PIL image or a uint8 RGB array (H, W, 3), not {got}. "
+            "An array needs values from 0 to 255, not normalised, with the channels last."
+        )
+    return Image.fromarray(array)
+
+
+def read_image(path: str, side: int | None = None) -> Image.Image:
+    """`data.open_image`, which here also gets past damaged metadata."""
+    try:
+        return data.open_image(path, side)
+    except Exception:  # Pillow refuses a whole PNG for one bad note or colour profile
+        raw = Path(path).read_bytes()
+        if not raw.startswith(b"\x89PNG"):
+            raise
+        return data.open_image(io.BytesIO(_without_metadata(raw)), side)
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """A PNG's essential chunks, its animation, and its orientation if that is intact."""
+    kept, at = [png[:8]], 8
+    while at < len(png):
+        length = int.from_bytes(png[at : at + 4], "big")
+        chunk = png[at : at + 12 + length]  # the length, a name, the data and a checksum
+        name, intact = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
+        essential = name[:1].isupper() or name in (b"acTL", b"fcTL", b"fdAT")
+        if essential or (name == b"eXIf" and intact):
+            kept.append(chunk)
+        at += len(chunk)
+    return b"".join(kept)
+
+
+def decode(path: Source, size: int, trim: bool = False) -> Decoded:
+    """A frame squeezed into a square, with its true shape, from which crops are then drawn."""
+    side = data.stored_side(size)
+    # The picture may be half of the screen, so trimming needs twice the detail.
+    image = path if isinstance(path, Image.Image) else read_image(path, side * (2 if trim else 1))
+    box = trimming.find_picture(image)
+    left, top, right, bottom = box or (0, 0, *image.size)
+    dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
+    if trim and box:
+        image = image.crop(box)
+    pixels, aspect = data.squeeze(image, size)
+    decoded = Decoded((pixels, aspect))
+    pixel_digest = digest(pixels.tobytes())
+    file_digest = pixel_digest if isinstance(path, Image.Image) else digest(Path(path).read_bytes())
+    dark = bool(pixels.max() <= 20)
+    decoded.facts = Facts(aspect, pixel_digest, file_digest, dark, dark or not box, dead)
+    return decoded
+
+
+def digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+
+
+def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
+    """Warn of frames that a model cannot see properly."""
+    if dark := [name for name, frame in zip(names, facts, strict=True) if frame.dark]:
+        warnings.warn(
+            f"{len(dark)} of {len(names)} frames are almost black, such as {dark[0]}. If they hold "
+            "10-bit or 12-bit values in 16-bit files, rescale them to the full range."
+        )
+    if framed := [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]:
+        warnings.warn(
+            f"{len(framed)} of {len(names)} frames have a large dead area, such as {framed[0]}. If "
+            "that is a screen's panel or border, pass --trim (in Python, trim=True)."
+        )
+
+
+def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterator[Decoded | str]:
+    """Decode in parallel and in order, a chunk at a time. A bad file yields the reason."""
+
+    def attempt(path: Source) -> Decoded | str:
+        try:
+            return decode(path, size, trim)
+        except Image.UnidentifiedImageError:
+            if videos.is_video(path):
+                return "a video, and training needs frames"
+            return "not a JPEG, PNG, BMP, TIFF or WebP image"
+        except Image.DecompressionBombError:
+            return f"over {data.MAX_PIXELS:,} pixels"
+        except Exception as error:  # a damaged file can fail in any way
+            return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        for start in range(0, len(paths), 128):
+            yield from pool.map(attempt, paths[start : start + 128])

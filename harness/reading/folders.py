@@ -1,0 +1,246 @@
+"""What --data names, as a list of frames: folders as people keep them, and patients in paths."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from warnings import warn
+
+from .. import data
+from . import tables
+
+examples = data.examples
+
+
+def find_frames(
+    path: str | Path,
+    classes: Sequence[data.Label] | None = None,
+    patient_pattern: str | None = None,
+    labelled: bool = True,
+    *,
+    columns: tables.Columns | None = None,
+    images: Path | None = None,
+    skip_unlabelled: bool = False,
+    suffixes: Iterable[str] = (),
+) -> list[data.Frame]:
+    """The frames of a folder, a table or one image, sorted by path.
+
+    `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
+    `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
+    videos, are listed like images.
+    """
+    path, suffixes = Path(path), data.IMAGE_SUFFIXES.union(suffixes)
+    root = path if path.is_dir() else images or path.parent
+    columns = {} if path.is_dir() else columns or {}
+    if not path.exists():
+        raise FileNotFoundError(f"--data {path}: no such file or folder. Check the path.")
+
+    def read(classes: Sequence[data.Label] | None) -> list[data.Frame]:
+        if path.is_dir():
+            return _frames_in_folder(path, classes, labelled, suffixes)
+        if data.suffix(path) in tables.PAPERWORK_SUFFIXES:
+            return tables.frames_in_table(path, classes, labelled, columns, root, skip_unlabelled)
+        if data.suffix(path) in suffixes and not labelled:
+            return [data.Frame(os.path.abspath(path))]
+        raise ValueError(
+            f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
+            "or MP4, AVI, MOV or MKV to --stage predict. Unpack archives, and convert other files."
+        )
+
+    frames = (
+        _clean_or_noisy(read) if labelled and classes == data.QUALITY_CLASSES else read(classes)
+    )
+    if not frames:
+        raise ValueError(f"--data {path} holds no images. Pass JPEG, PNG, BMP, TIFF or WebP files.")
+    if patient_pattern or columns.get("patient") != "":
+        _find_patients(frames, root, patient_pattern)
+    if labelled:
+        _warn_of_unread_folders(frames, root, columns)
+    return sorted(frames, key=lambda frame: frame.path)
+
+
+def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) -> list[data.Frame]:
+    """Frames for the quality stage: named clean and noisy, or else scored on the BBPS."""
+    try:
+        return read(data.QUALITY_CLASSES)
+    except ValueError as unnamed:
+        try:
+            frames = read([f"{word}{n}" for word in ("", "bbps ", "bbps") for n in range(10)])
+        except ValueError:
+            raise unnamed from None
+        if not {str(frame.label)[-1] for frame in frames} <= set("0123"):
+            raise
+    warn("the labels are read as BBPS scores of a segment: 0 and 1 are noisy, and 2 and 3 clean")
+    for frame in frames:
+        frame.label = "clean" if str(frame.label)[-1] in "23" else "noisy"
+    return frames
+
+
+# Folders
+
+
+def _files_in_folder(
+    root: Path, suffixes: set[str]
+) -> tuple[dict[tuple[str, ...], list[str]], str]:
+    """The images, by their folders below `root`, and a hint about any table that lies there."""
+    images = defaultdict(list)
+    sheets, others = [], []
+    for folder, names in data.walk(os.path.abspath(root)):
+        parts = Path(os.path.relpath(folder, root)).parts
+        for name in names:
+            if data.suffix(name) in suffixes:
+                images[parts].append(os.path.join(folder, name))
+            elif data.suffix(name) in (".csv", ".tsv", ".xlsx"):
+                sheets.append(os.path.join(root, *parts, name))
+            elif data.suffix(name) not in tables.PAPERWORK_SUFFIXES:
+                others.append(os.path.join(folder, name))
+    if others:
+        warn(
+            f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
+            "Export them as PNG or JPEG frames. Only eval and predict read MP4, AVI, MOV and MKV."
+        )
+    hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
+    return images, hint if sheets else ""
+
+
+def _frames_in_folder(
+    root: Path, classes: Sequence[data.Label] | None, labelled: bool, suffixes: set[str]
+) -> list[data.Frame]:
+    images, hint = _files_in_folder(root, suffixes)
+    levels = {parts: data.levels(parts) for parts in images}
+    depths = data.grade_depths(images, classes)
+    if len(depths) > 1 and not labelled:
+        return [data.Frame(path) for paths in images.values() for path in paths]
+    if len(depths) > 1:
+        outer, inner, *_ = map(examples, depths.values())
+        raise ValueError(
+            f"{root}: the grades could be the folders {outer}, or {inner} inside them. Name the "
+            f"grade folders Mayo 0, Mayo 1 and so on, and move other folders out.{hint}"
+        )
+    depth = min(depths, default=0)
+
+    frames, parents = [], set()
+    left_out: Counter[str] = Counter()
+    for parts, paths in images.items():
+        name = levels[parts][depth] if len(levels[parts]) > depth else ""
+        label = data.parse_label(name, classes)
+        if label is None and labelled:
+            left_out[name or os.path.join(root, *parts)] += len(paths)
+            continue
+        frames += [data.Frame(path, label, data.split_of(parts)) for path in paths]
+        parents |= {"/".join(levels[parts][:depth])} if label is not None else set()
+    if left_out and not frames:
+        raise ValueError(_no_class_folders(root, levels, classes) + hint)
+    if left_out:
+        listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
+        warn(
+            f"images outside the class folders are left out: {listing}. To use them, name their "
+            "folders as grades, or as train, val or test."
+        )
+    if depths and not classes and _unlikely_grades(depths[depth], parents, root):
+        names = sorted(depths[depth], key=int)
+        warn(
+            f"the folders {names[0]} to {names[-1]} are read as grades, but look like patients or "
+            f"visits. If they are grades, confirm them with --classes.{hint}"
+        )
+    if labelled and len(parents) > 1:
+        warn(
+            f"the class folders in {examples(sorted(parents))} are pooled. If those are splits, "
+            "name them train, val and test; if they are patients, check --patient-pattern."
+        )
+    return frames
+
+
+def _unlikely_grades(names: list[str], parents: set[str], root: Path) -> bool:
+    """Whether folders with bare numbers more probably count patients or visits."""
+    if not all(map(str.isdigit, names)):
+        return False
+    lowest, highest = min(map(int, names)), max(map(int, names))
+    above = " ".join([root.resolve().name, *parents])
+    return (
+        highest > (5 if lowest else 10)  # a scale that starts at 0 may be longer
+        or (lowest > 0 and (len(parents) > 1 or names[0].startswith("0")))
+        or re.search(r"(?i)\b(patient|subject|visit|case)s\b", above) is not None
+    )
+
+
+def _no_class_folders(
+    root: Path, levels: dict[tuple[str, ...], list[str]], classes: Sequence[data.Label] | None
+) -> str:
+    seen = examples((os.path.join(root, *parts) for parts in levels), 5)
+    if classes and isinstance(classes[0], str):
+        return (
+            f"{root} has no folders named {examples(classes, 9)}. Its images are in {seen}.\n"
+            "Check the names, and that the --stage or --checkpoint is for these classes."
+        )
+    names = sorted({folders[-1] for folders in levels.values() if folders})
+    example = ",".join(names) if 1 < len(names) <= 10 else "mild,severe"
+    return (
+        f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
+        f"To train on other names, pass --classes {example}, reordered from lowest to highest. "
+        "Clean and noisy frames are for --stage quality, and unlabelled ones for --stage predict."
+    )
+
+
+def _warn_of_unread_folders(frames: list[data.Frame], root: Path, columns: tables.Columns) -> None:
+    """Folders outside a table's own give no splits or patients, though they may look as if."""
+    start = os.path.join(os.path.abspath(root), "")
+    outside = [frame for frame in frames if not frame.path.startswith(start)]
+    common = Path(os.path.dirname(os.path.commonprefix([frame.path for frame in outside])))
+    for frame in outside:
+        folders = tables.below(common, frame.path)
+        split = not frame.split and "split" not in columns and data.split_of(folders)
+        unknown = not frame.patient and "patient" not in columns
+        if split or (unknown and re.search(data.PATIENT, "/".join(folders))):
+            warn(
+                f"the folders of {frame.path} give no split or patient, since they lie outside "
+                f"{start}. To read them, pass --images {common}, or move the table there."
+            )
+            return
+
+
+# Patients
+
+
+def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> None:
+    """Fill in patients from file names, or else from the folders below `root`."""
+    try:
+        pattern = re.compile(given or data.PATIENT)
+    except re.error as error:
+        raise ValueError(f"--patient-pattern: {error}. Pass a regular expression.") from None
+    use_folders = not any(frame.patient for frame in frames)  # not if a table has the column
+    example, longer_ids = "", defaultdict(set)
+    for frame in (frame for frame in frames if given or not frame.patient):
+        name = os.path.basename(frame.path)
+        inside = "/".join([*tables.below(root, frame.path), name])
+        found = pattern.search(name)
+        if not found and given:
+            inside = frame.path.removeprefix(os.path.abspath(root) + os.sep).replace(os.sep, "/")
+        found = found or (pattern.search(inside) if given or use_folders else None)
+        if found:
+            frame.patient = next(filter(None, found.groups()), found[0])
+            example = example or f"{frame.patient} in {found.string}"
+            longer_ids[frame.patient].add(_longer_id(found))
+        elif given:
+            raise ValueError(f"--patient-pattern finds no patient in {inside}. Widen it.")
+    if example:
+        print(f"Patients are read from the paths below {os.path.abspath(root)}, as {example}")
+    if not given and (merged := [sorted(ids) for ids in longer_ids.values() if len(ids) > 1]):
+        warn(
+            f"{examples(merged[0])} are read as one patient. If they are several, pass a pattern "
+            r"for the whole id, such as --patient-pattern 'patient_(\d+[_-]\d+)'"
+        )
+
+
+def _longer_id(found: re.Match[str]) -> str:
+    """A patient's id with the numbers that follow it, which may be part of it."""
+    numbers = re.match(r"([_-]\d+)*", found.string[found.end() :])
+    assert numbers
+    rest, is_year = (
+        found.string[found.end() + numbers.end() :],
+        re.search(r"\D20[0-3]\d$", found[0]),
+    )
+    if re.fullmatch(r"\.\w+", rest) and not is_year:  # a name's last number counts the frames
+        return found[0] + numbers[0].removesuffix(numbers[1] or "")
+    return found[0] + numbers[0]

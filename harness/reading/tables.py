@@ -1,0 +1,392 @@
+"""CSV tables: other people's, of frames and of quality scores, and those that our runs write."""
+
+import csv
+import io
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+from unicodedata import normalize
+from warnings import warn
+
+import numpy as np
+from torch import Tensor
+
+from .. import data
+
+examples = data.examples
+
+T = TypeVar("T")
+Columns = dict[str, str]  # which header is which of our columns; an empty one is left unread
+Rows = list[tuple[int, dict[str, str]]]  # a table's line numbers, and their cells by column
+
+PAPERWORK_SUFFIXES = {".csv", ".tsv", ".txt", ".md", ".json", ".xlsx", ".pdf", ".db", ".ini"}
+COLUMNS = {
+    "path": r"(file|image|img|frame) ?(name|path)?|path",
+    "label": r"(label|grade|class|mayo|mes|target)( endoscopic)?( ?(score|subscore|grade|name))?",
+    "split": r"(data ?)?split|set|subset|partition|train[ /](val[ /])?test",
+    "patient": r"(patient|subject) ?(id|no\.?|nr\.?|number|#|code|name)?|mrn",
+    "quality": r"(image )?quality ?(score)?",
+    "fold": r"fold|split index",
+    "procedure": r"procedure",
+}
+MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
+SEPARATORS = ",;\t|"
+
+
+def read_table(
+    path: Path, need: str = "path", columns: Columns | None = None, images: Path | None = None
+) -> Rows:
+    """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
+
+    The paths start from `images`, or else from the table's folder.
+    """
+    raw = path.read_bytes()
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf")):
+        raise ValueError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
+
+    widest: list[str] = []
+    for delimiter in SEPARATORS:
+        reader = csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
+        try:
+            lines = [(reader.line_num, row) for row in reader]
+        except csv.Error:  # a runaway cell, as quotes make when the delimiter is wrong
+            continue
+        for at, (line, header) in enumerate(lines):  # whatever precedes the header is a title
+            if places := _find_columns(header, need, columns or {}, f"{path}, line {line}"):
+                return _read_rows(path, images or path.parent, lines[at + 1 :], places, len(header))
+        widest = max([widest, *(list(filter(None, row)) for _, row in lines[:9])], key=len)
+    wanted = {"path": "path", need: need} | {k: v for k, v in (columns or {}).items() if v}
+    seen = examples((repr(cell[:60]) for cell in widest), 20) or "missing"
+    remedy = "Say which is which: --columns " + ",".join(f"{name}=HEADER" for name in wanted)
+    if len(widest) == 1:
+        remedy += "\nIf that is several, check the separator: a comma, semicolon, tab or bar."
+    needed = examples(wanted.values(), 9)
+    raise ValueError(f"{path} needs the column(s) {needed}, but its headers are {seen}.\n{remedy}")
+
+
+def _find_columns(header: list[str], need: str, given: Columns, where: str) -> dict[str, int]:
+    """The place of each column that a line has, or nothing if the line is not the header."""
+    names = [data.plain_words(cell) for cell in header]
+    taken = {data.plain_words(name) for name in given.values()}
+    free = [(i, name) for i, name in enumerate(names) if name not in taken]
+    found = {  # a column's own name wins over its synonyms
+        column: [i for i, name in free if name == column]
+        or [i for i, name in free if re.fullmatch(synonyms, name)]
+        or [i for i, name in free if name == "score" and column == need != "path"]
+        for column, synonyms in COLUMNS.items()
+    }
+    for column, wanted in given.items():
+        found[column] = [
+            i for i, name in enumerate(names) if wanted and name == data.plain_words(wanted)
+        ]
+    if not all(found[column] for column in ["path", need, *filter(given.get, given)]):
+        return {}
+    for column, places in found.items():
+        if len(places) > 1:
+            rivals = " and ".join(header[i] for i in places)
+            raise ValueError(
+                f"{where}: {rivals} could each be the {column}. Choose one with --columns."
+            )
+    columns = {column: places[0] for column, places in found.items() if places}
+
+    read = {column: at for column, at in columns.items() if column != "fold" or need == "fold"}
+    used = ", ".join(f"{column} from {header[at]!r}" for column, at in read.items())
+    unused = [i for i, name in enumerate(names) if name and i not in read.values()]
+    print(f"{where}: reading {used}.")
+    if unused:
+        listing = ", ".join(repr(header[i]) for i in unused)
+        print(f"  Not used: {listing}. To use one: --columns split=HEADER or patient=HEADER.")
+    for i in unused:
+        hint = re.search(
+            r"patient|procedure.?(id|no|nr|num)|split|train|mayo|(?<!expected )grade|label|quality",
+            names[i],
+        )
+        if hint and not given:
+            warn(f"{where}: the column {header[i]!r} is not used. See --columns.")
+    return columns
+
+
+def _read_rows(
+    path: Path, root: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
+) -> Rows:
+    rows: dict[str, tuple[int, dict[str, str]]] = {}
+    by_stem = cache(_images_by_stem)
+    for line, cells in lines:
+        where = f"{path}, line {line}"
+        # A note may span lines, unless those name images: then a stray quote has swallowed rows.
+        spill = "".join(cell.partition("\n")[2] for cell in cells).lower()
+        swallowed = any(suffix in spill for suffix in data.IMAGE_SUFFIXES)
+        cells = [cell.strip() for cell in cells] + [""] * width
+        if not any(cells):
+            continue
+        if any(cells[width:]) or swallowed or any("\n" in cells[i] for i in columns.values()):
+            raise ValueError(
+                f"{where}: the cells do not match the header. Put quotes around values that hold "
+                "the separator, and close every quote."
+            )
+        row = {name: _unguard(cells[i]) for name, i in columns.items()}
+        for name in row.keys() - {"path", "label"}:  # "none" can be the name of a grade
+            row[name] = "" if re.fullmatch(MISSING, row[name]) else row[name]
+        if not row["path"]:
+            raise ValueError(f"{where}: the path is empty. Fill it in or drop the row.")
+        row["path"] = _spelling(root, row["path"])
+        folder, name = os.path.split(locate(root, row["path"]))
+        if data.suffix(name) not in data.IMAGE_SUFFIXES and not os.path.isfile(
+            os.path.join(folder, name)
+        ):
+            fitting = by_stem(folder).get(name, [row["path"]])
+            if len(fitting) > 1:
+                raise ValueError(f"{where}: {name} could be {examples(fitting)}. Write it in full.")
+            row["path"] = fitting[0]
+        first, earlier = rows.setdefault(locate(root, row["path"]), (line, row))
+        if {**earlier, "path": ""} != {**row, "path": ""}:
+            raise ValueError(f"{where}: conflicts with line {first} about {row['path']}. Keep one.")
+    return list(rows.values())
+
+
+def _images_by_stem(folder: str) -> dict[str, list[str]]:
+    """The images in and below a folder, by their names without the suffix."""
+    found = defaultdict(list)
+    for inner, names in data.walk(folder) if os.path.isdir(folder) else ():
+        for name in (name for name in names if data.suffix(name) in data.IMAGE_SUFFIXES):
+            found[normalize("NFC", os.path.splitext(name)[0])].append(os.path.join(inner, name))
+    return found
+
+
+def _spelling(root: Path, written: str) -> str:
+    """The path as this disk spells it, which may differ in slashes, accents and a suffix's case."""
+    plain = written.replace("\\", "/")
+    usual = normalize("NFC", plain)
+    stem, suffix = os.path.splitext(usual)
+    forms = [
+        written,
+        plain,
+        usual,
+        normalize("NFD", plain),
+        stem + suffix.upper(),
+        stem + suffix.lower(),
+    ]
+    return next((form for form in forms if os.path.exists(locate(root, form))), usual)
+
+
+def locate(root: Path, written: str) -> str:
+    return os.path.abspath(os.path.join(root, written))
+
+
+def below(root: Path, path: str) -> list[str]:
+    """The folders between `root` and a file, or none if the file lies elsewhere."""
+    start = os.path.join(os.path.abspath(root), "")
+    return path[len(start) :].split(os.sep)[:-1] if path.startswith(start) else []
+
+
+def _parse_quality(cell: str) -> float | None:
+    number = cell.replace(",", ".")
+    valid = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", number) and float(number) <= 1
+    return float(number) if valid else None
+
+
+def cell(
+    where: str, row: dict[str, str], column: str, parse: Callable[[str], T | None], expected: str
+) -> T:
+    value = parse(row[column])
+    if value is None:
+        found = repr(row[column]) if row[column] else "missing"
+        raise ValueError(f"{where}: the {column} is {found}. It must be {expected}.")
+    return value
+
+
+def frames_in_table(
+    path: Path,
+    classes: Sequence[data.Label] | None,
+    labelled: bool,
+    columns: Columns,
+    root: Path,
+    skip_unlabelled: bool,
+) -> list[data.Frame]:
+    rows = read_table(path, "label" if labelled else "path", columns, root)
+    filled = {column for _, row in rows for column, cell in row.items() if cell}
+    if not labelled and any(_parse_quality(row.get("quality") or "0") is None for _, row in rows):
+        warn(f"{path}: the quality column is not from 0 to 1, so it is not used")
+        filled.remove("quality")
+    named = classes and isinstance(classes[0], str)
+    grade = f"one of {classes}" if named else "a whole grade (2, Mayo 2), or named in --classes"
+    frames, unlabelled = [], []
+    for line, row in rows:
+        where = f"{path}, line {line}"
+        frame = data.Frame(locate(root, row["path"]), patient=row.get("patient") or None)
+        frame.procedure = row.get("procedure") or None
+        frame.label = data.parse_label(row.get("label", ""), classes)
+        if labelled and frame.label is None and re.fullmatch(MISSING, row["label"]):
+            if not skip_unlabelled:
+                raise ValueError(
+                    f"{where}: the label is missing. Add it, or pass --skip-unreadable."
+                )
+            unlabelled.append(line)
+            continue
+        if labelled:
+            frame.label = cell(
+                where, row, "label", partial(data.parse_label, classes=classes), grade
+            )
+        if labelled and "split" in filled:
+            frame.split = cell(where, row, "split", data.parse_split, "train, val or test")
+        elif labelled and "split" not in columns:
+            frame.split = data.split_of(below(root, frame.path))
+        if "quality" in filled and row["quality"]:
+            share = "from 0 to 1, or left unread with --columns quality="
+            frame.quality = cell(where, row, "quality", _parse_quality, share)
+        frames.append(frame)
+    if unlabelled:
+        warn(f"{path}: {len(unlabelled)} unlabelled row(s) skipped: line {examples(unlabelled)}")
+    if "split" not in filled and any(frame.split for frame in frames):
+        print(f"Splits are read from the folders below {os.path.abspath(root)}.")
+        print("  To draw them afresh instead, pass --columns split=")
+    return frames
+
+
+def by_ending(paths: Iterable[str]) -> dict[str, list[str]]:
+    """The paths under each of their `endings`."""
+    found = defaultdict(list)
+    for path in paths:
+        for ending in endings(path):
+            found[ending].append(path)
+    return found
+
+
+def endings(path: str) -> list[str]:
+    """From the whole path to its last name alone."""
+    names = normalize("NFC", path).split(os.sep)
+    return [os.sep.join(names[start:]) for start in range(len(names))]
+
+
+def read_scores(
+    table: Path,
+    frames: Sequence[data.Frame],
+    columns: Columns | None = None,
+    images: Path | None = None,
+) -> list[float | None]:
+    """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
+    ending_in = by_ending(frame.path for frame in frames)
+    scores: dict[str, tuple[int, float]] = {}
+    for line, row in read_table(table, "quality", columns, images):
+        if not row["quality"]:
+            continue
+        where = f"{table}, line {line}"
+        score = cell(where, row, "quality", _parse_quality, "from 0 to 1")
+        paths = [locate(images or table.parent, row["path"])]
+        if not os.path.exists(paths[0]):
+            paths = ending_in.get(os.path.normpath(row["path"]), [])
+        if len(paths) > 1:
+            raise ValueError(f"{where}: {row['path']} could be {examples(paths)}. Add its folders.")
+        for path in paths:
+            first, earlier = scores.setdefault(os.path.realpath(path), (line, score))
+            if abs(earlier - score) > 1e-4:  # links to one file may differ by rounding
+                raise ValueError(f"{where}: conflicts with line {first} about {path}. Keep one.")
+    return [scores.get(os.path.realpath(frame.path), (0, None))[1] for frame in frames]
+
+
+# Our own tables
+
+
+def format_table(rows: Sequence[dict[str, Any]]) -> str:
+    """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
+    text = io.StringIO()
+    # Python before 3.13 would leave a lone carriage return unquoted.
+    odd = any("\r" in str(cell) for row in rows for cell in row.values())
+    writer = csv.writer(text, lineterminator="\r\n" if odd else "\n")
+    for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
+            for cell in cells
+        )
+    return text.getvalue()
+
+
+def _unguard(cell: str) -> str:
+    return re.sub(r"^'(?='*[=+@-])", "", cell)
+
+
+def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> list[dict[str, Any]]:
+    """A table that a run wrote, exactly as it was written. Only `key` must not be empty."""
+    by_name = {str(label): label for label in classes}
+
+    def value(column: str, cell: str) -> Any:
+        if column in ("label", "prediction", "low", "high"):
+            return by_name[cell]
+        is_number = column in ("quality", "expected_grade", "seconds") or column.startswith("p_")
+        return float(cell) if is_number else int(cell) if column == "fold" else cell
+
+    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
+        try:
+            rows = [
+                {column: value(column, _unguard(cell)) for column, cell in row.items() if cell}
+                for row in csv.DictReader(file)
+            ]
+            if not rows or not all(key in row for row in rows):
+                raise ValueError(f"a {key} is missing")
+        except (KeyError, ValueError, TypeError, csv.Error) as error:
+            raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
+    return rows
+
+
+def frames_of(rows: Iterable[dict[str, Any]]) -> list[data.Frame]:
+    return [
+        data.Frame(**{name: row[name] for name in data.Frame.__slots__ if name in row})
+        for row in rows
+    ]
+
+
+def read_frames(path: Path, classes: Sequence[data.Label]) -> list[data.Frame]:
+    """A run's frames.csv."""
+    return frames_of(read_rows(path, classes))
+
+
+def format_frames(frames: Sequence[data.Frame]) -> str:
+    """frames.csv. It has a `procedure` column only if some frame has one."""
+    rows = [{name: getattr(frame, name) for name in data.Frame.__slots__} for frame in frames]
+    if not any(frame.procedure for frame in frames):
+        for row in rows:
+            del row["procedure"]
+    return format_table(rows)
+
+
+def format_rows(rows: Sequence[dict[str, Any]], classes: Sequence[data.Label]) -> str:
+    """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
+    columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
+    columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
+    columns += ["low", "high", "review", "doubt"]
+    known = [name for name in columns if any(row.get(name) is not None for row in rows)]
+    return format_table([{name: row.get(name) for name in known} for row in rows])
+
+
+def format_predictions(
+    frames: Sequence[data.Frame],
+    probs: Tensor,
+    classes: Sequence[data.Label],
+    unreadable: dict[str, str] | None = None,
+) -> str:
+    """`format_rows` for probabilities (N, K) of the frames that are not in `unreadable`."""
+    grades = [label if isinstance(label, int) else i for i, label in enumerate(classes)]
+    results = iter(probs.tolist())
+    rows = []
+    for frame in frames:
+        row: dict[str, Any] = {"path": frame.path, "label": frame.label}
+        if error := (unreadable or {}).get(frame.path):
+            rows.append({**row, "error": error})
+            continue
+        p = next(results)
+        row["prediction"] = classes[p.index(max(p))]
+        row |= {f"p_{label}": value for label, value in zip(classes, p, strict=True)}
+        row["expected_grade"] = float(np.dot(p, grades))
+        row["quality"] = p[1] if list(classes) == data.QUALITY_CLASSES else frame.quality
+        rows.append(row)
+    return format_rows(rows, classes)

@@ -1,0 +1,68 @@
+"""Finding the endoscope's picture on a screen that also holds panels, text and other pictures."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+
+def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
+    """The box of the endoscope's picture on a screen, or None if the frame is blank.
+
+    The picture is the largest block that has no panel's colour. Text is too sparse to form one.
+    """
+    for detail in (32, 96):
+        cells = _small_copy(image, detail)  # (3, H, W)
+        live = ~_panel_cells(cells)  # (H, W)
+        if live.mean() > 0.99:  # there is no panel, so save the time of a closer look
+            break
+    columns = _fullest_run(live.mean(axis=0), 1 / 3)
+    rows = _fullest_run(live[:, columns].mean(axis=1), 1 / 3)
+    # Now that the picture's height is known, a lower one beside it can be told apart.
+    columns = _fullest_run(live[rows].mean(axis=0), 1 / 2)
+    colours = np.sort(cells[:, rows, columns][:, live[rows, columns]])  # (3, the picture's cells)
+    count = colours.shape[1]
+    # What is left may be a second, small picture, if the main one has gone black or white.
+    spans_half = 2 * live[rows].size >= live.size or 2 * live[:, columns].size >= live.size
+    if count < 0.12 * live.size or not spans_half:
+        return None
+    if (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8:  # one flat colour
+        return None
+    x, y = image.width / live.shape[1], image.height / live.shape[0]
+    return (
+        round(columns.start * x),
+        round(rows.start * y),
+        round(columns.stop * x),
+        round(rows.stop * y),
+    )
+
+
+def _small_copy(image: Image.Image, detail: int) -> NDArray[np.int16]:
+    """Each cell is a median of 3 x 3 samples, which removes noise and the thin strokes of text."""
+    samples = image.resize([3 * min(detail, side) for side in image.size], Image.Resampling.NEAREST)
+    cells = np.asarray(samples)
+    for _ in ("rows", "columns"):
+        a, b, c = cells[::3], cells[1::3], cells[2::3]
+        middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        cells = np.ascontiguousarray(middle.swapaxes(0, 1))
+    return cells.transpose(2, 0, 1).astype(np.int16, order="C")
+
+
+def _panel_cells(cells: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """The cells (H, W) that are perfectly flat, or whose colour fills some row or column."""
+    panel = np.zeros(cells.shape[1:], bool)
+    for lines, marks in ((cells, panel), (cells.swapaxes(1, 2), panel.T)):
+        same = (lines[:, :, 1:] == lines[:, :, :-1]).all(axis=0)
+        marks[:, 1:-2] |= same[:, :-2] & same[:, 1:-1] & same[:, 2:]  # four alike in a line
+        medians = np.sort(lines)[:, :, lines.shape[2] // 2]  # (3, lines)
+        plain = (abs(lines - medians[:, :, None]) <= 2).mean(axis=2).min(axis=0) >= 0.85
+        for colour in set(map(tuple, (medians[:, plain].T // 2 * 2).tolist())):
+            panel |= abs(cells - np.array(colour, np.int16)[:, None, None]).max(axis=0) <= 6
+    reddish = cells[0] - cells[1:].max(axis=0) > 30  # mucosa, however smooth it is
+    return panel & ~reddish
+
+
+def _fullest_run(shares: NDArray[np.float64], least: float) -> slice:
+    """The run that holds most, of lines that are each at `least` that share of the fullest."""
+    full = np.concatenate([[False], shares >= least * shares.max(), [False]])
+    edges = np.flatnonzero(full[1:] != full[:-1]).tolist()
+    return max(map(slice, edges[::2], edges[1::2]), key=lambda run: shares[run].sum())

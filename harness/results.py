@@ -1,0 +1,99 @@
+"""A finished run, read back from its folder."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import checkpoints, data, grader, procedures, runs
+from .reading import decoding, tables
+
+
+class Inapplicable(ValueError):
+    """This kind of run has no such figure, so the page does not mention it."""
+
+
+@dataclass
+class Run:
+    folder: Path
+    config: dict[str, Any]
+    results: dict[str, Any]  # metrics.json. For `predict`, it has no figures.
+    test: list[data.Frame]
+    probs: Any  # (test frames, K)
+    scored: list[data.Frame]  # the frames that have a quality score
+    rows: list[dict[str, Any]] = field(default_factory=list)  # of predictions.csv, as in `test`
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.results["classes"]
+
+    @property
+    def trainings(self) -> list[Path]:
+        """The folders that hold a log and a model: the run's own, its folds', or none."""
+        if "folds" in self.results:
+            return [self.folder / f"fold-{fold['fold']}" for fold in self.results["folds"]]
+        return [self.folder] if self.config["stage"] in runs.TRAINING_STAGES else []
+
+    def require_labels(self) -> None:
+        if "test" not in self.results:
+            raise Inapplicable("`predict` scores no labels")
+
+    def figures(self) -> dict[str, Any]:
+        self.require_labels()
+        return self.results["test"]
+
+    def labels(self) -> Any:
+        self.require_labels()
+        return data.class_indices(self.test, self.classes).numpy()
+
+    def model(self) -> tuple[torch.nn.Module, dict[str, Any]]:
+        """The model that graded the frames. For a cross-validation, it is fold 0's."""
+        if self.trainings:
+            return checkpoints.load_model(self.trainings[0] / "model.pt")
+        path = Path(self.config["checkpoint"])
+        loaded = checkpoints.load_model(path)
+        if "checkpoint_digest" in self.config:
+            same = self.config["checkpoint_digest"] == decoding.digest(path.read_bytes())
+        else:  # version 1 kept no digest, so see whether the model repeats its answers
+            again = grader.Grader(path)([frame.path for frame in self.test[:32]])
+            same = abs(grader.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
+        if not same:
+            raise ValueError(f"{path} has been replaced since it was scored")
+        return loaded
+
+    def graded_by_model(self) -> list[int]:
+        """The positions of the frames that `model` graded."""
+        return [i for i, row in enumerate(self.rows) if not row.get("fold")]
+
+
+def read_run(folder: Path) -> Run:
+    config = runs.read_config(folder)
+    predicted = config.get("stage") == "predict" and (folder / "predictions.csv").exists()
+    if not config or not (predicted or runs.is_finished(folder)):
+        raise ValueError(
+            f"there is no {folder / 'metrics.json'}. Pass the folder of a finished training run, "
+            "cross-validation, eval or predict. --resume finishes a run that was broken off."
+        )
+    try:
+        results = config if predicted else json.loads((folder / "metrics.json").read_bytes())
+        classes = results["classes"]
+        rows = tables.read_rows(folder / "predictions.csv", classes)
+        if predicted:
+            unread = [f"Unreadable: {path}: {why}" for path, why in grader.errors(rows).items()]
+            warnings = config.get("warnings", []) + unread
+            results = {"classes": classes, "demo": config["demo"], "warnings": warnings}
+        rows = [row for row in rows if "error" not in row]
+        test = frames = [
+            replace(frame, path=procedures.frame_name(row))
+            for frame, row in zip(tables.frames_of(rows), rows, strict=True)
+        ]
+        if config["stage"] == "mes" and "folds" not in results:  # it scored its other frames too
+            frames = tables.read_frames(folder / "frames.csv", classes)
+        probs = grader.probabilities(rows, classes)
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
+    blank = {procedures.frame_name(row) for row in rows if row.get("review") == "blank"}
+    scored = [frame for frame in frames if frame.quality is not None and frame.path not in blank]
+    return Run(folder, config, results, test, probs, scored, rows)

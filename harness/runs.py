@@ -1,0 +1,203 @@
+"""A run's folder: its lock, and files that are written whole or not at all."""
+
+import json
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+FIGURES = (
+    *("curves", "confusion", "quality", "frames", "tsne", "mistakes"),
+    *("roc", "reliability", "suspects", "timelines", "occlusion"),
+)
+# All that --overwrite removes. metrics.json, which marks a run as finished, goes first, and
+# config.json, which marks the folder as ours, goes last.
+FILES = (
+    *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
+    *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
+    *("probabilities.npz", "model.onnx", "report.html"),
+    *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
+    "config.json",
+)
+TRAINING_STAGES = ("quality", "mes")
+# Settings that may change on --resume. The data is compared frame by frame instead.
+INCIDENTAL = {
+    *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
+    *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
+    *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
+    *("no_cuda_graph", "replaces_folds"),
+}
+
+_NO_ROOM = (
+    "Free some space or check the permissions; --resume continues a training run from its last "
+    "whole epoch."
+)
+
+
+@contextmanager
+def atomic(path: Path, remedy: str = _NO_ROOM) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}. {remedy}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON in which an undefined figure is null, never NaN."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return [plain(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=indent, default=str) + "\n"
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The settings of the run in `folder`, or nothing if no run of ours is there."""
+    with suppress(OSError, ValueError):
+        config = json.loads((folder / "config.json").read_bytes())
+        if isinstance(config, dict) and config.get("format") == "cloe":
+            return config
+    return {}
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "metrics.json").exists()
+
+
+def newest_quality_model(root: Path, demo: bool) -> Path | None:
+    """The model of the last quality run to finish under `root`, of the demo or of real data."""
+    found = []
+    for folder in root.glob("quality*"):
+        config = read_config(folder)
+        whole = is_finished(folder) and not config.get("fold_count")
+        if whole and config.get("stage") == "quality" and config["demo"] == demo:
+            found.append(((folder / "metrics.json").stat().st_mtime_ns, folder / "model.pt"))
+    return max(found)[1] if found else None
+
+
+def default_folder(base: Path, resume: bool) -> Path:
+    """`base`, numbered if taken. To resume, the highest number there is."""
+    if not base.exists():
+        return base
+    names = (re.fullmatch(re.escape(base.name) + r"-(\d+)", n) for n in os.listdir(base.parent))
+    last = max((int(found[1]) for found in names if found), default=1)
+    number = last if resume else last + 1
+    return base if number == 1 else base.with_name(f"{base.name}-{number}")
+
+
+def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Path]) -> None:
+    """Refuse a folder in which this command would harm a run, a user's file or its own input."""
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out {out} is a file. Pass a folder.")
+    present = [out / name for name in FILES if (out / name).exists()]
+    if not present:
+        return
+    earlier = read_config(out).get("stage")
+    if earlier is None:
+        why = f"holds a {present[0].name}, but no readable config.json of a CLoE run"
+    elif earlier in TRAINING_STAGES and stage not in TRAINING_STAGES:
+        why = f"holds a training run, which {stage} never replaces"
+    elif not resume and not overwrite:
+        flags = "--resume or --overwrite" if stage in TRAINING_STAGES else "--overwrite"
+        raise ValueError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
+    elif overwrite and {p.resolve() for p in present} & {p.resolve() for p in inputs}:
+        why = "holds one of this command's inputs, which --overwrite would remove"
+    else:
+        return
+    raise ValueError(f"--out {out} {why}. Choose another folder.")
+
+
+@contextmanager
+def lock(out: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system drops the lock if the process dies."""
+    out.mkdir(parents=True, exist_ok=True)
+    with open(out / ".lock", "ab") as file:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
+        except OSError as error:  # Lustre and some NFS mounts have no locks
+            warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
+        yield
+
+
+def has_begun(out: Path) -> bool:
+    """Whether a training run has saved an epoch in `out`."""
+    has = {name for name in FILES if (out / name).exists()}
+    if not has - {"config.json", "frames.csv", "model.pt"}:
+        return False
+    if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
+        raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
+    return True
+
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    before, now = (json.loads(to_json(config)) for config in (before, now))
+    return [
+        f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
+        for key in sorted((before.keys() & now.keys()) - INCIDENTAL)
+        if before[key] != now[key]
+    ]
+
+
+def refuse_changes(out: Path, changes: list[str]) -> None:
+    if changes:
+        lines = [f"cannot resume {out}:", *changes]
+        raise ValueError("\n  ".join(lines) + "\nUndo that, or choose another --out.")
+
+
+def clear(out: Path, names: Iterable[str] = FILES) -> None:
+    for name in names:
+        (out / name).unlink(missing_ok=True)
+
+
+def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
+    """In a locked folder, begin a run, or check that it is the run to be resumed."""
+    for name in FILES:
+        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
+            stale.unlink()
+    if resume and has_begun(out):
+        changes = changed_settings(read_config(out), config)
+        if table and table.encode(errors="surrogateescape") != (out / "frames.csv").read_bytes():
+            changes.append("the frames differ from those in frames.csv")
+        refuse_changes(out, changes)
+        return
+    clear(out)
+    write_text(out / "config.json", to_json(config, indent=2))
+    if table:
+        write_text(out / "frames.csv", table)

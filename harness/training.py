@@ -1,0 +1,138 @@
+"""The full stages: train.py's loop, with checked inputs, a run's folder and resuming around it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from . import (
+    applying,
+    cloe,
+    data,
+    devices,
+    flags,
+    folds,
+    inputs,
+    lineage,
+    replay,
+    resuming,
+    runs,
+    saving,
+    terminal,
+    train,
+)
+from .reading import cache, checks
+from .settings import Settings, accepts_namespace
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = Settings.of(flags.parse_args(argv))
+    with terminal.program(args):
+        run(args)
+
+
+@accepts_namespace
+def run(args: Settings) -> Settings:
+    """Run one stage: once, or with --folds N once for each fold."""
+    args = devices.set_up_device(args)
+    return folds.cross_validate(args, run_once) if args.fold_count else run_once(args)
+
+
+def run_once(args: Settings) -> Settings:
+    """A run's warnings are shown as they come, and kept for its metrics.json."""
+    with terminal.noted_warnings(quiet=train.ranks()[0] > 0) as notes:
+        if args.out:
+            devices.on_rank_zero(lambda: saving.check_out(args.folder, args))
+        return train_stage(args, notes) if args.training else applying.apply(args, notes)
+
+
+@accepts_namespace
+def train_stage(args: Settings, notes: list[str]) -> Settings:
+    """Both training stages. Returns a copy of `args` with the classes and the folder filled in."""
+    # List the labelled frames. A resumed run takes its own list, with its split and its scores.
+    listed, classed = inputs.training_frames(args)
+    frames, taken_up = devices.on_rank_zero(lambda: resuming.take_up(listed, classed))
+    if devices.on_rank_zero(lambda: taken_up.resuming and runs.is_finished(taken_up.folder)):
+        print(f"{taken_up.folder} is already finished.")
+        return taken_up
+    # Start from pretrained weights, which come with their own normalisation.
+    model, settled = inputs.first_model(replace(taken_up, quality=find_quality(frames, taken_up)))
+    # Decode every frame once, and put it in the training, validation or test split.
+    readable, store, ready = inputs.decode_and_split(frames, settled)
+    return _train_in_folder(model, readable, store, notes, ready)
+
+
+def _train_in_folder(
+    model: nn.Module,
+    frames: list[data.Frame],
+    store: cache.Images,
+    notes: list[str],
+    args: Settings,
+) -> Settings:
+    # The quality model scores each frame, which divides them into clean and noisy.
+    inputs.add_quality(frames, args, required=cloe.PROTOCOLS[args.protocol].needs_scores)
+    print(checks.format_counts(frames, args.classes, args.tau))
+    scores, curriculum = train.plan(frames, args)
+    seen = lineage.record(frames, store, curriculum, args)
+
+    with ExitStack() as held:
+        # Only now that the inputs have passed their checks is the run's folder touched.
+        out = devices.on_rank_zero(lambda: saving.open_run(held, frames, args, warnings=notes))
+        run = replace(args, out=out)
+        state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, run))
+
+        # Train. Then calibrate the selected weights, and score them on the test frames.
+        store.keep_on(run.device)
+        preprocess = data.Preprocess(run.image_size, run.mean, run.std)
+        fit(model, store, preprocess, frames, scores, curriculum, state, run)
+        devices.on_rank_zero(lambda: applying.conclude(frames, notes, run))
+    terminal.print_next_step(run)
+    return run
+
+
+@accepts_namespace
+def fit(
+    model: nn.Module,
+    store: cache.Images,
+    preprocess: data.Preprocess,
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    state: saving.State,
+    args: Settings,
+) -> None:
+    """Train from `state` (see last.pt), and save each epoch. `model` ends with the best weights."""
+    fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
+    print(train.EPOCH_HEADER)
+    with saving.EpochWriter(args) as writer:
+        try:
+            for _ in train.epochs(
+                model, store, preprocess, frames, scores, curriculum, state, args, fast
+            ):
+                writer.write(state)
+                train.print_epoch(state["log"][-1], curriculum)
+        except FloatingPointError:
+            raise terminal.divergence(len(state["log"]) + 1, args) from None
+    saving.save_selected(state, args)
+    model.load_state_dict(state["selected"])
+
+
+def find_quality(frames: list[data.Frame], args: Settings) -> Path | None:
+    """The link between the stages: the file that scores the frames, if they need one."""
+    scored = any(frame.quality is not None for frame in frames)
+    if args.quality or scored or not cloe.PROTOCOLS[args.protocol].needs_scores:
+        return args.quality
+    found = devices.on_rank_zero(lambda: runs.newest_quality_model(args.root, args.demo))
+    if not found and args.demo:
+        print("The demo has no quality model yet, so one is trained first, with default flags.\n")
+        first = flags.parse_args(["--stage", "quality", "--device", args.device.type], demo=True)
+        found = run(Settings.of(first)).folder / "model.pt"
+    if not found:
+        raise ValueError(
+            f"--protocol {args.protocol} needs quality scores, and no finished quality run is in "
+            f"{args.root}.\nSort some of your frames into folders named clean and noisy, and run "
+            "--stage quality --data FOLDER. Or pass --quality FILE, or use --protocol std-a."
+        )
+    return found

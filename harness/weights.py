@@ -1,0 +1,162 @@
+"""Other people's weights: timm's, the hub's, and files of any layout."""
+
+import json
+import math
+import re
+import warnings
+from collections import OrderedDict, defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+from . import checkpoints, models
+
+OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
+MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
+
+
+def pretrained(
+    backbone: str, num_classes: int, image_size: int = 224, weights: str = "imagenet"
+) -> tuple[nn.Module, dict[str, Any]]:
+    """A backbone holding `weights` under a new head, and their `source`, `mean` and `std`."""
+    if weights == "imagenet" and backbone.startswith("timm:"):
+        model: Any = timm_model(backbone, num_classes, image_size, pretrained=True)
+        source = model.pretrained_cfg.get("hf_hub_id") or backbone
+        return model, _describe(source, model.pretrained_cfg)
+    if weights == "imagenet" and backbone == "seresnet50":
+        weights = "hf:timm/seresnet50.a1_in1k"
+
+    model = models.build(backbone, num_classes, image_size)
+    if weights == "none":
+        return model, _describe("none (random)", getattr(model, "pretrained_cfg", {}))
+    config: dict[str, Any] = {}  # what the weights say about themselves
+    if weights == "imagenet":
+        weights, state = _imagenet_weights(backbone)
+    elif weights.startswith("hf:"):
+        state, config = _hub_weights(weights.removeprefix("hf:"))
+    else:
+        state = checkpoints.read_tensors(Path(weights))
+        if state.get("format") == "cloe":
+            config = state
+            if state.get("backbone", backbone) != backbone:
+                weights += f" (a {state['backbone']})"
+            warnings.warn(
+                f"--weights takes only the backbone of {weights}, and starts a new head. To "
+                "continue from the whole model, pass it as --checkpoint."
+            )
+    count = load_backbone(model, state, weights)
+    return model, _describe(f"{weights} ({count} tensors loaded)", config)
+
+
+def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
+    mean, std = config.get("mean", models.IMAGENET_MEAN), config.get("std", models.IMAGENET_STD)
+    checkpoints.check_entries(f"--weights {source}", {"mean": mean, "std": std})
+    return {"source": source, "mean": list(mean), "std": list(std)}
+
+
+def timm_model(backbone: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
+    timm, name = checkpoints.hub_library("timm"), backbone.removeprefix("timm:")
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+        sized = {"img_size": image_size} if config and config.fixed_input_size else {}
+        model = models.calm_head(
+            timm.create_model(name, pretrained, num_classes=num_classes, **sized)
+        )
+        model.eval()(torch.zeros(1, 3, image_size, image_size))  # some need a larger input
+        return model.train()
+    except Exception as error:  # timm and the hub raise many kinds
+        remedy = f"Check the name and --image-size. {OTHER_WEIGHTS if pretrained else ''}"
+        raise ValueError(f"--backbone {backbone}: {_reason(error)}\n{remedy}") from error
+
+
+def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
+    try:
+        return models.imagenet_weights(backbone)
+    except OSError as error:
+        raise OSError(
+            f"{error}\n{OTHER_WEIGHTS} The hub has hf:timm/resnet18.a1_in1k for resnet18 and "
+            "hf:timm/resnet50.a1_in1k for resnet50."
+        ) from error
+
+
+def _hub_weights(repo: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    hub = checkpoints.hub_library("huggingface_hub")
+    try:
+        path = hub.hf_hub_download(repo, "model.safetensors")
+        try:
+            config = json.loads(Path(hub.hf_hub_download(repo, "config.json")).read_bytes())
+        except hub.errors.EntryNotFoundError:  # the weights state no normalisation of their own
+            config = {}
+    except Exception as error:  # the hub's HTTP client has kinds of its own
+        raise OSError(
+            f"--weights hf:{repo}: could not get its model.safetensors: {_reason(error)}\n"
+            f"Check the name and the network. {OTHER_WEIGHTS}"
+        ) from error
+    return checkpoints.read_tensors(Path(path)), config.get("pretrained_cfg", {})
+
+
+def _reason(error: Exception) -> str:
+    """A library's message on one line. The hub puts its advice, such as to log in, at the end."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def _flatten(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
+    """A file's tensors by dotted name, through any dictionaries that contain them."""
+    tensors = {}
+    for key, value in saved.items():
+        # DistributedDataParallel and torch.compile each add a level to the names.
+        name = re.sub(r"(?<![^.])(module|_orig_mod)\.", "", f"{prefix}{key}.")
+        if isinstance(value, Tensor):
+            tensors[name[:-1]] = value
+        elif isinstance(value, dict):
+            tensors |= _flatten(value, name)
+    return tensors
+
+
+def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: str) -> str:
+    """The prefix under which the most wanted names lie. A momentum copy is never chosen."""
+    fits = defaultdict(list)
+    for name, value in tensors.items():
+        for start in [0, *(dot.end() for dot in re.finditer(r"\.", name))]:
+            if name[start:] in wanted:
+                fits[name[:start]].append(value)
+    most = max(map(len, fits.values()), default=0)
+    best = [prefix for prefix, values in fits.items() if len(values) == most]
+    online = [prefix for prefix in best if not re.search(MOMENTUM_COPY, prefix)]
+    if best and not online:
+        raise ValueError(
+            f"--weights {source} holds this backbone only as a momentum copy ({best[0]}). To use "
+            "it all the same, save its tensors without that prefix."
+        )
+    # The outermost wins, then one that is called a backbone, and then DINO's teacher.
+    online.sort(
+        key=lambda p: (p.count("."), not re.search("backbone|encoder", p), "teacher" not in p)
+    )
+    if others := [p for p in online[1:] if not all(map(torch.equal, fits[p], fits[online[0]]))]:
+        warnings.warn(
+            f"--weights {source} holds several backbones: {online[0]!r} is used, not {others}"
+        )
+    return online[0] if online else ""
+
+
+def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
+    """Fill all but the head, by name, from a file's contents. Returns the number of tensors."""
+    tensors, wanted = _flatten(saved), models.body(model, model.state_dict())
+    prefix = _find_prefix(tensors, wanted, source)
+    found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
+    for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
+        found[name] = _resize_positions(found[name], wanted[name].shape[1])
+    return models.fill_body(model, found, source)
+
+
+def _resize_positions(embedding: Tensor, tokens: int) -> Tensor:
+    """Interpolate a ViT's position embeddings (1, 1 + n * n, D) to another number of tokens."""
+    old, new = math.isqrt(embedding.shape[1] - 1), math.isqrt(tokens - 1)
+    if (old * old + 1, new * new + 1) != (embedding.shape[1], tokens):
+        return embedding  # not a class token and a square grid: the shape check decides
+    state = OrderedDict({"encoder.pos_embedding": embedding.float()})
+    resized = torchvision.models.vision_transformer.interpolate_embeddings(new, 1, state)
+    return resized["encoder.pos_embedding"]

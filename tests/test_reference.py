@@ -1,0 +1,88 @@
+"""The five files without the rest, and beside it."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, SMALL, cli, graded, read_log, same_weights
+
+import data
+import loader
+import models
+from grader import Grader
+
+FIVE = ["cloe.py", "data.py", "metrics.py", "models.py", "train.py"]
+
+
+def copy(names, folder):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names:
+        shutil.copy(ROOT / name, folder)
+
+
+def python(*words):
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_copied_files_run_both_commands_alone_and_inside_a_package():
+    graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
+    graded("datasets/limuc", (10, 10, 10), ["Mayo 0", "Mayo 1", "other"])
+    copy(FIVE, "alone")
+    copy(FIVE, "theirs/cloe")
+    flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
+    assert "Test figures on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
+    said = python("-m", "theirs.cloe.train", "--stage", "mes", *flags, "--tau", "0")
+    assert "other (10)" in said and "phase clean ends" in said and "qwk" in said
+    grader = Grader("runs/plain/mes-mobilenet_v2/model.pt", "runs/plain/quality/model.pt", "cpu")
+    assert grader("datasets/limuc/Mayo 0/0-00.png").keys() >= {"p_0", "p_1", "quality"}
+
+
+def test_each_other_file_works_alone_and_says_where_a_moved_name_went():
+    for name in FIVE[:4]:
+        copy([name], name[:-3] + "_only")
+    said = python(
+        "-c",
+        """
+from cloe_only.cloe import *
+from data_only.data import *
+from metrics_only.metrics import *
+from models_only.models import *
+assert Curriculum([1, 1, 0, 0]).indices == [0, 1] and parse_label("Mayo 2") == 2
+assert quadratic_weighted_kappa([0, 1], [0, 1], 2) == 1 and recipe("resnet18").batch_size == 32
+for line in ("from data_only.data import find_frames", "from models_only.models import pretrained"):
+    try:
+        exec(line)
+    except ImportError:
+        pass
+""",
+    )
+    assert "no find_frames here" in said and "no pretrained here" in said
+
+
+@pytest.mark.parametrize("more", ["", "--protocol shuffled --balance --loss cdw-ce --seed 3"])
+def test_plain_and_full_give_the_same_weights(more, tiny):
+    graded("views", (20, 20), ["noisy", "clean"])
+    for i, path in enumerate(sorted(Path("set").glob("*/*"))):
+        path.rename(path.with_name(f"patient_{i % 17}_{i}.png"))
+    torch.save(models.build("any", 7).state_dict(), "start.pth")
+    for way in ("--plain", ""):
+        cli(f"--stage quality --data views {SMALL} --epochs 6 --lr 0.1 {way}")
+        cli(f"--stage mes --data set {SMALL} --weights start.pth --lr 0.03 {more} {way}")
+    assert len(read_log("runs/mes-convnext_tiny")) == 6
+    for run in ("quality", "mes-convnext_tiny"):
+        assert same_weights(f"runs/plain/{run}/model.pt", f"runs/{run}/model.pt")
+
+
+def test_moved_names_survive_a_star_import_and_a_pickle():
+    names = {}
+    exec("from data import *; from models import *; from train import *", names)
+    assert names.keys() >= {"Frame", "read_table", "pretrained", "fit", "step"}
+    assert pickle.loads(b"cloader\nPreprocess\n.") is data.Preprocess
+    assert pickle.loads(b"cloader\nFacts\n.") is loader.Facts
+    assert not hasattr(data, "nothing") and not hasattr(models, "__wrapped__")

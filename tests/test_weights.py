@@ -1,0 +1,117 @@
+"""Other people's weights."""
+
+import argparse
+import shutil
+import urllib.error
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import models
+
+
+def test_a_vit_takes_weights_of_another_size_and_trains_only_its_last_blocks():
+    source = torchvision.models.vit_b_16(image_size=64)
+    with torch.no_grad():  # the class token is 9, and each patch holds its row number
+        source.encoder.pos_embedding[0] = torch.tensor([9, *np.arange(16) // 4])[:, None]
+    model = models.build("vit_b_16", 4, image_size=32)
+    models.load_backbone(model, source.state_dict(), "source")
+    assert model.encoder.pos_embedding[0, :, 0].tolist() == [9, 0, 0, 3, 3]
+
+    models.freeze_early_blocks(model, 2)
+    before = models.snapshot(model)
+    optimizer = models.make_optimizer(model, "adamw", 1e-2)
+    for _ in range(2):  # the head starts at zero, and passes no gradient in the first step
+        model(torch.randn(2, 3, 32, 32))[:, 0].sum().backward()
+        optimizer.step()
+    moved = {name for name, value in model.state_dict().items() if not value.equal(before[name])}
+    final = ("encoder.layers.encoder_layer_10", "encoder.layers.encoder_layer_11")
+    assert moved == {name for name in before if name.startswith((*final, "encoder.ln", "heads"))}
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return torchvision.models.resnet18().state_dict()
+
+
+@pytest.mark.parametrize(
+    "prefix, decoy",
+    [
+        ("", None),  # timm
+        ("backbone.", "target_net.module.0."),  # MMPretrain's BYOL
+        ("backbone.", "encoder_k.module.0."),  # MMPretrain's MoCo
+        ("module.encoder_q.", "module.encoder_k."),  # MoCo
+        ("module.encoder.", "module.predictor."),  # SimSiam
+        ("module.base_encoder.", "module.momentum_encoder."),  # MoCo v3
+        ("model.", "model_ema."),  # Lightning
+        ("net.trunk.", None),
+        ("_orig_mod.module.", None),
+        ("module._orig_mod.backbone.", None),
+    ],
+)
+def test_weight_layouts_give_the_online_encoder(prefix, decoy, resnet):
+    state = {decoy + name: value + 1 for name, value in resnet.items()} if decoy else {}
+    state |= {prefix + name: value for name, value in resnet.items()}
+    torch.save({"state_dict": state, "args": argparse.Namespace(lr=1)}, "weights.pth")
+    model, about = models.pretrained("resnet18", 4, weights="weights.pth")
+    assert "100 tensors" in about["source"] and model.fc.out_features == 4
+    loaded = model.state_dict()
+    assert all(loaded[name].equal(resnet[name]) for name in resnet if not name.startswith("fc."))
+
+
+def test_the_backbone_is_found_in_any_container_but_never_in_a_momentum_copy(resnet):
+    def under(prefix, shift):
+        return {prefix + name: value + shift for name, value in resnet.items()}
+
+    model = models.build("resnet18", 4)
+    dino = {"student": under("module.backbone.", 1), "teacher": under("backbone.", 0)}
+    with pytest.warns(match="'teacher.backbone.' is used"):
+        models.load_backbone(model, dino, "dino.pth")
+    assert model.conv1.weight.equal(resnet["conv1.weight"])
+    with pytest.raises(ValueError, match="only as a momentum copy"):
+        models.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
+
+
+def test_weights_that_do_not_fit_are_refused(resnet):
+    renamed = {name.replace("layer4.1.conv2", "other"): value for name, value in resnet.items()}
+    torch.save(renamed, "renamed.pth")
+    with pytest.raises(ValueError, match=r"layer4.1.conv2.weight.*other.weight"):
+        models.pretrained("resnet18", 4, weights="renamed.pth")
+    torch.save(torchvision.models.resnet34().state_dict(), "deeper.pth")
+    with pytest.raises(ValueError, match="does not fit"):
+        models.pretrained("resnet18", 4, weights="deeper.pth")
+
+
+def test_a_pickled_object_is_never_run():
+    class Payload:
+        def __reduce__(self):
+            return shutil.copy, ("weights.pth", "ran")
+
+    torch.save({"state_dict": {}, "extra": Payload()}, "weights.pth")
+    with pytest.raises(ValueError, match="extract its state dict"):
+        models.read_tensors(Path("weights.pth"))
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("backbone", ["mobilenet_v2", "densenet121"])
+def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monkeypatch):
+    def offline(*args, **kwargs):
+        raise urllib.error.URLError("no network")
+
+    monkeypatch.setenv("TORCH_HOME", "torch")
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    with pytest.raises(OSError, match=r"(?s)no network.*--weights FILE.*hf:.*--weights none"):
+        models.pretrained(backbone, 4)
+
+    default = torchvision.models.get_model_weights(backbone).DEFAULT
+    state = torchvision.models.get_model(backbone).state_dict()
+    old_names = {name.replace("1.norm1.", "1.norm.1."): state[name] for name in state}  # DenseNet's
+    old_names = {name: value for name, value in old_names.items() if "num_batches" not in name}
+    torch.save(old_names, Path(torch.hub.get_dir(), "checkpoints", Path(default.url).name))
+    model, about = models.pretrained(backbone, 4)
+    assert str(default) in about["source"]
+    loaded = model.state_dict()
+    assert all(loaded[name].equal(state[name]) for name in state if "classifier" not in name)
