@@ -10,7 +10,9 @@ import json
 import math
 import re
 import statistics
+import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +25,16 @@ if TYPE_CHECKING or not __package__:
         devices,
         flags,
         grader,
+        inputs,
         metrics,
         models,
         runs,
+        settings,
         terminal,
         train,
         training,
     )
-    from harness.reading import tables
+    from harness.reading import checks, tables
 else:
     from .harness import (
         cloe,
@@ -38,14 +42,16 @@ else:
         devices,
         flags,
         grader,
+        inputs,
         metrics,
         models,
         runs,
+        settings,
         terminal,
         train,
         training,
     )
-    from .harness.reading import tables
+    from .harness.reading import checks, tables
 
 Args = argparse.Namespace
 COMPARED = terminal.HEADLINE
@@ -267,17 +273,60 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     return own, list(planned.values())
 
 
+def _begun(planned: list[Args]) -> dict[Path, list[data.Frame]]:
+    """The frames of each run that has begun."""
+    configs = {run.out: runs.read_config(run.out) for run in planned}
+    return {
+        out: tables.read_frames(out / "frames.csv", config["classes"])
+        for out, config in configs.items()
+        if config and runs.has_begun(out)
+    }
+
+
+def _refuse_unpaired(first: Path, other: Path, changes: list[str]) -> None:
+    if changes:
+        raise ValueError(
+            f"{other} cannot be paired with {first}: {'; '.join(changes)}.\n"
+            "Restore the data, or start the study again in another --out."
+        )
+
+
+def _continue_study(planned: list[Args]) -> None:
+    """Before any training, see that further runs would get the frames of the earlier ones."""
+    begun = _begun(planned)
+    if any(settings.recorded(out)["rules"] == 1 for out in begun):
+        for run in planned:
+            run.rules = 1
+    if begun and (new := [run for run in planned if run.out not in begun]):
+        first, frames = next(iter(begun.items()))
+        skipped = runs.read_config(first)["skipped"]
+        with warnings.catch_warnings(), redirect_stdout(None):  # each run gives its own account
+            warnings.simplefilter("ignore")
+            now = inputs.find_frames(settings.Settings.of(new[0]))
+        now = [frame for frame in now if frame.path not in skipped]
+        _refuse_unpaired(first, new[0].out, checks.differences(frames, now, "patient"))
+
+
+def _check_pairing(planned: list[Args]) -> None:
+    (first, frames), *others = _begun(planned).items()
+    for other, theirs in others:
+        _refuse_unpaired(first, other, checks.differences(frames, theirs, "patient", "split"))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     own, planned = plan(argv)
     devices.tune_process(not planned[0].no_malloc_tuning)
-    with terminal.plain_errors():
+    with terminal.plain_errors(terminal.memory_advice(settings.Settings.of(planned[0]))):
         for backbone in {run.backbone for run in planned}:
             models.build(backbone, 2, planned[0].image_size)  # a wrong name stops us now
+        _continue_study(planned)
         scores: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         # Seed by seed, so that an early stop leaves whole comparisons.
-        for i, run in enumerate(sorted(planned, key=lambda run: run.seed), 1):
+        order = sorted(planned, key=lambda run: run.seed)
+        for i, run in enumerate(order, 1):
             print(f"\nRun {i} of {len(planned)}: {run.out}")
             training.run(run)
+            _check_pairing([order[0], run])
             phased = len(cloe.PROTOCOLS[run.protocol].phases) > 1  # else the two rules agree
             rules = itertools.product(own.select if phased else own.select[:1], own.decide)
             for select, decide in dict.fromkeys(rules):

@@ -330,7 +330,10 @@ def main() -> None:
     add("--rounds", type=count, default=3, help="timed epochs of each loop (default: 3)")
     own, others = parser.parse_known_args()
 
-    with terminal.plain_errors(), tempfile.TemporaryDirectory() as scratch:
+    with (
+        terminal.plain_errors("Lower --batch-size or --image-size."),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         os.environ["CLOE_CACHE"] = scratch  # so that start-up includes decoding
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]

@@ -91,8 +91,8 @@ def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
             if time.monotonic() - shown > 0.1:
                 shown = time.monotonic()
                 rate = done / (shown - start)
-                bar = ("#" * (20 * done // total)).ljust(20, ".")
-                left = (total - done) / rate
+                bar = ("#" * min(20, 20 * done // total)).ljust(20, ".")
+                left = max(total - done, 0) / rate
                 line = f"{label} [{bar}] {done}/{total}  {rate:.1f}/s  {left:.0f} s left"
                 width = shutil.get_terminal_size().columns - 1  # a wrapped line cannot be rewritten
                 print(f"\r{line[:width]}\033[K", end="", flush=True)
@@ -218,8 +218,14 @@ def is_image(name: str) -> bool:
 
 
 def patients(frames: Sequence[Frame]) -> list[str]:
-    """The unit that a split or a resample keeps whole: the patient, else the frame alone."""
-    return [f"patient {f.patient}" if f.patient else f"frame {i}" for i, f in enumerate(frames)]
+    """What a split or a resample keeps whole: the patient, else the procedure, else the frame."""
+
+    def unit(i: int, frame: Frame) -> str:
+        if frame.patient:
+            return f"patient {frame.patient}"
+        return f"procedure {frame.procedure}" if frame.procedure else f"frame {i}"
+
+    return [unit(i, frame) for i, frame in enumerate(frames)]
 
 
 def positions(frames: Sequence[Frame], split: str) -> Tensor:

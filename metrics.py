@@ -227,8 +227,10 @@ def grade_interval(probs: Any, threshold: float, predicted: Any) -> tuple[Array,
 
 
 def is_uncertain(low: int, high: int, classes: Sequence[Any]) -> bool:
-    """Whether an interval straddles remission or, on other scales, spans three grades."""
-    return classes[low] <= 1 < classes[high] if is_mayo(classes) else high - low >= 2
+    """Whether an interval straddles remission or, on other scales, spans three grades or all."""
+    if is_mayo(classes):
+        return classes[low] <= 1 < classes[high]
+    return high - low >= min(2, len(classes) - 1)
 
 
 def procedure_grade(predicted: Any, share: float) -> int:

@@ -467,16 +467,23 @@ def divergence(epoch: int, args: Flags) -> FloatingPointError:
 EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
 
 
-def print_epoch(line: Line, curriculum: cloe.Curriculum) -> None:
-    qwk = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
+def print_epoch(line: Line, curriculum: cloe.Curriculum, qwk: bool = True) -> None:
+    kappa = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
     print(
         f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
-        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {qwk:>7}  "
+        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {f'{kappa:>7}  ' if qwk else ''}"
         f"{line['seconds']:7.1f}"
     )
     if curriculum.epoch == 0:
         then = "" if curriculum.done else f"; next: {curriculum.phase}, from the best weights"
         print(f"       phase {line['phase']} ends: {curriculum.reason}{then}")
+
+
+def print_header(args: Flags) -> bool:
+    """Returns whether the epochs show a QWK, which for two classes says little that is new."""
+    qwk = len(args.classes) > 2 or args.monitor == "qwk"
+    print(EPOCH_HEADER if qwk else EPOCH_HEADER.replace("  val QWK", ""))
+    return qwk
 
 
 # The stages
@@ -560,10 +567,10 @@ def train_model(frames: list[data.Frame], args: Flags) -> None:
     scores, curriculum = plan(frames, args)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    print(EPOCH_HEADER)
+    qwk = print_header(args)
     first = State(log=[], model=model.state_dict())
     for state in epochs(model, store, preprocess, frames, scores, curriculum, first, args):
-        print_epoch(state["log"][-1], curriculum)
+        print_epoch(state["log"][-1], curriculum, qwk)
 
     best = best_epoch(state["log"], args.select, args.monitor)
     kept = ("stage", "backbone", "classes", "image_size", "tau", "decide")
@@ -581,7 +588,8 @@ def train_model(frames: list[data.Frame], args: Flags) -> None:
     confusion = metrics.confusion_matrix(labels, predicted, len(args.classes))
     print(f"Test figures on {len(test)} frames")
     for name, value in metrics.overall(confusion).items():
-        print(f"  {name:12} {value:.3f}")
+        if qwk or name != "qwk":
+            print(f"  {name:12} {value:.3f}")
     print(f"Confusion matrix of {args.classes} (rows: truth, columns: prediction)\n{confusion}")
 
 

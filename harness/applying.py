@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from . import (
     data,
     grader,
     inputs,
+    journal,
     lineage,
     metrics,
     procedures,
@@ -24,7 +26,7 @@ from . import (
     saving,
     terminal,
 )
-from .reading import checks, decoding, tables, videos
+from .reading import checks, tables, videos
 from .settings import Settings
 
 Row = grader.Row
@@ -43,7 +45,8 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
     sides = clean if len(clean) == len(frames) else None
     figures = metrics.summarize(labels, probs, args.classes, groups, sides, args.decide or "argmax")
-    return {**figures, "resampled": "patients" if any(f.patient for f in frames) else "frames"}
+    unit = "procedures" if any(frame.procedure for frame in frames) else "frames"
+    return {**figures, "resampled": "patients" if any(f.patient for f in frames) else unit}
 
 
 def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
         if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
             frame.quality = None
         if videos.is_video(frame.path):  # a video shows one patient
-            frame.patient = frame.patient or frame.path
+            frame.patient = frame.patient or frame.procedure
     found = summarize(frames, grader.probabilities(rows, args.classes), args)
     if "low" in rows[0]:
         truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
@@ -85,11 +88,11 @@ def _origin(model: grader.Grader) -> dict[str, Any]:
 
 def save_tables(rows: list[Row], args: Settings) -> None:
     listed = [row for row in rows if "error" not in row or args.stage == "predict"]
-    saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
     if by_procedure := _procedures(rows, args):
         saving.save("procedures.csv", tables.format_table(by_procedure), args)
         if loose := [row["path"] for row in rows if not row.get("procedure")]:
             warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
+    saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
 
 
 # The end of a training run
@@ -133,6 +136,8 @@ def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None
     save_tables(graded["model-test"], args)
     results = {"selected": selected["model"]}
     results |= {split: figures(graded[f"model-{split}"], args) for split in ("val", "test")}
+    if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
+        saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
     print(terminal.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()
@@ -143,40 +148,33 @@ def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None
 
 def apply(args: Settings, notes: list[str]) -> Settings:
     """The stages that take a trained model. Returns the settings with what they found out."""
-    checkpoint = args.checkpoint
-    assert checkpoint
+    with ExitStack() as held:
+        out = saving.lock_run(held, args)  # first, so that no work is done in vain
+        model = _load(args)
+        keys = ["classes", "demo", "decide", "coverage", "tau", "trim", "image_size"]
+        keys += ["backbone", "mean", "std"] if args.stage == "export" else []
+        run = replace(args, out=out, **{name: model.about[name] for name in keys})
+        noted = {"warnings": notes, **saving.weight_digests(run)}
+        if args.stage == "export":
+            return _export(model, noted, run)
+        frames = _find_frames(model, args)
+        if not model.judge:
+            inputs.add_quality(frames, run, required=False)
+        return (_predict if args.stage == "predict" else _score)(model, frames, noted, run)
+
+
+def _load(args: Settings) -> grader.Grader:
+    assert args.checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
     overrides = {name: getattr(args, name) for name in ("decide", "coverage", "tau", "fps")}
-    model = grader.Grader(checkpoint, judge, args.device, trim=args.trim or None, **overrides)
-    digest = decoding.digest(checkpoint.read_bytes())  # report.py checks for a replacement
+    model = grader.Grader(args.checkpoint, judge, args.device, trim=args.trim or None, **overrides)
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
-    inputs.warn_of_demo(checkpoint, model.about["demo"])
+    inputs.warn_of_demo(args.checkpoint, model.about["demo"])
     if model.judge:
         print(f"Quality scores: {judge}")
         inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
-    frames = [] if args.stage == "export" else _find_frames(model, args)
-    settled = ("classes", "demo", "decide", "coverage", "tau", "trim", "image_size")
-    args = replace(args, **{name: model.about[name] for name in settled})
-
-    with ExitStack() as held:
-
-        def open_run(args: Settings) -> Settings:
-            out = saving.open_run(held, [], args, warnings=notes, checkpoint_digest=digest)
-            return replace(args, out=out)
-
-        if args.stage == "export":
-            exported = model.to_onnx()
-            return _export(exported, open_run(args))
-        rows = _grade_all(model, frames, args)
-        args = replace(args, skipped=list(grader.errors(rows)))
-        if args.stage == "predict":
-            return _predict(rows, open_run(args))
-        _refuse_unreadable(rows, args)
-        readable = [row for row in rows if "error" not in row]
-        facts = [row["facts"] for row in readable]
-        lineage.check_test(checkpoint, model.about, tables.frames_of(readable), facts)
-        return _score(model, rows, notes, open_run(args))
+    return model
 
 
 def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
@@ -193,6 +191,8 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
             f"{len(frames) - len(stills)} video(s) among the frames are left out. {remedy}."
         )
         frames = stills
+    elif len(stills) < len(frames):
+        videos.library()  # its absence must not be found only after an older run is removed
 
     labels = {frame.label for frame in frames} - {None}
     if args.stage == "eval":
@@ -210,29 +210,54 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
     return frames
 
 
-def _grade_all(model: grader.Grader, frames: list[data.Frame], args: Settings) -> list[Row]:
-    if not model.judge:
-        inputs.add_quality(frames, args, required=False)
-    rows = grade(model, frames)
+def _check_rows(model: grader.Grader, rows: list[Row], args: Settings) -> Settings:
+    """Warn of what grading has shown. Returns the settings with the files that it `skipped`."""
     if model.judge:
         checks.check_spread([row["quality"] for row in rows if "error" not in row])
     grader.warn_of_pictures(rows)
-    return rows
+    return replace(args, skipped=list(grader.errors(rows)))
 
 
 def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
     checks.drop_unreadable(tables.frames_of(rows), grader.errors(rows), args.skip_unreadable)
 
 
-def _score(model: grader.Grader, rows: list[Row], notes: list[str], args: Settings) -> Settings:
-    save_tables(rows, args)
-    print(f"Grades follow --decide {args.decide}.")
-    saving.finish({"selected": _origin(model), "test": figures(rows, args)}, notes, args)
-    return args
+def _score(
+    model: grader.Grader, frames: list[data.Frame], noted: dict[str, Any], args: Settings
+) -> Settings:
+    rows = grade(model, frames)
+    run = _check_rows(model, rows, args)
+    _refuse_unreadable(rows, run)
+    readable = [row for row in rows if "error" not in row]
+    facts = [row["facts"] for row in readable]
+    lineage.check_test(Path(model.name), model.about, tables.frames_of(readable), facts)
+    saving.start_run([], run, **noted)
+    save_tables(rows, run)
+    print(f"Grades follow --decide {run.decide}.")
+    saving.finish({"selected": _origin(model), "test": figures(rows, run)}, noted["warnings"], run)
+    return run
 
 
-def _predict(rows: list[Row], args: Settings) -> Settings:
-    save_tables(rows, args)
+def _predict(
+    model: grader.Grader, frames: list[data.Frame], noted: dict[str, Any], args: Settings
+) -> Settings:
+    saving.start_run([], args, **noted)
+    if runs.is_finished(args.folder):  # which takes --resume
+        listed = tables.read_frames(args.folder / "predictions.csv", args.classes)
+        runs.refuse_changes(args.folder, checks.differences(listed, frames))
+        print(f"{args.folder} is already finished.")
+        return args
+    rows = journal.grade(frames, partial(grade, model), args)
+    run = _check_rows(model, rows, args)
+    save_tables(rows, run)
+    saving.save("config.json", runs.to_json(saving.make_config(run) | noted, indent=2), run)
+    (run.folder / journal.NAME).unlink()
+    _print_prediction(rows, run)
+    _refuse_unreadable(rows, run)  # only now, so that the others are saved
+    return run
+
+
+def _print_prediction(rows: list[Row], args: Settings) -> None:
     _print_counts(rows, "frame", args)
     print(f"Wrote {args.folder / 'predictions.csv'}")
     if by_procedure := _procedures(rows, args):
@@ -242,8 +267,6 @@ def _predict(rows: list[Row], args: Settings) -> Settings:
             print("With no --quality model, soiled frames count towards a procedure's grade.")
     elif len(rows) > 1 and args.classes != data.QUALITY_CLASSES:
         print("For one grade for each procedure, pass a table with `path` and `procedure`.")
-    _refuse_unreadable(rows, args)  # only now, so that the others are saved
-    return args
 
 
 def _print_counts(rows: list[Row], unit: str, args: Settings) -> None:
@@ -254,7 +277,9 @@ def _print_counts(rows: list[Row], unit: str, args: Settings) -> None:
         print(f"{count:7} {unit}(s) to review: {reason}")
 
 
-def _export(exported: bytes, args: Settings) -> Settings:
+def _export(model: grader.Grader, noted: dict[str, Any], args: Settings) -> Settings:
+    exported = model.to_onnx()
+    saving.start_run([], args, **noted)
     with runs.atomic(args.folder / "model.onnx") as file:
         file.write(exported)
     print(f"Wrote {args.folder / 'model.onnx'}")

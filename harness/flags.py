@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -143,8 +144,8 @@ def _check(args: Args) -> None:
     training = args.stage in runs.TRAINING_STAGES
     if args.resume and args.overwrite:
         raise ValueError("pass either --resume or --overwrite")
-    if args.resume and not training:
-        raise ValueError("--resume is for training: use --overwrite")
+    if args.resume and args.stage not in runs.RESUMABLE:
+        raise ValueError("--resume is for training and predict: use --overwrite")
     if args.overwrite and not args.out:
         raise ValueError("--overwrite needs --out, to name the run to replace")
     if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
@@ -217,7 +218,9 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
 def parse_args(argv: Sequence[str] | None = None, demo: bool = False) -> Args:
     """The flags, with every default resolved. `Settings.of` freezes them."""
     parser = make_parser()
-    given = vars(parser.parse_args(argv))
+    words = sys.argv[1:] if argv is None else argv
+    given = vars(parser.parse_args(words))
+    given["given"] = tuple(word.partition("=")[0] for word in words if word.startswith("--"))
     if given.pop("plain"):
         parser.error("--plain is for train.py's own command line")
     # A number counts folds, unless it is the name of a folder or table of folds.

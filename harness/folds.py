@@ -3,10 +3,12 @@
 import json
 import statistics
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from . import applying, data, devices, grader, metrics, runs, saving, terminal
+from . import applying, data, devices, grader, metrics, runs, saving, settings, terminal
 from .reading import tables
 from .settings import Settings
 
@@ -20,16 +22,25 @@ def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Setti
     # Folds that run side by side must agree on the top folder, and may find it in use.
     shared = args if every else replace(args, resume=True, overwrite=False)
     top = devices.on_rank_zero(lambda: shared.folder if every else args.out or args.default_out)
-    devices.on_rank_zero(lambda: saving.check_out(top, shared))
 
-    for fold in range(args.fold_count) if args.fold is None else [args.fold]:
-        print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
-        first = every and args.overwrite and fold == 0
-        found = run(replace(args, fold=fold, out=top / f"fold-{fold}", replaces_folds=first))
-
-    pooled = replace(found, fold=None, out=top)
-    devices.on_rank_zero(lambda: pool(pooled))
+    with ExitStack() as held:
+        rules = devices.on_rank_zero(lambda: _take_top(held, top, shared))
+        for fold in range(args.fold_count) if args.fold is None else [args.fold]:
+            print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
+            first = every and args.overwrite and fold == 0
+            out = top / f"fold-{fold}"
+            found = run(replace(args, fold=fold, out=out, replaces_folds=first, rules=rules))
+        pooled = replace(found, fold=None, out=top)
+        devices.on_rank_zero(lambda: pool(pooled))
     return replace(pooled, fold=args.fold)
+
+
+def _take_top(held: ExitStack, top: Path, args: Settings) -> int:
+    """Lock the top folder until `held` closes. Returns the `rules` under which its folds began."""
+    saving.check_out(top, args)
+    held.enter_context(runs.lock(top, shared=args.fold is not None))
+    begun = {} if args.overwrite else settings.recorded(top)
+    return begun.get("rules", args.rules)
 
 
 def pool(args: Settings) -> None:
@@ -37,7 +48,7 @@ def pool(args: Settings) -> None:
     if waiting := [folder.name for folder in folders if not runs.is_finished(folder)]:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
-    config = runs.read_config(folders[0])
+    config = settings.recorded(folders[0])
     frames = tables.read_frames(folders[0] / "frames.csv", args.classes)
     saving.check_folds(folders[0], config, frames)
 
@@ -64,7 +75,8 @@ def pool(args: Settings) -> None:
     spread = {key: _spread([fold[key] for fold in by_fold]) for key in SPREAD}
     print(f"\nAll {len(folders)} folds. Their mean and standard deviation:")
     for key, got in spread.items():
-        print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
+        if key in terminal.worth_showing(args.classes):
+            print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
     print("Pooled, so that each frame counts once:")
     pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
     saving.finish(pooled, _warnings([got["warnings"] for got in results]), args)

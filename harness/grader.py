@@ -1,11 +1,13 @@
 """From a checkpoint to grades. Every stage and tool grades through here."""
 
 import io
+import json
 import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import repeat
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from . import checkpoints, data, export, metrics, models, train
+from . import checkpoints, data, export, metrics, models, runs, terminal, train
 from .reading import decoding, videos
 
 Row = dict[str, Any]  # its keys are the columns of predictions.csv
@@ -81,6 +83,11 @@ class Grader:
                 f"{self.name} gives grades, not quality scores. "
                 "Pass the model.pt of a --stage quality run."
             )
+        if self.about.get("near_chance") or _run_was_near_chance(Path(self.name)):
+            warnings.warn(
+                f"the quality model {self.name} was itself near chance on its test frames, so its "
+                "scores say little. Sort more frames and train it again, or do without it."
+            )
 
     def __call__(self, images: Any) -> Any:
         """A dict for a path, a PIL image or a uint8 RGB array (H, W, 3).
@@ -109,7 +116,10 @@ class Grader:
         if isinstance(images, Sized) and len(images) > BATCH:
             images = data.progress(cast(Any, images), len(images), "scoring")
         batch: list[tuple[decoding.Source, Row]] = []
-        for image, columns in zip(images, known or repeat({}), strict=False):
+        others = iter(known or repeat({}))
+        for image in images:
+            if (columns := next(others, None)) is None:
+                raise ValueError("`known` is shorter than `images`: pass a dict for each image")
             for source, row in self._frames(decoding.as_source(image), columns):
                 if source is not None:
                     batch.append((source, row))
@@ -200,7 +210,20 @@ class Grader:
 def _is_single(images: Any) -> bool:
     if isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable):
         return True
-    return getattr(images, "ndim", 4) < 4
+    return getattr(images, "ndim", 4) in (0, 2, 3)  # one dimension is an array of paths
+
+
+def near_chance(test: dict[str, Any]) -> bool:
+    """Whether a quality model's test figures are too poor for its scores to be of use."""
+    weak = sum(map(any, test["confusion"])) > 1 and (test["qwk"] or 0) < 0.2
+    return weak or terminal.at_chance(test)
+
+
+def _run_was_near_chance(model: Path) -> bool:
+    """Older checkpoints do not say so themselves, but their run's folder may."""
+    file = model.with_name("metrics.json")
+    ours = runs.read_config(file.parent).get("stage") == "quality" and file.exists()
+    return ours and model.name == "model.pt" and near_chance(json.loads(file.read_bytes())["test"])
 
 
 def warn_of_pictures(rows: Sequence[Row]) -> None:

@@ -44,6 +44,8 @@ def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
         suffixes=VIDEO_SUFFIXES if videos else (),
         **table_flags(args.data, args),
     )
+    if args.stage != "predict":
+        checks.check_patients(frames)
     if args.folds and args.fold is not None:
         folds.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
     return frames
@@ -62,6 +64,8 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
     if args.demo:
         devices.on_rank_zero(lambda: write_demo(args.data))
     frames = find_frames(args)
+    if args.rules == 1:
+        _warn_of_older_rules(frames, args)
     if args.fold_count:
         frames = hold_out_fold(frames, args)
     classes = args.classes or sorted({frame.label for frame in frames if frame.label is not None})
@@ -72,6 +76,21 @@ def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
         )
     checks.check_labels(frames, classes, "--checkpoint" if args.checkpoint else "--classes")
     return frames, replace(args, classes=classes)
+
+
+def _warn_of_older_rules(frames: list[data.Frame], args: Settings) -> None:
+    if args.split_by == "patient" and any(f.procedure and not f.patient for f in frames):
+        warnings.warn(
+            "this study keeps the split that it began with, which can cut a procedure in two and "
+            "flatter the figures. To keep procedures whole, start again in another --out."
+        )
+    if args.trim:
+        warnings.warn("--trim now keeps glare, and this study goes on with the new pixels")
+
+
+def _as_drawn(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
+    """Copies of the frames, with what a draw is to know of them."""
+    return [replace(f, procedure=None if args.rules == 1 else f.procedure) for f in frames]
 
 
 def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
@@ -90,7 +109,7 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
             "no patients are known, so one can be in several folds, which flatters the figures. "
             "Give them with --columns patient=HEADER or --patient-pattern."
         )
-    drawn = folds.draw_folds(pool, args.fold_count, args.split_by == "patient")
+    drawn = folds.draw_folds(_as_drawn(pool, args), args.fold_count, args.split_by == "patient")
     for frame, fold in zip(pool, drawn, strict=True):
         frame.split = "test" if fold == args.fold else "train"
     return pool
@@ -105,11 +124,22 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
         warn_of_demo(args.checkpoint, about["demo"] and not args.demo)
     else:
         start = "none" if args.resuming else args.weights  # last.pt will fill them in
-        model, about = weights.pretrained(args.backbone, len(args.classes), args.image_size, start)
+        model, about = weights.pretrained(
+            args.backbone,
+            len(args.classes),
+            args.image_size,
+            start,
+            normalised=bool(args.mean and args.std),
+        )
     # Format version 1 froze layers in this one class only, and its runs go on as they began.
     left_whole = args.resumes == 1 and type(model).__name__ != "VisionTransformer"
     if args.weights != "none" and not left_whole:
         models.freeze_early_blocks(model, args.train_blocks)
+    if "--train-blocks" in args.given and all(p.requires_grad for p in model.parameters()):
+        warnings.warn(
+            f"--train-blocks has no effect, and all of {args.backbone} trains. That flag freezes "
+            "the early blocks of a pretrained ViT."
+        )
     models.place(model, args.device)
 
     mean, std = args.mean or about["mean"], args.std or about["std"]
@@ -137,7 +167,9 @@ def decode_and_split(
         devices.on_rank_zero(lambda: cache.Images(paths, args.image_size, args.trim).unreadable)
     store = cache.Images(paths, args.image_size, args.trim)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
-    data.draw_splits(frames, by_patient=args.split_by == "patient")
+    data.draw_splits(drawn := _as_drawn(frames, args), by_patient=args.split_by == "patient")
+    for frame, copy in zip(frames, drawn, strict=True):
+        frame.split = copy.split
     unreadable = missing | store.unreadable
     if args.resuming and unreadable:
         raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import checkpoints, cloe, data, runs
-from .reading import cache, decoding, tables
+from .reading import cache, checks, decoding, tables
 from .settings import Settings
 
 # Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
@@ -61,8 +61,8 @@ def check_test(
                 f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the figures "
                 f"flatter it: {data.examples(known)}"
             )
-    patients = {f.patient for f in listed if f.split == "train" and f.patient}
-    if shared := [frame.patient for frame in test if frame.patient in patients]:
+    patients = {checks.loose_id(f.patient) for f in listed if f.split == "train" and f.patient}
+    if shared := [f.patient for f in test if f.patient and checks.loose_id(f.patient) in patients]:
         names = sorted(map(str, set(shared)))
         warnings.warn(
             f"{len(names)} test patient(s), with {len(shared)} of the {len(test)} test frames, "
@@ -90,3 +90,18 @@ def record(
         for i in positions:
             seen[split] |= {store.facts[i].digest, store.facts[i].file_digest}
     return {"train": torch.tensor(sorted(seen["train"])), "val": torch.tensor(sorted(seen["val"]))}
+
+
+def changed(
+    frames: Sequence[data.Frame],
+    facts: Sequence[decoding.Facts],
+    seen: Seen | None,
+    splits: Sequence[str],
+) -> list[str]:
+    """The frames of some splits that a record should know, and does not."""
+    known = set(torch.cat(list(seen.values())).tolist()) if seen else set()
+    return [
+        frame.path
+        for frame, got in zip(frames, facts, strict=True)
+        if known and frame.split in splits and not known & {got.digest, got.file_digest}
+    ]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from . import metrics
@@ -40,17 +41,19 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> Row:
     labels = [row["label"] for row in rows if row.get("label") is not None]
     predicted = [classes.index(row["prediction"]) for row in usable]
     grade = worst_frame = None
-    borderline = False
+    borderline = focal = False
     if usable:
         grade = classes[metrics.procedure_grade(predicted, share)]
         lenient, strict = (metrics.procedure_grade(predicted, s) for s in (share / 2, 2 * share))
         borderline = lenient != strict
+        focal = _has_focal_finding(rows, classes.index(grade), classes)
         worst = max(usable, key=lambda r: (classes.index(r["prediction"]), r["expected_grade"]))
         worst_frame = frame_name(worst)
     reasons = {
         "damaged": len(graded) < len(rows),
         "few frames": len(usable) < FEW_FRAMES,
         "borderline": borderline,
+        "focal": focal,
     }
     return {
         "label": max(labels, key=classes.index, default=None),
@@ -64,3 +67,21 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> Row:
         "worst_frame": worst_frame,
         "review": next(filter(reasons.get, reasons), ""),
     }
+
+
+def _has_focal_finding(rows: list[Row], grade: int, classes: list[Any]) -> bool:
+    """Whether a stretch of one video lies far above the procedure's grade, which is an index."""
+
+    def far_above(row: Row) -> bool:
+        if not is_usable(row):
+            return False
+        return metrics.is_uncertain(grade, classes.index(row["prediction"]), classes)
+
+    timed = [row for row in rows if "seconds" in row]
+    for (_, far), stretch in groupby(timed, lambda row: (row["path"], far_above(row))):
+        times = [row["seconds"] for row in stretch]
+        if far and len(times) >= 3:
+            step = (times[-1] - times[0]) / (len(times) - 1)  # each frame stands for that long
+            if len(times) * step >= 0.95 * 1.5:  # sampled times are off by a few percent
+                return True
+    return False

@@ -70,10 +70,11 @@ class Run:
 
 def read_run(folder: Path) -> Run:
     config = runs.read_config(folder)
-    predicted = config.get("stage") == "predict" and (folder / "predictions.csv").exists()
-    if not config or not (predicted or runs.is_finished(folder)):
+    predicted = config.get("stage") == "predict"
+    if not config or not runs.is_finished(folder):
+        last = "predictions.csv" if predicted else "metrics.json"
         raise ValueError(
-            f"there is no {folder / 'metrics.json'}. Pass the folder of a finished training run, "
+            f"there is no {folder / last}. Pass the folder of a finished training run, "
             "cross-validation, eval or predict. --resume finishes a run that was broken off."
         )
     try:

@@ -7,8 +7,8 @@ from typing import cast
 import torch
 from torch import nn
 
-from . import checkpoints, data, lineage, runs, train
-from .reading import cache, tables
+from . import checkpoints, data, lineage, runs, settings, train
+from .reading import cache, decoding, tables
 from .saving import State
 from .settings import Settings
 
@@ -16,9 +16,11 @@ from .settings import Settings
 def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame], Settings]:
     """The frames and settings of the run that --resume continues, or else those passed in."""
     out = args.folder
-    config = runs.read_config(out)
+    config = settings.recorded(out)
     if not (args.resume and config and runs.has_begun(out)):
         return listed, args
+    if config["stage"] not in runs.TRAINING_STAGES:
+        runs.refuse_changes(out, [f"it holds a run of --stage {config['stage']}"])
     begun = replace(
         args,
         out=out,
@@ -28,8 +30,9 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         mean=args.mean or config["mean"],
         std=args.std or config["std"],
         weights_source=config["weights_source"],
+        rules=config["rules"],
     )
-    changes = runs.changed_settings(vars(Settings()) | config, vars(begun))
+    changes = runs.changed_settings(config, vars(begun))
 
     own = tables.read_frames(out / "frames.csv", config["classes"])
     now = {frame.path: frame for frame in listed}
@@ -70,7 +73,12 @@ def first_state(
     """The contents of last.pt, or else the state before the first epoch."""
     digests = [facts.digest for facts in store.facts]
     state = State(log=[], model=model.state_dict(), digests=torch.tensor(digests), seen=seen)
-    state.update(read_last(frames, digests, args))
+    if args.resuming and args.rules == 1 and args.trim:
+        state.update(_read_retrimmed(frames, store.facts, state, args))
+    else:
+        state.update(read_last(frames, digests, args))
+    if state["log"]:
+        print(f"Resuming {args.folder} after epoch {len(state['log'])}.")
     return state
 
 
@@ -78,16 +86,39 @@ def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> S
     """The state to resume from, or nothing if no epoch has been saved yet."""
     if not (args.folder / "last.pt").exists():
         return {}
-    keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
-    state = cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
+    state = _read(args)
     pairs = zip(frames, digests, state["digests"].tolist(), strict=True)
-    if changed := [frame.path for frame, now, before in pairs if now != before]:
+    _refuse_pixels([frame.path for frame, now, before in pairs if now != before], args)
+    return state
+
+
+def _read_retrimmed(
+    frames: list[data.Frame], facts: list[decoding.Facts], fresh: State, args: Settings
+) -> State:
+    """`read_last`, for a run begun under an older rule of trimming. Its files must be as then."""
+    state = _read(args)
+    splits = ("val",) if args.protocol == "std-c" else ("train", "val")
+    _refuse_pixels(lineage.changed(frames, facts, state["seen"], splits), args)
+    if count := int((state["digests"] != fresh["digests"]).sum()):
+        warnings.warn(
+            f"--trim now keeps glare, and the run goes on with new pixels in {count} frame(s)"
+        )
+    state["digests"] = fresh["digests"]
+    state["seen"] = {k: torch.cat([v, fresh["seen"][k]]).unique() for k, v in state["seen"].items()}
+    return state
+
+
+def _read(args: Settings) -> State:
+    keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
+    return cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
+
+
+def _refuse_pixels(changed: list[str], args: Settings) -> None:
+    if changed:
         raise ValueError(
             f"cannot resume {args.folder}: the pixels differ in {data.examples(changed)}. "
             "Restore the images, or start again with --overwrite."
         )
-    print(f"Resuming {args.folder} after epoch {len(state['log'])}.")
-    return state
 
 
 restore = train.restore  # released from here

@@ -5,9 +5,10 @@ import math
 import os
 import re
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,23 +21,25 @@ FIGURES = (
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
     *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
-    *("probabilities.npz", "model.onnx", "report.html"),
+    *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )
 TRAINING_STAGES = ("quality", "mes")
+
+
+RESUMABLE = (*TRAINING_STAGES, "predict")
+
+
 # Settings that may change on --resume. The data is compared frame by frame instead.
 INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    *("no_cuda_graph", "replaces_folds"),
+    *("no_cuda_graph", "replaces_folds", "given", "rules"),
 }
 
-_NO_ROOM = (
-    "Free some space or check the permissions; --resume continues a training run from its last "
-    "whole epoch."
-)
+_NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
 
 
 @contextmanager
@@ -89,7 +92,33 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
 
 
 def is_finished(folder: Path) -> bool:
+    if read_config(folder).get("stage") == "predict":
+        return (folder / "predictions.csv").exists() and not (folder / "unfinished.jsonl").exists()
     return (folder / "metrics.json").exists()
+
+
+def fold_folders(top: Path) -> list[Path]:
+    """Those that a cross-validation made in `top`, finished or not."""
+    return [fold for fold in sorted(top.glob("fold-*")) if read_config(fold).get("fold_count")]
+
+
+def inputs_of(config: dict[str, Any]) -> list[Path]:
+    """The files that a command reads, by its settings."""
+    names = [config.get(key) for key in ("data", "quality", "checkpoint", "weights", "folds")]
+    return [Path(name) for name in names if name]
+
+
+def spare_inputs(out: Path, files: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse to go on if some of the files, which are about to be removed, are inputs."""
+    if both := {file.resolve() for file in files if file.exists()} & {p.resolve() for p in inputs}:
+        raise ValueError(
+            f"--out {out} holds one of this command's inputs, {min(both)}, which would be "
+            "removed. Copy it elsewhere, or choose another folder."
+        )
+
+
+def _files(folders: Iterable[Path]) -> list[Path]:
+    return [folder / name for folder in folders for name in FILES]
 
 
 def newest_quality_model(root: Path, demo: bool) -> Path | None:
@@ -117,7 +146,9 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
     """Refuse a folder in which this command would harm a run, a user's file or its own input."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out {out} is a file. Pass a folder.")
-    present = [out / name for name in FILES if (out / name).exists()]
+    if overwrite:
+        spare_inputs(out, _files([out, *fold_folders(out)]), inputs)
+    present = [file for file in _files([out]) if file.exists()]
     if not present:
         return
     earlier = read_config(out).get("stage")
@@ -126,40 +157,67 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
     elif earlier in TRAINING_STAGES and stage not in TRAINING_STAGES:
         why = f"holds a training run, which {stage} never replaces"
     elif not resume and not overwrite:
-        flags = "--resume or --overwrite" if stage in TRAINING_STAGES else "--overwrite"
+        flags = "--resume or --overwrite" if stage in RESUMABLE else "--overwrite"
         raise ValueError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
-    elif overwrite and {p.resolve() for p in present} & {p.resolve() for p in inputs}:
-        why = "holds one of this command's inputs, which --overwrite would remove"
     else:
         return
     raise ValueError(f"--out {out} {why}. Choose another folder.")
 
 
 @contextmanager
-def lock(out: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system drops the lock if the process dies."""
-    out.mkdir(parents=True, exist_ok=True)
-    with open(out / ".lock", "ab") as file:
+def lock(out: Path, shared: bool = False) -> Iterator[None]:
+    """Be the folder's only writer, or one of several that are all `shared`.
+
+    The system drops the lock if the process dies. A new folder that stays empty is removed.
+    """
+    new = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise OSError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    with open(out / ".lock", "a+b") as file:
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_file(file, shared)
         except (BlockingIOError, PermissionError):
             raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
         except OSError as error:  # Lustre and some NFS mounts have no locks
             warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
-        yield
+        try:
+            yield
+        finally:
+            if new and not shared:
+                _remove_if_empty(out)
+
+
+def _lock_file(file: BinaryIO, shared: bool) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        if shared:  # Windows has no such lock, so only see that nobody holds the other kind
+            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / "figures").rmdir()
+    with suppress(OSError):
+        if os.listdir(folder) == [".lock"]:
+            (folder / ".lock").unlink()
+            folder.rmdir()
 
 
 def has_begun(out: Path) -> bool:
-    """Whether a training run has saved an epoch in `out`."""
+    """Whether `out` holds something to resume. A training run must have saved an epoch."""
     has = {name for name in FILES if (out / name).exists()}
-    if not has - {"config.json", "frames.csv", "model.pt"}:
+    if read_config(out).get("stage") not in (None, *TRAINING_STAGES):
+        return True
+    if not has - {"config.json", "frames.csv", "digests.json", "model.pt"}:
         return False
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
         raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
@@ -169,7 +227,9 @@ def has_begun(out: Path) -> bool:
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     before, now = (json.loads(to_json(config)) for config in (before, now))
     return [
-        f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
+        f"the contents of --{key.removesuffix('_digest')} differ"
+        if key.endswith("_digest")
+        else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
         for key in sorted((before.keys() & now.keys()) - INCIDENTAL)
         if before[key] != now[key]
     ]
@@ -186,6 +246,18 @@ def clear(out: Path, names: Iterable[str] = FILES) -> None:
         (out / name).unlink(missing_ok=True)
 
 
+def clear_folds(top: Path, held: Path | None = None) -> None:
+    """Remove the folds' runs, unless one is running. `held` is our own, and stays."""
+    folds = [fold for fold in fold_folders(top) if fold != held]
+    with ExitStack() as locks:
+        for fold in folds:
+            locks.enter_context(lock(fold))
+        clear(top, FILES[:1] if folds else ())  # first, or a kill would leave it looking finished
+        for fold in folds:
+            clear(fold)
+            _remove_if_empty(fold)
+
+
 def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
     """In a locked folder, begin a run, or check that it is the run to be resumed."""
     for name in FILES:
@@ -197,6 +269,8 @@ def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) ->
             changes.append("the frames differ from those in frames.csv")
         refuse_changes(out, changes)
         return
+    spare_inputs(out, _files([out, *fold_folders(out)]), inputs_of(config))
+    clear_folds(out)
     clear(out)
     write_text(out / "config.json", to_json(config, indent=2))
     if table:

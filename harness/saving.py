@@ -1,10 +1,14 @@
 """What a run saves. docs/runs.md describes the files."""
 
+import json
 import platform
+import sys
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +18,8 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import data, models, runs, terminal, train
-from .reading import tables
+from . import checkpoints, data, lineage, models, runs, settings, terminal, train
+from .reading import checks, decoding, tables
 from .settings import Settings
 
 Line = train.Line
@@ -30,8 +34,7 @@ class State(train.State, total=False):
 
 
 def check_out(out: Path, args: Settings) -> None:
-    inputs = [args.data, args.quality, args.checkpoint, Path(args.weights or "")]
-    runs.check(out, args.stage, args.resume, args.overwrite, [path for path in inputs if path])
+    runs.check(out, args.stage, args.resume, args.overwrite, runs.inputs_of(vars(args)))
     config = runs.read_config(out)
     folds = config.get("fold_count")
     is_fold = folds and config["fold"] is not None  # only its cross-validation may replace it
@@ -41,55 +44,121 @@ def check_out(out: Path, args: Settings) -> None:
         raise ValueError(f"{out} holds a run made {how}. Do likewise, or choose another --out.")
 
 
-def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted: Any) -> Path:
-    """Lock the run's folder until `held` closes, and start or continue the run in it.
-
-    config.json gets the settings, and whatever else is `noted`.
-    """
+def lock_run(held: ExitStack, args: Settings) -> Path:
+    """Lock the run's folder until `held` closes, and see that this command may write there."""
     out = args.folder
     held.enter_context(runs.lock(out))
     check_out(out, args)  # again, now that nobody else can change the folder
-    versions = {lib.__name__: lib.__version__ for lib in (torch, torchvision, np, PIL)}
-    config = {"format": "cloe", "version": models.FORMAT_VERSION, **vars(args), "out": out}
-    config["libraries"] = {"python": platform.python_version(), **versions}
-    begins = args.training and not args.resumes
-    if begins and args.fold_count:
-        _join_folds(out.parent, config, frames, args)
-    table = tables.format_frames(frames) if begins else None
-    runs.start(out, config | noted, table, resume=args.resume and args.training)
     return out
 
 
+def open_run(held: ExitStack, frames: list[data.Frame], args: Settings, **noted: Any) -> Path:
+    """`lock_run`, and then `start_run`."""
+    out = lock_run(held, args)
+    start_run(frames, replace(args, out=out), **noted)
+    return out
+
+
+def start_run(
+    frames: list[data.Frame], args: Settings, facts: Sequence[decoding.Facts] = (), **noted: Any
+) -> None:
+    """Start or continue the run in its locked folder. config.json also gets what is `noted`."""
+    for flag in ("data", "quality", "checkpoint", "weights"):
+        if args.given.count(f"--{flag}") > 1:
+            warnings.warn(f"--{flag} is repeated, and only the last is used: {getattr(args, flag)}")
+    config = make_config(args) | noted
+    begins = args.training and not args.resuming
+    if begins:
+        config |= weight_digests(args)
+    if begins and args.fold_count:
+        _join_folds(args.folder.parent, config, frames, facts, args)
+    table = tables.format_frames(frames) if begins else None
+    runs.start(args.folder, config, table, resume=args.resume and args.stage in runs.RESUMABLE)
+    if begins and args.fold_count and facts:
+        save("digests.json", runs.to_json([frame.digest for frame in facts]), args)
+
+
+def make_config(args: Settings) -> dict[str, Any]:
+    values = {name: value for name, value in vars(args).items() if name != "given"}
+    if args.stage == "export":  # this file is handed on, so what did not apply is null
+        values = dict.fromkeys(values) | settings.applied(values)
+    versions = {lib.__name__: lib.__version__ for lib in (torch, torchvision, np, PIL)}
+    config = {"format": "cloe", "version": models.FORMAT_VERSION, **values, "out": args.out}
+    return config | {"libraries": {"python": platform.python_version(), **versions}}
+
+
+def weight_digests(args: Settings) -> dict[str, int]:
+    """Of the models that the flags name, since a file can be replaced under its name."""
+    flags = ("checkpoint", "weights") if args.training else ("checkpoint", "quality")
+    paths = {flag: Path(getattr(args, flag) or "") for flag in flags}
+    return {
+        f"{flag}_digest": decoding.digest(p.read_bytes())
+        for flag, p in paths.items()
+        if p.is_file()
+    }
+
+
 def _join_folds(
-    top: Path, config: dict[str, Any], frames: list[data.Frame], args: Settings
+    top: Path,
+    config: dict[str, Any],
+    frames: list[data.Frame],
+    facts: Sequence[decoding.Facts],
+    args: Settings,
 ) -> None:
     """Before a fold begins, see that the others are like it, and drop what was pooled from them."""
-    for other in top.glob("fold-*") if args.replaces_folds else ():
-        if other != args.folder and runs.read_config(other):
-            with runs.lock(other):
-                runs.clear(other)
-    check_folds(args.folder, config, frames)
-    runs.clear(top, runs.FILES[:-1])  # config.json is replaced, since other folds may be reading it
+    pooled = runs.FILES[:-1]  # config.json is replaced, since other folds may be reading it
+    runs.spare_inputs(top, [top / name for name in pooled], runs.inputs_of(config))
+    if args.replaces_folds:
+        runs.clear_folds(top, held=args.folder)
+    check_folds(args.folder, config, frames, facts)
+    runs.clear(top, pooled)
     runs.write_text(
         top / "config.json", runs.to_json(config | {"fold": None, "out": top}, indent=2)
     )
 
 
-def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) -> None:
-    """Refuse a fold whose settings or frames differ from those of the folds beside it."""
+def check_folds(
+    fold: Path,
+    config: dict[str, Any],
+    frames: list[data.Frame],
+    facts: Sequence[decoding.Facts] = (),
+) -> None:
+    """Refuse a fold whose settings, frames, scores or pixels differ from those beside it."""
     for table in sorted(set(fold.parent.glob("fold-*/frames.csv")) - {fold / "frames.csv"}):
-        theirs = runs.read_config(table.parent)
+        theirs = settings.recorded(table.parent)
         changes = runs.changed_settings(theirs, config | {"fold": theirs.get("fold")})
-        rows = [] if changes else tables.read_rows(table, config["classes"])
-        before = {(row["path"], row["label"], row.get("patient")) for row in rows}
-        differing = before ^ {(frame.path, frame.label, frame.patient) for frame in frames}
-        if changes or differing:
-            paths = data.examples(sorted({path for path, *_ in differing}))
-            why = "; ".join(changes) or f"frames were added, removed or relabelled: {paths}"
+        if not changes:
+            before = tables.read_frames(table, config["classes"])
+            retrimmed = theirs.get("rules") == 1 and theirs["trim"]  # which moves some scores
+            columns = ["patient", "procedure"] + ["quality"] * (not retrimmed)
+            changes = checks.differences(before, frames, *columns)
+        if not changes and (redrawn := _other_pixels(fold, facts, table.parent, before)):
+            changes = [f"the pixels differ in {data.examples(redrawn)}"]
+        if changes:
             raise ValueError(
-                f"{fold} differs from {table.parent}: {why}.\n"
+                f"{fold} differs from {table.parent}: {'; '.join(changes)}.\n"
                 "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
             )
+
+
+def _other_pixels(
+    fold: Path, facts: Sequence[decoding.Facts], other: Path, frames: list[data.Frame]
+) -> list[str]:
+    """The frames of the `other` fold that showed something else than they do in this one."""
+
+    def digests(folder: Path) -> list[int]:
+        file = folder / "digests.json"
+        return json.loads(file.read_bytes()) if file.exists() else []
+
+    ours, theirs = [frame.digest for frame in facts] or digests(fold), digests(other)
+    if ours and theirs:
+        return [frame.path for frame, a, b in zip(frames, ours, theirs, strict=True) if a != b]
+    # Older folds kept no such list, but their models know the files that they have seen.
+    if not facts or not (other / "model.pt").exists():
+        return []
+    seen = checkpoints.read_tensors(other / "model.pt").get("seen")
+    whole = runs.read_config(other)["protocol"] != "std-c"
+    return lineage.changed(frames, facts, seen, ("train", "val") if whole else ("val",))
 
 
 def save(name: str, contents: str | Mapping[str, Any], args: Settings) -> None:
@@ -179,7 +248,14 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     """Write metrics.json, which marks the run as finished, and print its test figures."""
     # A resumed run does not repeat every check, so config.json keeps the first start's warnings.
     notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
-    about = {"classes": args.classes, "demo": args.demo, "warnings": notes, "skipped": args.skipped}
-    save("metrics.json", runs.to_json({**about, **results}, indent=2), args)
+    is_fold = args.fold_count and args.fold is not None  # the pooled figures are those to read
+    advice = [] if is_fold else terminal.advice_at_chance(results["test"], args)
+    about = {"classes": args.classes, "demo": args.demo, "warnings": notes + advice}
+    save("metrics.json", runs.to_json(about | {"skipped": args.skipped} | results, indent=2), args)
+    if is_fold:
+        print(f"Test: {terminal.format_headline(results['test'])}")
+        return
     print(terminal.format_figures(results["test"], args.classes))
+    for text in advice:
+        print(f"warning: {text}", file=sys.stderr)
     print(f"\nThe files are in {args.folder}")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -84,6 +85,10 @@ class Settings:
     resumes: int | None = None  # the format version of the run that this one continues
     weights_source: str | None = None
     skipped: list[str] = field(default_factory=list)
+    given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
+    # Under rules 1, a split could cut a procedure, and trimming cut off glare. A study that began
+    # under them keeps its splits.
+    rules: int = 2
 
     @classmethod
     def of(cls, args: Any) -> "Settings":
@@ -103,6 +108,30 @@ class Settings:
     def folder(self) -> Path:
         """The run's folder: --out, or else the default one."""
         return self.out or runs.default_folder(self.default_out, self.resume)
+
+
+def recorded(folder: Path) -> dict[str, Any]:
+    """A run's config.json, with what applied for any setting that came later. Else nothing."""
+    config = runs.read_config(folder)
+    return config and vars(Settings()) | {"rules": 1} | config
+
+
+def applied(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a run's config.json, what had a bearing on its result."""
+    stage, backbone = config["stage"], str(config.get("backbone"))
+    keys = "stage checkpoint backbone classes image_size mean std decide trim demo libraries "
+    if stage != "export":
+        keys += "data columns images patient_pattern folds fold skip_unreadable device precision "
+    if stage in ("mes", "eval", "predict"):
+        keys += "quality tau coverage share "
+    if stage in ("eval", "predict"):
+        keys += "fps "
+    if stage in runs.TRAINING_STAGES:
+        keys += "fold_count split_by weights_source protocol epochs patience select monitor mix "
+        keys += "crop_scale loss balance optimizer lr schedule batch_size seed compile "
+        keys += "cdw_power " * (config["loss"] == "cdw-ce")
+        keys += "train_blocks " * bool(re.search("vit|deit|dino|beit|eva", backbone))
+    return {key: config[key] for key in keys.split() if config.get(key) is not None}
 
 
 def accepts_namespace(function: Callable[..., T]) -> Callable[..., T]:

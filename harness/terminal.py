@@ -3,9 +3,10 @@
 import io
 import math
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,9 @@ NAMES = {  # of the figures, in the order in which they are shown
 HEADLINE = ("accuracy", "macro_f1", "qwk")
 
 
+_MORE_MEMORY = "Close other programs, or use a machine with more memory."
+
+
 @contextmanager
 def program(args: Settings) -> Iterator[None]:
     """Around `main`: only rank 0 prints, mistakes end in a message, and a demo says what it is."""
@@ -54,12 +58,21 @@ def program(args: Settings) -> Iterator[None]:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     devices.tune_process(not args.no_malloc_tuning)
     banner = DEMO_NOTE if args.demo else ""
-    with plain_errors():
+    with plain_errors(memory_advice(args)):
         print(banner, end="")
         yield
         print(banner, end="")
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def memory_advice(args: Settings) -> str:
+    if not args.training:  # the checkpoint fixes the size, and batches are fixed too
+        return _MORE_MEMORY + (" Or pass --device cpu." if args.device.type != "cpu" else "")
+    replayed = args.device.type == "cuda" and not args.no_cuda_graph
+    return "Lower --batch-size or --image-size" + (
+        ", or pass --no-cuda-graph." if replayed else "."
+    )
 
 
 def print_next_step(args: Settings) -> None:
@@ -89,17 +102,49 @@ def show_with_interval(figures: dict[str, Any], key: str) -> str:
     return show(flatten(figures)[key]) + (f" [{show(ends[0])}, {show(ends[1])}]" if ends else "")
 
 
+def worth_showing(classes: Sized) -> list[str]:
+    """The keys of NAMES, less those that say nothing new about two classes."""
+    return [key for key in NAMES if len(classes) > 2 or key not in ("qwk", "top2", "mae")]
+
+
+def format_headline(figures: dict[str, Any]) -> str:
+    keys = [key for key in worth_showing(figures["confusion"]) if key in HEADLINE]
+    return ", ".join(f"{key} {show(figures[key])}" for key in keys)
+
+
 def format_selection(results: dict[str, Any]) -> str:
-    val = ", ".join(f"{key} {show(results['val'][key])}" for key in HEADLINE)
     epoch, phase = results["selected"]["epoch"], results["selected"]["phase"]
+    val = format_headline(results["val"])
     return f"\nSelected: epoch {epoch}, of the {phase} phase. Validation: {val}"
+
+
+def at_chance(test: dict[str, Any]) -> bool:
+    """Whether the QWK's interval reaches zero. Test frames of one class cannot tell."""
+    low = (test["intervals"] or {}).get("qwk", [test["qwk"]])[0]
+    return sum(map(any, test["confusion"])) > 1 and not (low or 0) > 0
+
+
+def advice_at_chance(test: dict[str, Any], args: Settings) -> list[str]:
+    if not at_chance(test):
+        return []
+    name = "QWK" if len(args.classes) > 2 else "kappa"
+    remedy = (
+        "Try --mix none --crop-scale 0.6 --lr 1e-3 --monitor qwk --patience 10, or more frames."
+    )
+    return [
+        f"the model is not shown to be better than chance: its test {name} of "
+        f"{show_with_interval(test, 'qwk')} cannot be told from zero, or is below it. Do not rely "
+        f"on it. {remedy if args.training else 'Try fine-tuning it on frames like these.'}"
+    ]
 
 
 def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
     """The `test` part of metrics.json, in brief."""
     lines = [f"Test figures on {test['n']} frames [95% interval, resampling {test['resampled']}]"]
     figures = flatten(test)
-    keys = [key for key in NAMES if key not in ("precision", "recall", "specificity")]
+    keys = [
+        key for key in worth_showing(classes) if key not in ("precision", "recall", "specificity")
+    ]
     keys += [key for key in figures if key.startswith("auroc_") and len(classes) <= 20]
     for key in filter(figures.__contains__, keys):
         lines.append(f"  {key:21} {show_with_interval(test, key)}")
@@ -135,7 +180,7 @@ def noted_warnings(quiet: bool) -> Iterator[list[str]]:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(out_of_memory: str = _MORE_MEMORY) -> Iterator[None]:
     """For a program's `main`: a user's mistake ends it with a message, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # keeps logs current, and any name printable
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
@@ -143,12 +188,14 @@ def plain_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
-    except RuntimeError as error:
-        if "out of memory" not in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|CPUAllocator", str(error)
+        ):
             raise
-        sys.exit(f"error: {error}\nLower --batch-size or --image-size.")
+        sys.exit(f"error: out of memory. {error}\n{out_of_memory}")
     except KeyboardInterrupt:
-        print("\nInterrupted. --resume continues a training run.", file=sys.stderr)
+        print("\nInterrupted. --resume continues training or a prediction.", file=sys.stderr)
         sys.exit(130)
 
 

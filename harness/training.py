@@ -74,13 +74,16 @@ def _train_in_folder(
     # The quality model scores each frame, which divides them into clean and noisy.
     inputs.add_quality(frames, args, required=cloe.PROTOCOLS[args.protocol].needs_scores)
     print(checks.format_counts(frames, args.classes, args.tau))
+    if args.stage == "mes":
+        checks.check_severity(frames, args.tau)
     scores, curriculum = train.plan(frames, args)
     seen = lineage.record(frames, store, curriculum, args)
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
-        out = devices.on_rank_zero(lambda: saving.open_run(held, frames, args, warnings=notes))
+        out = devices.on_rank_zero(lambda: saving.lock_run(held, args))
         run = replace(args, out=out)
+        devices.on_rank_zero(lambda: saving.start_run(frames, run, store.facts, warnings=notes))
         state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, run))
 
         # Train. Then calibrate the selected weights, and score them on the test frames.
@@ -105,14 +108,14 @@ def fit(
 ) -> None:
     """Train from `state` (see last.pt), and save each epoch. `model` ends with the best weights."""
     fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
-    print(train.EPOCH_HEADER)
+    qwk = train.print_header(args)
     with saving.EpochWriter(args) as writer:
         try:
             for _ in train.epochs(
                 model, store, preprocess, frames, scores, curriculum, state, args, fast
             ):
                 writer.write(state)
-                train.print_epoch(state["log"][-1], curriculum)
+                train.print_epoch(state["log"][-1], curriculum, qwk)
         except FloatingPointError:
             raise terminal.divergence(len(state["log"]) + 1, args) from None
     saving.save_selected(state, args)

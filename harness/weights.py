@@ -19,9 +19,17 @@ MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in
 
 
 def pretrained(
-    backbone: str, num_classes: int, image_size: int = 224, weights: str = "imagenet"
+    backbone: str,
+    num_classes: int,
+    image_size: int = 224,
+    weights: str = "imagenet",
+    *,
+    normalised: bool = False,
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """A backbone holding `weights` under a new head, and their `source`, `mean` and `std`."""
+    """A backbone holding `weights` under a new head, and their `source`, `mean` and `std`.
+
+    `normalised` says that the caller has a mean and a deviation of its own.
+    """
     if weights == "imagenet" and backbone.startswith("timm:"):
         model: Any = timm_model(backbone, num_classes, image_size, pretrained=True)
         source = model.pretrained_cfg.get("hf_hub_id") or backbone
@@ -36,7 +44,7 @@ def pretrained(
     if weights == "imagenet":
         weights, state = _imagenet_weights(backbone)
     elif weights.startswith("hf:"):
-        state, config = _hub_weights(weights.removeprefix("hf:"))
+        state, config = _hub_weights(weights.removeprefix("hf:"), normalised)
     else:
         state = checkpoints.read_tensors(Path(weights))
         if state.get("format") == "cloe":
@@ -82,19 +90,29 @@ def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
         ) from error
 
 
-def _hub_weights(repo: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
     hub = checkpoints.hub_library("huggingface_hub")
     try:
         path = hub.hf_hub_download(repo, "model.safetensors")
-        try:
-            config = json.loads(Path(hub.hf_hub_download(repo, "config.json")).read_bytes())
-        except hub.errors.EntryNotFoundError:  # the weights state no normalisation of their own
-            config = {}
     except Exception as error:  # the hub's HTTP client has kinds of its own
         raise OSError(
             f"--weights hf:{repo}: could not get its model.safetensors: {_reason(error)}\n"
             f"Check the name and the network. {OTHER_WEIGHTS}"
         ) from error
+    config = {}
+    try:
+        config = json.loads(Path(hub.hf_hub_download(repo, "config.json")).read_bytes())
+    except Exception as error:
+        # The cache records the hub's answer that there is no such file, as an object.
+        cached = hub.try_to_load_from_cache(repo, "config.json")
+        absent = isinstance(error, hub.errors.RemoteEntryNotFoundError) or not isinstance(
+            cached, str | None
+        )
+        if not (absent or normalised):
+            raise OSError(
+                f"--weights hf:{repo}: could not get its config.json, which gives its "
+                f"normalisation: {_reason(error)}\nGo online once, or pass --mean and --std."
+            ) from error
     return checkpoints.read_tensors(Path(path)), config.get("pretrained_cfg", {})
 
 

@@ -71,8 +71,9 @@ def curves(run: Run) -> tuple[Figure, str]:
     selected = [got["epoch"] for got in run.results.get("folds") or [run.results["selected"]]]
     figure = Figure((8, 2.8), layout="constrained")
     titles = {"loss": "training loss", "val_accuracy": "validation accuracy"}
-    titles["val_qwk"] = "validation QWK"
-    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+    if "qwk" in terminal.worth_showing(run.classes):
+        titles["val_qwk"] = "validation QWK"
+    for axes, (key, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
         for log, epoch in zip(logs, selected, strict=True):
             values = np.array([line[key] for line in log], float)
             axes.plot(range(1, len(log) + 1), values, color="#222222", linewidth=0.7)

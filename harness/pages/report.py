@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import runs, terminal
+from .. import runs, settings, terminal
 from ..reading import tables
 from ..results import Inapplicable, Run, read_run
 from . import figures
@@ -91,7 +91,7 @@ def plain_words(run: Run) -> list[str]:
             f"Its grade intervals hold the label for {share('coverage')} of the frames, and span "
             f"{test['width']:.1f} of the {len(counts)} grades on average."
         )
-    if test["resampled"] == "frames":
+    if test["resampled"] != "patients":
         said.append("No patients are known, so any that recur make these figures look too good.")
     else:
         count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
@@ -104,8 +104,8 @@ def headline(run: Run) -> str:
     splits = {name: run.results[name] for name in ("test", "val") if name in run.results}
     header = ["", *(f"{name}, {got['n']} frames" for name, got in splits.items())]
     rows = [
-        [name, *(terminal.show_with_interval(got, key) for got in splits.values())]
-        for key, name in NAMES.items()
+        [NAMES[key], *(terminal.show_with_interval(got, key) for got in splits.values())]
+        for key in terminal.worth_showing(run.classes)
         if key in terminal.flatten(splits["test"])
     ]
     for part in ("clean", "noisy", "procedures"):
@@ -123,7 +123,8 @@ def headline(run: Run) -> str:
 
 
 def fold_table(run: Run) -> str:
-    spread = run.results["spread"]
+    shown = terminal.worth_showing(run.classes)
+    spread = {key: got for key, got in run.results["spread"].items() if key in shown}
     rows = [
         [fold["fold"], fold["n"], *(terminal.show(fold[key]) for key in spread)]
         for fold in run.results["folds"]
@@ -209,7 +210,7 @@ def write_report(folder: Path) -> Path:
     with matplotlib.rc_context(figures.PLOT_STYLE):
         parts += [section(run, name, draw) for name, draw in SECTIONS.items()]
     parts += [text("Model size", "h2"), model_size(run), text("Settings", "h2")]
-    settings = table(["setting", "value"], [kv for kv in run.config.items() if kv[1] is not None])
-    parts.append(f"<details><summary>config.json</summary>{settings}</details></html>")
+    applied = table(["setting", "value"], settings.applied(run.config).items())
+    parts.append(f"<details><summary>From config.json</summary>{applied}</details></html>")
     runs.write_text(folder / "report.html", "\n".join(parts))
     return folder / "report.html"

@@ -21,6 +21,9 @@ from . import decoding
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 
 
+_VERSION = 2  # raise it whenever the same files would give other contents
+
+
 def cache_path(paths: Iterable[str], purpose: str) -> Path:
     """A name in the cache folder that changes whenever one of the files does."""
     name = hashlib.sha256()
@@ -29,7 +32,7 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
         name.update(ascii((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("CLOE_CACHE") or home / "cloe")
-    return folder / f"{name.hexdigest()[:24]}-{purpose}"
+    return folder / f"{name.hexdigest()[:24]}-v{_VERSION}-{purpose}"
 
 
 def _make_room(keep: Path, needed: int) -> None:
@@ -41,7 +44,7 @@ def _make_room(keep: Path, needed: int) -> None:
     files = []
     for file in keep.parent.glob("*"):
         with suppress(OSError):  # another run may be tidying too
-            if file != keep and re.match(r"\.?[0-9a-f]{24}-(\d+px|scores)-", file.name):
+            if file != keep and re.match(r"\.?[0-9a-f]{24}-(v\d+-|(\d+px|scores)-)", file.name):
                 files.append((file.stat().st_mtime, file.stat().st_size, file))
     for used, size, file in sorted(files, reverse=True):
         if file.suffix == ".tmp":

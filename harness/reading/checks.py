@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
+from unicodedata import normalize
 from warnings import warn
 
 import numpy as np
@@ -64,7 +65,7 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
     val = [frame for frame in frames if frame.split == "val"]
     if (count := len(set(data.patients(val)))) < FEW_PATIENTS:
         warn(
-            f"validation has only {count} {'patient' if val[0].patient else 'frame'}(s), too few "
+            f"validation has only {count} {data.patients(val)[0].split()[0]}(s), too few "
             f"to choose an epoch or to calibrate. Below {FEW_PATIENTS}, both are "
             "largely chance: add patients if you can."
         )
@@ -86,6 +87,61 @@ def check_spread(scores: Sequence[float]) -> None:
         )
 
 
+def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
+    """Warn if the clean share of the training frames depends much on their grade."""
+    clean = defaultdict(list)
+    for frame in frames:
+        if frame.split == "train" and frame.quality is not None:
+            clean[frame.label].append(frame.quality >= tau)
+    shares = {label: float(np.mean(got)) for label, got in clean.items() if len(got) >= 20}
+    ranked = sorted(shares, key=shares.__getitem__)
+    if ranked and shares[low := ranked[0]] < shares[high := ranked[-1]] / 2:
+        warn(
+            f"quality follows severity: {shares[low]:.0%} of grade {low} is clean, against "
+            f"{shares[high]:.0%} of grade {high}. The clean phase sees little of grade {low}, and "
+            "the procedure rule would set its frames aside. Compare with --protocol std-a, and "
+            "sort clean frames of every grade for the quality stage."
+        )
+
+
+def loose_id(patient: str) -> str:
+    """An id without what typing or a spreadsheet changes: case, spaces, leading zeros and .0"""
+    joined = "".join(normalize("NFKC", patient).casefold().split())
+    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[.,]0+$", "", joined))
+
+
+def check_patients(frames: Sequence[data.Frame]) -> None:
+    spellings = defaultdict(list)
+    for patient in sorted({frame.patient for frame in frames if frame.patient}):
+        spellings[loose_id(patient)].append(repr(patient))
+    if alike := [" and ".join(ids) for ids in spellings.values() if len(ids) > 1]:
+        warn(
+            f"{len(alike)} patient id(s) are spelt in several ways: {examples(alike)}. They count "
+            "as different patients, and can land in two splits. If they are one, spell them alike."
+        )
+
+
+def differences(
+    before: Sequence[data.Frame], now: Sequence[data.Frame], *columns: str
+) -> list[str]:
+    """How one list of frames differs from another: in its paths, its labels and other `columns`."""
+
+    def same(a: Any, b: Any) -> bool:  # scores may differ by rounding
+        return abs(a - b) <= 1e-4 if isinstance(a, float) and isinstance(b, float) else a == b
+
+    old, new = ({frame.path: frame for frame in frames} for frames in (before, now))
+    found = {"were added": new.keys() - old.keys(), "are missing": old.keys() - new.keys()}
+    for column in ("label", *columns):
+        found[f"have another {column}"] = {
+            path
+            for path in old.keys() & new.keys()
+            if not same(getattr(old[path], column), getattr(new[path], column))
+        }
+    return [
+        f"{len(got)} frame(s) {how}: {examples(sorted(got))}" for how, got in found.items() if got
+    ]
+
+
 def format_counts(frames: Sequence[data.Frame], classes: Sequence[data.Label], tau: float) -> str:
     """Frames by split and grade, and the training frames on each side of `tau`."""
     groups = {split: [f.label for f in frames if f.split == split] for split in data.SPLITS}
@@ -100,7 +156,8 @@ def format_counts(frames: Sequence[data.Frame], classes: Sequence[data.Label], t
     lines = [f"\n{row[0]:12}" + "".join(f"{n:>{width}}" for n in row[1:]) for row in rows]
     if known := sorted({frame.patient for frame in frames if frame.patient}):
         return "".join(lines) + f"\n{len(known)} patients, with ids {examples(known)}"
-    return "".join(lines) + "\nNo patients are known, so each frame counts as its own."
+    unit = "procedure" if any(frame.procedure for frame in frames) else "frame"
+    return "".join(lines) + f"\nNo patients are known, so each {unit} counts as its own."
 
 
 def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
@@ -127,8 +184,8 @@ def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
         )
     if shared := straddling((None if f.patient else f.procedure for f in frames), "split"):
         warn(
-            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}). To keep them "
-            "whole, give the patients, or pass --columns patient=procedure,procedure=procedure"
+            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which flatters "
+            "the figures"
         )
     for field, where in (("split", "in two splits"), ("label", "under two grades")):
         if same := straddling(digests, field):

@@ -40,7 +40,7 @@ class Decoded(tuple[NDArray[np.uint8], float]):
 def as_source(image: Any) -> Source:
     """What `decode` takes, from a path, a PIL image or a uint8 RGB array (H, W, 3)."""
     if isinstance(image, str | os.PathLike):
-        return os.fspath(image)
+        return str(os.fspath(image))  # numpy has a kind of string of its own
     if isinstance(image, Image.Image):
         try:
             return data.upright_rgb(image)  # a copy, so the caller may close or reuse the original
@@ -111,7 +111,8 @@ def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
             f"{len(dark)} of {len(names)} frames are almost black, such as {dark[0]}. If they hold "
             "10-bit or 12-bit values in 16-bit files, rescale them to the full range."
         )
-    if framed := [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]:
+    framed = [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]
+    if len(framed) > len(names) / 10:  # a few ordinary frames have a dark side
         warnings.warn(
             f"{len(framed)} of {len(names)} frames have a large dead area, such as {framed[0]}. If "
             "that is a screen's panel or border, pass --trim (in Python, trim=True)."

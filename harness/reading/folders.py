@@ -45,7 +45,8 @@ def find_frames(
             return [data.Frame(os.path.abspath(path))]
         raise ValueError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
-            "or MP4, AVI, MOV or MKV to --stage predict. Unpack archives, and convert other files."
+            "or video (MP4, AVI, MOV, MKV, MPEG or WMV) to --stage predict. Unpack archives, and "
+            "convert other files."
         )
 
     frames = (
@@ -98,7 +99,7 @@ def _files_in_folder(
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export them as PNG or JPEG frames. Only eval and predict read MP4, AVI, MOV and MKV."
+            "Export them as PNG or JPEG frames. Only eval and predict read whole videos."
         )
     hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""

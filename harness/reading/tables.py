@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import data
+from . import videos
 
 examples = data.examples
 
@@ -126,6 +127,7 @@ def _read_rows(
         # A note may span lines, unless those name images: then a stray quote has swallowed rows.
         spill = "".join(cell.partition("\n")[2] for cell in cells).lower()
         swallowed = any(suffix in spill for suffix in data.IMAGE_SUFFIXES)
+        swallowed |= any(found in videos.VIDEO_SUFFIXES for found in re.findall(r"\.\w+", spill))
         cells = [cell.strip() for cell in cells] + [""] * width
         if not any(cells):
             continue
@@ -155,12 +157,15 @@ def _read_rows(
 
 
 def _images_by_stem(folder: str) -> dict[str, list[str]]:
-    """The images in and below a folder, by their names without the suffix."""
-    found = defaultdict(list)
+    """The images in and below a folder, or else the videos, by their names without the suffix."""
+    images: dict[str, list[str]] = {}
+    clips: dict[str, list[str]] = {}
     for inner, names in data.walk(folder) if os.path.isdir(folder) else ():
-        for name in (name for name in names if data.suffix(name) in data.IMAGE_SUFFIXES):
-            found[normalize("NFC", os.path.splitext(name)[0])].append(os.path.join(inner, name))
-    return found
+        for name in (name for name in names if data.is_image(name) or videos.is_video(name)):
+            stem = normalize("NFC", os.path.splitext(name)[0])
+            found = images if data.is_image(name) else clips
+            found.setdefault(stem, []).append(os.path.join(inner, name))
+    return clips | images
 
 
 def _spelling(root: Path, written: str) -> str:

@@ -1,5 +1,7 @@
 """Finding the endoscope's picture on a screen that also holds panels, text and other pictures."""
 
+from itertools import takewhile
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -27,6 +29,7 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
         return None
     if (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8:  # one flat colour
         return None
+    rows, columns = _with_glare(cells, live, rows, columns)
     x, y = image.width / live.shape[1], image.height / live.shape[0]
     return (
         round(columns.start * x),
@@ -66,3 +69,30 @@ def _fullest_run(shares: NDArray[np.float64], least: float) -> slice:
     full = np.concatenate([[False], shares >= least * shares.max(), [False]])
     edges = np.flatnonzero(full[1:] != full[:-1]).tolist()
     return max(map(slice, edges[::2], edges[1::2]), key=lambda run: shares[run].sum())
+
+
+def _with_glare(
+    cells: NDArray[np.int16], live: NDArray[np.bool_], rows: slice, columns: slice
+) -> tuple[slice, slice]:
+    """Widen a picture's box over its burnt-out parts, which are as flat as a white panel."""
+    white = cells.min(axis=0) >= 245
+    other = ~live & ~white
+    other[rows, columns] = False
+    has_panel = other.mean() > 0.1  # of another colour, so the white is not the panel
+
+    def grow(white: NDArray[np.bool_], live: NDArray[np.bool_], span: slice) -> slice:
+        """Along the first axis of two arrays (lines, cells), which are as wide as the box."""
+        passable = (white | live).mean(axis=1) > 0.5
+        ends = []
+        for edge, step in ((span.start, -1), (span.stop - 1, 1)):
+            # Glare bites into the picture. A panel meets it in a straight line, or at its corners.
+            line = white[edge]
+            bites = line.mean() > 0.1 and not (line[0] and line[-1] and not line[len(line) // 2])
+            beyond = range(edge + step, -1 if step < 0 else len(white), step)
+            if (has_panel or bites) and beyond and white[beyond[0]].mean() > 0.3:
+                edge += step * len(list(takewhile(passable.__getitem__, beyond)))
+            ends.append(edge)
+        return slice(ends[0], ends[1] + 1)
+
+    columns = grow(white[rows].T, live[rows].T, columns)
+    return grow(white[:, columns], live[:, columns], rows), columns

@@ -3,18 +3,40 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from .. import data
 
-VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv")
+VIDEO_SUFFIXES = (
+    *(".mp4", ".avi", ".mov", ".mkv", ".m4v", ".wmv"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
+)
+# FFmpeg tells these apart by their contents. Others, such as playlists, could make it open further
+# files or the network.
+_CONTAINERS = "mov,avi,matroska,asf,mpeg,mpegts"
+_STREAMS = ("mpeg", "mpegts")  # these state no length, and their clock may start again anywhere
+_Stamped = tuple[Fraction, Any]  # a time in seconds by the recorder's clock, and PyAV's frame
 
 
 def is_video(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in VIDEO_SUFFIXES
+
+
+def library() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise ImportError("videos need av, from the video extra: pip install '.[video]'") from error
+    if tuple(map(int, av.__version__.split(".")[:2])) < (17, 1):
+        raise ImportError(f"av {av.__version__} gets HD colours wrong: pip install 'av>=17.1'")
+    return av
 
 
 def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:
@@ -22,52 +44,170 @@ def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, 
 
     It starts `skip` seconds in. Damage is a ValueError, raised when it is reached.
     """
+    with _opened(path) as (container, stream):
+
+        def sample() -> Iterator[tuple[float, Image.Image]]:
+            taken = -1
+            for seconds, frame in _timed(container, stream, _keyframe_before(path, skip)):
+                slot = math.floor(seconds * fps + 1e-6)
+                if slot > taken and round(seconds, 3) >= skip:
+                    taken = slot
+                    yield round(seconds, 3), _picture(frame, stream)
+
+        count = max(1, round(_stated_length(container, stream) * fps))
+        yield from data.progress(sample(), count, os.path.basename(path))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Any]]:
+    """A container and its video stream. Whatever FFmpeg cannot read becomes a ValueError."""
+    av = library()
+    start, size = b"", None
+    # With this limit, FFmpeg does not decode a huge frame while it opens the file.
+    limits = {"format_whitelist": _CONTAINERS, "max_pixels": str(data.MAX_PIXELS)}
     try:
-        import av
-    except ImportError as error:
-        raise ImportError("videos need av, from the video extra: pip install '.[video]'") from error
-    # Other formats, such as playlists, could make FFmpeg open other files or the network.
-    formats = {"format_whitelist": "mov,avi,matroska"}
-    try:
-        with (
-            open(path, "rb") as file,
-            av.open(file, "r", container_options=formats, metadata_errors="ignore") as container,
-        ):
-            if not (stream := container.streams.best("video")):
-                raise ValueError("it holds no pictures")
-            length = (container.duration or 0) / av.time_base
-            if container.format.name == "avi":  # FFmpeg shortens the duration of a cut file
-                length = float(stream.frames * (stream.time_base or 0))
-            frames = _sample(container, stream, fps, skip, length)
-            yield from data.progress(frames, max(1, round(length * fps)), os.path.basename(path))
+        with open(path, "rb") as file:
+            start = file.peek(8)[:8]
+            with av.open(file, "r", options=limits, metadata_errors="ignore") as container:
+                cover = av.stream.Disposition.attached_pic
+                ranked = [container.streams.best("video"), *container.streams.video]
+                stream = next((s for s in ranked if s and not s.disposition & cover), None)
+                if stream is None:
+                    raise ValueError("it holds no video")
+                if stream.codec_context is None:
+                    raise ValueError("its video is in a format that FFmpeg cannot decode")
+                _check_size(*(size := (stream.width, stream.height)))
+                stream.codec_context.options = {"max_pixels": limits["max_pixels"]}
+                stream.thread_type = "AUTO"
+                yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise ValueError(f"cannot be read as MP4, AVI, MOV or MKV: {error.strerror}") from error
+        if size == (0, 0):  # FFmpeg forgets a size that is over the limit
+            raise ValueError(
+                f"its frames are damaged, or over {data.MAX_PIXELS:,} pixels"
+            ) from error
+        if size is None and start[4:] == b"ftyp":  # an MP4 or MOV that does not even open
+            raise ValueError(
+                "the recording was not finished, or not copied whole: its index is missing. Copy "
+                "or export it again"
+            ) from error
+        raise ValueError(
+            f"cannot be read as MP4, AVI, MOV, MKV, MPEG or WMV: {error.strerror}"
+        ) from error
 
 
-def _sample(
-    container: Any, stream: Any, fps: float, skip: float, length: float
-) -> Iterator[tuple[float, Image.Image]]:
-    stream.thread_type = "AUTO"
-    start, stamp, step, reached, taken = None, 0, 1, 0.0, -1
+def _check_size(width: int, height: int) -> None:
+    if width * height > data.MAX_PIXELS:
+        raise ValueError(f"{width} x {height} is over {data.MAX_PIXELS:,} pixels")
+
+
+def _picture(frame: Any, stream: Any) -> Image.Image:
+    width = round(frame.width * (stream.sample_aspect_ratio or 1))
+    _check_size(width, frame.height)
+    # Where the colours have no tag (2), players take HD as BT.709, and FFmpeg would take BT.601.
+    untagged_hd = frame.colorspace == 2 and (frame.width >= 1280 or frame.height > 576)
+    # One thread, since PyAV's pool of them would hang in a forked process.
+    pixels = frame.to_ndarray(
+        width=width, format="rgb24", src_colorspace="itu709" if untagged_hd else None, threads=1
+    )
+    return Image.fromarray(pixels).rotate(frame.rotation, expand=True)
+
+
+# Time
+
+
+def _stated_length(container: Any, stream: Any) -> float:
+    """In seconds, or 0 if the file does not say."""
+    if container.format.name != "avi":
+        return (container.duration or 0) / 1e6
+    # FFmpeg shortens the duration of a cut AVI. One that was never closed has a placeholder.
+    return float(stream.frames * stream.time_base) if stream.frames < 2**30 else 0
+
+
+def _stamp(item: Any, container: Any) -> int | None:
+    """A packet's or frame's time. An AVI has none of presentation, and FFmpeg guesses badly."""
+    return item.dts if container.format.name == "avi" else item.pts
+
+
+def _stamped(container: Any, stream: Any) -> Iterator[_Stamped]:
+    """Every frame from where the file stands, and then an error if the file is cut short."""
+    stamp, step, reached, decoded = None, 1, 0.0, 0
     for packet in container.demux():  # sound too, since it counts towards the file's length
         if packet.pts is not None:
-            end = (packet.pts + (packet.duration or 0)) * packet.time_base
-            reached = max(reached, float(end))
+            reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         for frame in packet.decode() if packet.stream is stream else ():
-            # An AVI stores no times of presentation, and FFmpeg's guesses are out of order.
-            given = frame.dts if container.format.name == "avi" else frame.pts
-            step = step if given is None else given - stamp  # the last frames may have no time
-            stamp += step
-            if start is None and skip:
-                container.seek(stamp + int(max(skip - 1, 0) / stream.time_base), stream=stream)
-            start = stamp if start is None else start
-            seconds = float((stamp - start) * stream.time_base)
             if frame.is_corrupt or packet.is_corrupt:
-                raise ValueError(f"damaged at {seconds:.1f} s")
-            if (slot := math.floor(seconds * fps + 1e-6)) > taken and round(seconds, 3) >= skip:
-                taken = slot
-                width = round(frame.width * (stream.sample_aspect_ratio or 1))
-                image = Image.fromarray(frame.to_ndarray(width=width, format="rgb24"))
-                yield round(seconds, 3), image.rotate(frame.rotation, expand=True)
-    if start is None or reached < length - 0.5:
-        raise ValueError(f"only {reached:.1f} of its {length:.1f} seconds are there")
+                raise ValueError(f"damaged after {decoded} frames")
+            given = _stamp(frame, container)
+            if given is None:  # the last frames may have no time
+                given = (stamp or 0) + step
+            elif stamp is not None and given > stamp:
+                step = given - stamp
+            stamp, decoded = given, decoded + 1
+            yield given * stream.time_base, frame
+    length = 0 if container.format.name in _STREAMS else _stated_length(container, stream)
+    if stamp is None:
+        raise ValueError("no frame can be decoded")
+    if reached < length - 0.5:
+        raise ValueError(f"cut short: only {reached:.1f} of its {length:.1f} seconds are there")
+
+
+def _without_strays(frames: Iterator[_Stamped]) -> Iterator[_Stamped]:
+    """One frame whose stamp does not lie between its neighbours' is put there."""
+    before, held = None, next(frames)
+    try:
+        for following in frames:
+            stamp, after = held[0], following[0]
+            if before is not None and before < after and not before < stamp < after:
+                stamp = (before + after) / 2
+            yield stamp, held[1]
+            before, held = stamp, following
+    except Exception:  # the frame before the damage still counts
+        yield held
+        raise
+    yield held
+
+
+def _timed(container: Any, stream: Any, seek: int | None = None) -> Iterator[tuple[float, Any]]:
+    """Each frame, with its seconds since the first. Rounded to milliseconds, they rise strictly."""
+    origin = None
+    if seek is not None:
+        origin, _ = next(_stamped(container, stream))
+        container.seek(seek, stream=stream)
+    usual = 1 / Fraction(stream.guessed_rate or 25)
+    longest = 10 if container.format.name in _STREAMS else math.inf  # elsewhere, a gap is a pause
+    before, seconds = None, -1.0
+    for stamp, frame in _without_strays(_stamped(container, stream)):
+        origin = stamp if origin is None else origin
+        if before is not None and not 0 < stamp - before <= longest:  # the clock jumped
+            origin += stamp - before - usual
+        before, seconds = stamp, max(float(stamp - origin), round(seconds, 3) + 0.001)
+        yield seconds, frame
+
+
+def _keyframe_before(path: str, seconds: float) -> int | None:
+    """The stamp of a keyframe from which to reach a time, or None to decode from the start."""
+    if seconds <= 1:
+        return None
+    stat = os.stat(path)
+    # A second early, since the first frames after a keyframe may need those before it.
+    keys = _keyframes(path, (stat.st_size, stat.st_mtime_ns))
+    return max((stamp for time, stamp in keys if 0 < time <= seconds - 1), default=None)
+
+
+@lru_cache(8)
+def _keyframes(path: str, version: tuple[int, int]) -> list[tuple[float, int]]:
+    """Their times and stamps. Unless the clock is steady, only decoding gives the right times."""
+    with _opened(path) as (container, stream):
+        if container.format.name in (*_STREAMS, "asf"):  # seeking in these is not exact
+            return []
+        packets = [(_stamp(p, container), p.is_keyframe) for p in container.demux(stream) if p.size]
+        unit = float(stream.time_base)
+    if len(packets) < 2 or any(stamp is None for stamp, _ in packets):
+        return []
+    stamps = np.array([stamp for stamp, _ in packets])
+    gaps = np.diff(np.sort(stamps)) * unit
+    # A codec stores a frame up to 16 places from where it is shown.
+    moved = abs(stamps.argsort() - np.arange(len(stamps))).max()
+    if moved > 16 or gaps.min() <= max(np.median(gaps) / 2, 0.001):
+        return []
+    return [((stamp - stamps.min()) * unit, int(stamp or 0)) for stamp, key in packets if key]

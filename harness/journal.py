@@ -1,0 +1,61 @@
+"""A long prediction, saved piece by piece so that --resume can finish it."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import astuple
+from itertools import groupby
+
+from . import data, grader
+from .reading import cache, decoding, videos
+from .settings import Settings
+
+NAME = "unfinished.jsonl"
+_PIECE = 8 * grader.BATCH
+
+
+def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
+    """Each video alone, and the images by the few hundred.
+
+    The cuts depend on the list alone, so a resumed run has the batches of an unbroken one.
+    """
+    for video, group in groupby(frames, lambda frame: videos.is_video(frame.path) and frame.path):
+        members = list(group)
+        size = len(members) if video else _PIECE
+        yield from (members[at : at + size] for at in range(0, len(members), size))
+
+
+def grade(
+    frames: list[data.Frame],
+    work: Callable[[list[data.Frame]], list[grader.Row]],
+    args: Settings,
+) -> list[grader.Row]:
+    """The rows of all frames. `work` grades the pieces that the run's folder does not yet hold."""
+    path = args.folder / NAME
+    saved = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # a kill may have cut the line short
+            key, rows = json.loads(line)
+            saved[key] = rows
+    if saved:
+        print(f"Resuming {args.folder}, which holds {sum(map(len, saved.values()))} frames.")
+
+    done: list[grader.Row] = []
+    with open(path, "a", encoding="ascii") as file:
+        for number, piece in enumerate(pieces := list(_pieces(frames)), 1):
+            # A piece whose files or columns have changed since is graded again.
+            about = ascii([args.precision, *map(astuple, piece)]).encode()
+            key = cache.cache_path(
+                [frame.path for frame in piece], str(decoding.digest(about))
+            ).name
+            if key in saved:
+                done += [row | {"facts": decoding.Facts(*row["facts"])} for row in saved[key]]
+                continue
+            if len(pieces) > 1:
+                print(f"Grading part {number} of {len(pieces)}, from {piece[0].path}")
+            done += (rows := work(piece))
+            if not grader.errors(rows):  # what could not be read gets another try
+                print("\n" + json.dumps([key, rows]), end="", file=file, flush=True)
+                os.fsync(file.fileno())
+    return done

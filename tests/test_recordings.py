@@ -1,0 +1,163 @@
+"""Videos as real recorders write them."""
+
+import io
+import multiprocessing
+import sys
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from support import checkpoint, cli, rows
+
+import data
+import demo
+import loader
+from grader import Grader
+
+EVEN = [i / 2 for i in range(12)]
+
+
+def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
+    """Ten frames a second. Frame i has grey level 4 i, and `stamp` gives its time, in frames."""
+    with av.open(file, "w", format=form, options={"avoid_negative_ts": "disabled"}) as container:
+        stream = container.add_stream(codec, rate=10)
+        stream.gop_size = 1 if stamp else 12
+        packets = []
+        for i in range(count):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48), (4 * i,) * 3))
+            frame = frame if planes is None else av.VideoFrame.from_ndarray(planes, "yuv420p")
+            if not i:
+                stream.width, stream.height = frame.width, frame.height
+            frame.pts, frame.time_base = i, Fraction(1, 10)
+            packets += stream.encode(frame)
+        for i, packet in enumerate(packets + stream.encode()):
+            if stamp:
+                packet.pts, packet.dts = stamp(i), i - 50_000 * (form == "matroska")
+            container.mux(packet)
+    return file
+
+
+def read(path, fps=2, skip=0):
+    """Each frame's time and number."""
+    frames = loader.read_video(path, fps, skip)
+    return [(t, round(np.mean(picture.getpixel((9, 9))) / 4 + 0.25)) for t, picture in frames]
+
+
+@pytest.mark.parametrize(
+    "name, form, codec",
+    [
+        ("v.mpg", "mpeg", "mpeg2video"),
+        ("v.ts", "mpegts", "libx264"),
+        ("v.wmv", "asf", "wmv2"),
+        ("v.mp4", "avi", "libx264"),
+        ("v.avi", "mpegts", "mpeg2video"),
+    ],
+)
+def test_containers_are_known_by_their_contents(name, form, codec):
+    want = [(t, 10 * t) for t in EVEN]
+    assert read(record(name, form, codec)) == want and read(name, skip=4) == want[8:]
+
+
+@pytest.mark.parametrize(
+    "form, stamp, times",
+    [
+        ("matroska", lambda i: i + 36_000 * (i == 20), EVEN),  # one stray stamp, either way
+        ("matroska", lambda i: 36_000 * (i != 20) + i, EVEN),
+        ("matroska", lambda i: i % 25, EVEN),  # the clock starts again
+        ("mpegts", lambda i: 100 + i - 30 * (i > 32), EVEN),
+        ("mpegts", lambda i: i + 9000 * (i > 32), EVEN),
+        (
+            "matroska",
+            lambda i: i + 600 * (i >= 30),
+            EVEN[:6] + [60 + t for t in EVEN[6:]],
+        ),  # a pause
+    ],
+)
+def test_no_jump_of_the_clock_costs_a_frame(form, stamp, times):
+    got = read(record("v.mkv", form, stamp=stamp))
+    assert got == list(zip(times, range(0, 60, 5), strict=True))
+    assert read("v.mkv", skip=times[9]) == got[9:]
+    assert [number for _, number in read("v.mkv", 1000)] == list(range(60))
+
+
+def test_an_unclosed_avi_is_whole_and_an_mp4_with_no_index_is_called_unfinished():
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    Path("v.avi").write_bytes(record(Pipe(), "avi").getvalue())
+    assert [time for time, _ in read("v.avi")] == EVEN
+    whole = Path(record("v.mp4", "mp4")).read_bytes()
+    Path("v.mp4").write_bytes(whole[: whole.rindex(b"moov") - 4])
+    with pytest.raises(ValueError, match="recording was not finished"):
+        read("v.mp4")
+
+
+@pytest.mark.parametrize(
+    "width, height, yuv", [(1280, 720, (108, 109, 178)), (720, 576, (116, 104, 178))]
+)
+def test_untagged_colours_are_bt709_in_hd_and_else_bt601(width, height, yuv):
+    # Both are RGB (196, 85, 68), by the two standards' formulas.
+    luma = np.full(width * height, yuv[0])
+    planes = np.concatenate([luma, np.repeat(yuv[1:], len(luma) // 4)]).astype(np.uint8)
+    record("v.mp4", "mp4", planes=planes.reshape(-1, width), count=1)
+    ((_, shown),) = loader.read_video("v.mp4", 2)
+    assert shown.getpixel((9, 9)) == pytest.approx((196, 85, 68), abs=4)
+
+
+def test_cover_art_huge_frames_and_an_old_av_are_refused(monkeypatch):
+    with av.open("sound.mp4", "w") as file:
+        audio, cover = file.add_stream("aac", rate=8000, layout="mono"), file.add_stream("mjpeg")
+        cover.width, cover.height, cover.pix_fmt = 32, 32, "yuvj420p"
+        cover.disposition = av.stream.Disposition.attached_pic.value
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), "f4"), "fltp", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        art = av.VideoFrame.from_image(Image.new("RGB", (32, 32)))
+        file.mux([*cover.encode(art), *cover.encode(), *audio.encode(silence), *audio.encode()])
+    with pytest.raises(ValueError, match="no video"):
+        read("sound.mp4")
+    monkeypatch.setattr(data, "MAX_PIXELS", 3000)
+    for form, codec in (("mp4", "libx264"), ("avi", "mpeg4"), ("mpegts", "mpeg2video")):
+        with pytest.raises(ValueError, match="3,000 pixels"):
+            read(record("v.mp4", form, codec, count=5))
+    monkeypatch.setattr(av, "__version__", "17.0.1")
+    with pytest.raises(ImportError, match="av>=17.1"):
+        read("v.mp4")
+
+
+def test_an_id_finds_its_video(tiny):
+    record("0a1b.avi", "avi")
+    Path("t.csv").write_text("path\n0a1b\n")
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --out p")
+    assert len(rows("p/predictions.csv")) == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_reads_a_video_after_its_parent(tiny):
+    grader = Grader(checkpoint("model.pt"), device="cpu")
+    want = len(grader(record("v.mp4", "mp4")))
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(len(read("v.mp4")))
+    )
+    worker.start()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == want == 12
+
+
+@pytest.mark.parametrize("turn", range(4))
+@pytest.mark.parametrize("panel, glare", [("black", True), (None, True), ("white", False)])
+def test_trimming_keeps_glare_but_no_white_panel(panel, glare, turn):
+    shown = Image.new("RGB", (640, 360), panel or "black")
+    left = 240 if panel else 0
+    shown.paste(demo.draw_frame(np.random.default_rng(0), 1).resize((640 - left, 360)), (left, 0))
+    pixels, inside = np.array(shown), np.zeros((360, 640), np.uint8)
+    y, x = np.mgrid[:360, :640]
+    pixels[glare & (((x - 640) / 170) ** 2 + ((y - 180) / 200) ** 2 < 1)] = 255
+    inside[:, left:] = 1
+    got, want = (Image.fromarray(np.rot90(array, turn)) for array in (pixels, inside))
+    assert loader.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
