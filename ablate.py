@@ -1,18 +1,15 @@
 """Train protocols x mixes x backbones x seeds on one split, and compare them with paired intervals.
 
 Each backbone's first row is its baseline. Run the same command again to continue after a break,
-or to tabulate finished runs in another way.
+or to tabulate finished runs in another way. --compare takes any finished runs, and trains nothing.
 """
 
 import argparse
 import itertools
 import json
-import math
 import re
 import statistics
-import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +18,7 @@ import numpy as np
 if TYPE_CHECKING or not __package__:
     from harness import (
         cloe,
+        comparing,
         data,
         devices,
         flags,
@@ -38,6 +36,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from .harness import (
         cloe,
+        comparing,
         data,
         devices,
         flags,
@@ -54,6 +53,7 @@ else:
     from .harness.reading import checks, tables
 
 Args = argparse.Namespace
+escape, paired_difference = comparing.escape, comparing.paired_difference
 COMPARED = terminal.HEADLINE
 FIGURES = {key: terminal.NAMES[key] for key in COMPARED}
 FIGURES |= {"precision": "precision", "recall": "recall"}
@@ -62,6 +62,8 @@ EXAMPLES = """Other flags, such as --data and --monitor, go to train.py for ever
   python ablate.py --protocols std-a cl shuffled --seeds 0 1 2 --data datasets/limuc
   python ablate.py --protocols std-a:none std-a:resizemix cl:resizemix --split val
   python ablate.py --protocols std-a cl --epochs 5 std-a=10 --decide argmax median
+  python ablate.py --protocols std-a cl --folds 5
+  python ablate.py --compare runs/first runs/second runs/cv
 """
 
 
@@ -80,16 +82,25 @@ def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) 
     return grader.probabilities(rows, classes)
 
 
+def _trainings(run: Args) -> list[Path]:
+    """The run's folder, or those of its folds."""
+    count = getattr(run, "fold_count", None) or 0
+    return [run.out / f"fold-{fold}" for fold in range(count)] or [run.out]
+
+
 def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
     """A finished run's cost, its figures, and their draws over resampled patients."""
-    classes, log = runs.read_config(run.out)["classes"], runs.read_log(run.out)
-    frames = tables.read_frames(run.out / "frames.csv", classes)
-    frames = [frame for frame in frames if frame.split == split]
+    classes = runs.read_config(run.out)["classes"]
+    frames, probs, log = [], [], []
+    for out in _trainings(run):
+        own = [f for f in tables.read_frames(out / "frames.csv", classes) if f.split == split]
+        probs.append(probabilities(Args(**vars(run) | {"out": out}), select, split, own))
+        frames += own
+        log += runs.read_log(out)
     truth = data.class_indices(frames, classes)
-    predicted = metrics.decide(probabilities(run, select, split, frames), decide)
+    predicted = metrics.decide(np.concatenate(probs), decide)
     return {
-        **metrics.overall(metrics.confusion_matrix(truth, predicted, len(classes))),
-        "draws": metrics.bootstrap(truth, predicted, len(classes), data.patients(frames)),
+        **comparing.scored(truth, predicted, len(classes), data.patients(frames)),
         "epochs": len(log),
         "frames_seen": sum(line["frames"] for line in log),
         "minutes": sum(line["seconds"] for line in log) / 60,
@@ -105,24 +116,6 @@ def at_chance(seeds: Sequence[dict[str, Any]]) -> str:
         for figure in floors
     }
     return " and ".join(FIGURES[figure] for figure in floors if not lows[figure] > floors[figure])
-
-
-def paired_difference(
-    row: Sequence[dict[str, Any]], baseline: Sequence[dict[str, Any]], figure: str
-) -> tuple[float, float, float]:
-    """The mean of row - baseline over seeds, and its 95% interval.
-
-    Each draw resamples the patients, the same ones for every run, and adds the error of the mean
-    over seeds. That error follows Student's t: resampling three seeds would understate it.
-    """
-    pairs = list(zip(row, baseline, strict=True))
-    by_seed = np.array([a[figure] - b[figure] for a, b in pairs])
-    draws = np.mean([a["draws"][figure] - b["draws"][figure] for a, b in pairs], axis=0)
-    if len(pairs) > 1:
-        error = by_seed.std(ddof=1) / math.sqrt(len(pairs))
-        draws = draws + error * np.random.default_rng(1).standard_t(len(pairs) - 1, len(draws))
-    low, high = metrics.interval(draws)
-    return float(by_seed.mean()), low, high
 
 
 def tabulate(
@@ -149,14 +142,13 @@ def tabulate(
     return rows
 
 
-def escape(text: str) -> str:
-    line = " ".join(text.encode(errors="backslashreplace").decode().split())
-    return re.sub(r"[|\\<>*`\[\]&]", r"\\\g<0>", line)
-
-
 def caveats(own: Args, planned: list[Args]) -> list[str]:
     """What a reader of the table must know, the runs' own warnings included."""
     notes = [terminal.DEMO_NOTE.strip()] if planned[0].demo else []
+    if folds := planned[0].fold_count:
+        notes.append(f"Each run is a {folds}-fold cross-validation, with its test folds pooled.")
+    if planned[0].freeze:
+        notes.append("Only the heads trained, so this speaks for a frozen backbone alone.")
     if own.split == "val":
         notes.append("Validation chose the epochs, so its figures flatter the longer runs.")
     if len(set(own.seeds)) == 2:
@@ -176,20 +168,11 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         named = [
             [escape(row[key]) for key in keys] + line for row, line in zip(rows, cells, strict=True)
         ]
-        lines = [[*keys, *header], *named]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+        return comparing.markdown_table([[*keys, *header], *named])
 
     def mean(row: dict[str, Any], figure: str) -> str:
         spread = f" ± {terminal.show(row[f'{figure}_sd'])}" if row["seeds"] > 1 else ""
         return terminal.show(row[figure]) + spread
-
-    def difference(row: dict[str, Any], figure: str) -> str:
-        found = [row[f"{figure}_{name}"] for name in ("diff", "low", "high")]
-        if row["accuracy_diff"] is None:
-            return "baseline"
-        return "n/a" if None in found else "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
 
     keys = [key for key in KEYS if key in rows[0]]
     at_floor = [
@@ -203,7 +186,9 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         + [f"{row['epochs']:.1f}", f"{row['frames_seen']:,.0f}", f"{row['minutes']:.1f}"]
         for row in rows
     ]
-    differences = [[difference(row, figure) for figure in COMPARED] for row in rows]
+    differences = [
+        [comparing.format_difference(row, figure) for figure in COMPARED] for row in rows
+    ]
     seeds = rows[0]["seeds"]
     covers = "seeds and patients" if seeds > 1 else "patients only: one seed hides training noise"
     return (
@@ -230,7 +215,7 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         parser.add_argument(flag, nargs="+", default=default, help=text, **options)
 
     add("--protocols", "as in train.py; PROTOCOL:MIX fixes that row's mix", ["std-a", "cl"])
-    add("--mixes", "for the other protocols", ["resizemix"], choices=[*cloe.MIXES, "none"])
+    add("--mixes", "for the other protocols", [], choices=[*cloe.MIXES, "none"])
     add("--backbones", "as in train.py", ["convnext_tiny"])
     add("--seeds", "a run for each", [0, 1, 2], type=int)
     add("--select", "a row for each, from the same runs", ["best"], choices=["best", "last-phase"])
@@ -238,9 +223,18 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     add("--epochs", "for each phase: N for all protocols, and PROTOCOL=N for one", [])
     parser.add_argument("--split", choices=["val", "test"], default="test", help="(default: test)")
     parser.add_argument(
-        "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate)"
+        "--compare", nargs="+", type=Path, metavar="RUN", help="finished runs, against the first"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate or runs/compare)"
     )
     own, others = parser.parse_known_args(argv)
+    if own.compare:
+        unused = [k for k, v in vars(own).items() if v != parser.get_default(k)]
+        if others or set(unused) - {"compare", "out"} or len(own.compare) < 2:
+            parser.error("--compare takes two or more runs, and no other flag than --out")
+        return own, []
+    own.mixes = own.mixes or ["none" if "--freeze" in others else "resizemix"]
     given = {word.partition("=")[0] for word in others}
     if clash := given & {"--protocol", "--mix", "--backbone", "--seed", "--stage", "--overwrite"}:
         parser.error(
@@ -264,8 +258,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         if limit := epochs.get(protocol, epochs.get("")):
             words += ["--epochs", limit]
         run = flags.parse_args([*words, "--mix", fixed or mix, "--seed", str(seed), *others])
-        if run.fold_count:
-            parser.error("ablate.py compares runs on one split, so it takes no number as --folds")
+        if run.fold_count and (own.split == "val" or run.fold is not None):
+            parser.error("--folds N pools all test folds, so it takes no --fold or --split val")
         own.out = own.out or run.root / "ablate"
         name = f"{run.backbone}-{protocol}-{run.mix}-seed{seed}"
         out = own.out / re.sub(r"[^\w.-]", "-", name)
@@ -275,11 +269,11 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
 
 def _begun(planned: list[Args]) -> dict[Path, list[data.Frame]]:
     """The frames of each run that has begun."""
-    configs = {run.out: runs.read_config(run.out) for run in planned}
+    firsts = {run.out: _trainings(run)[0] for run in planned}
     return {
-        out: tables.read_frames(out / "frames.csv", config["classes"])
-        for out, config in configs.items()
-        if config and runs.has_begun(out)
+        out: tables.read_frames(first / "frames.csv", config["classes"])
+        for out, first in firsts.items()
+        if (config := runs.read_config(first)) and runs.has_begun(first)
     }
 
 
@@ -300,10 +294,9 @@ def _continue_study(planned: list[Args]) -> None:
     if begun and (new := [run for run in planned if run.out not in begun]):
         first, frames = next(iter(begun.items()))
         skipped = runs.read_config(first)["skipped"]
-        with warnings.catch_warnings(), redirect_stdout(None):  # each run gives its own account
-            warnings.simplefilter("ignore")
-            now = inputs.find_frames(settings.Settings.of(new[0]))
+        now = inputs.list_again(settings.Settings.of(new[0]))
         now = [frame for frame in now if frame.path not in skipped]
+        now = [frame for frame in now if not (new[0].fold_count and frame.split == "test")]
         _refuse_unpaired(first, new[0].out, checks.differences(frames, now, "patient"))
 
 
@@ -315,6 +308,9 @@ def _check_pairing(planned: list[Args]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     own, planned = plan(argv)
+    with terminal.plain_errors():
+        if own.compare:
+            return comparing.compare(own.compare, own.out or Path("runs/compare"))
     devices.tune_process(not planned[0].no_malloc_tuning)
     with terminal.plain_errors(terminal.memory_advice(settings.Settings.of(planned[0]))):
         for backbone in {run.backbone for run in planned}:

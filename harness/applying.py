@@ -1,4 +1,4 @@
-"""Applying a model: the end of a training run, and the stages `eval`, `predict` and `export`."""
+"""Applying a model: its figures and tables, and the stages `eval`, `predict` and `export`."""
 
 import importlib.util
 import warnings
@@ -10,33 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from . import (
-    checkpoints,
-    data,
-    grader,
-    inputs,
-    journal,
-    lineage,
-    metrics,
-    procedures,
-    runs,
-    saving,
-    terminal,
-)
+from . import data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
 from .reading import checks, tables, videos
 from .settings import Settings
 
 Row = grader.Row
 
 
+def known(frame: data.Frame) -> Row:
+    """What the data says about a frame."""
+    return {name: getattr(frame, name) for name in ("label", "quality", "patient", "procedure")}
+
+
 def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
     """The grader's rows, with what the data says about each frame."""
-    columns = ("label", "quality", "patient", "procedure")
-    known = [{name: getattr(frame, name) for name in columns} for frame in frames]
-    return list(model.stream([frame.path for frame in frames], known))
+    return list(model.stream([frame.path for frame in frames], map(known, frames)))
 
 
 def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str, Any]:
@@ -81,7 +69,7 @@ def _procedures(rows: list[Row], args: Settings) -> list[Row]:
     return [] if is_quality else procedures.procedures(rows, args.classes, args.share)
 
 
-def _origin(model: grader.Grader) -> dict[str, Any]:
+def origin(model: grader.Grader) -> dict[str, Any]:
     """The phase and the epoch that a model's weights come from."""
     return {key: model.about.get(key) for key in ("phase", "epoch")}
 
@@ -95,55 +83,11 @@ def save_tables(rows: list[Row], args: Settings) -> None:
     saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
 
 
-# The end of a training run
-
-
-def _grade_split(model: grader.Grader, frames: list[data.Frame], split: str) -> list[Row]:
-    chosen = [frame for frame in frames if frame.split == split]
-    rows = grade(model, chosen)
-    checks.drop_unreadable(chosen, grader.errors(rows), skip=False)
-    return rows
-
-
-def _calibrate(path: Path, frames: list[data.Frame], args: Settings) -> None:
-    """Fit a temperature and the grade intervals on the validation split, and store them."""
-    rows = _grade_split(grader.Grader(path, device=args.device), frames, "val")
-    labels = data.class_indices(tables.frames_of(rows), args.classes)
-    probs = grader.probabilities(rows, args.classes)
-    temperature = metrics.fit_temperature(labels, probs)
-    scores = metrics.conformal_scores(labels, metrics.temper(probs, temperature))
-    fitted = {"temperature": temperature, "conformal": torch.from_numpy(scores)}
-    saving.save(path.name, checkpoints.read_model(path) | fitted, args)
-
-
 def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
-    """Calibrate a run's models, and score its validation and test frames as `eval` would."""
-    graded: dict[str, list[Row]] = {}
-    selected = {}
-    paths = [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
-    for path in filter(Path.exists, paths):
-        if args.stage == "mes":
-            _calibrate(path, frames, args)
-        model = grader.Grader(path, device=args.device)
-        selected[path.stem] = _origin(model)
-        graded |= {f"{path.stem}-{s}": _grade_split(model, frames, s) for s in ("val", "test")}
-    probs: Any = {name: grader.probabilities(rows, args.classes) for name, rows in graded.items()}
-    with runs.atomic(args.folder / "probabilities.npz") as file:
-        np.savez(file, **probs)
+    """Released from here, and now in concluding.py."""
+    from . import concluding
 
-    if args.stage == "quality":
-        checks.check_spread([row["quality"] for row in graded["model-test"]])
-    save_tables(graded["model-test"], args)
-    results = {"selected": selected["model"]}
-    results |= {split: figures(graded[f"model-{split}"], args) for split in ("val", "test")}
-    if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
-        saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
-    print(terminal.format_selection(results))
-    saving.finish(results, notes, args)
-    (args.folder / "last.pt").unlink()
-
-
-# The other stages
+    concluding.conclude(frames, notes, args)
 
 
 def apply(args: Settings, notes: list[str]) -> Settings:
@@ -167,6 +111,7 @@ def _load(args: Settings) -> grader.Grader:
     assert args.checkpoint
     judge = None if inputs.is_table(args.quality) else args.quality
     overrides = {name: getattr(args, name) for name in ("decide", "coverage", "tau", "fps")}
+    overrides["precision"] = args.precision or "fp32"
     model = grader.Grader(args.checkpoint, judge, args.device, trim=args.trim or None, **overrides)
     if args.classes and args.classes != model.classes:
         raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
@@ -234,7 +179,7 @@ def _score(
     saving.start_run([], run, **noted)
     save_tables(rows, run)
     print(f"Grades follow --decide {run.decide}.")
-    saving.finish({"selected": _origin(model), "test": figures(rows, run)}, noted["warnings"], run)
+    saving.finish({"selected": origin(model), "test": figures(rows, run)}, noted["warnings"], run)
     return run
 
 

@@ -27,7 +27,9 @@ def set_up_device(args: Settings) -> Settings:
         backend = "nccl" if device.type == "cuda" else "gloo"
         # The others wait while rank 0 decodes and scores the frames, which can take a while.
         dist.init_process_group(backend, timeout=timedelta(hours=2))
-    return replace(args, device=device, precision=args.precision or train.best_precision(device))
+    # Grades, and a frozen backbone's features, are fp32 on every device unless asked otherwise.
+    usual = train.best_precision(device) if args.training and not args.freeze else "fp32"
+    return replace(args, device=device, precision=args.precision or usual)
 
 
 def _take_gpu(device: torch.device, shared: bool) -> None:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 def to_onnx(grader: "Grader") -> bytes:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("this needs onnxscript, from the export extra: pip install '.[export]'")
+    if sum(param.nbytes for param in grader.model.parameters()) > 2e9:
+        raise ValueError(f"{grader.name} is over ONNX's 2 GB. Export a single fold's model.pt.")
     next(grader.stream(Image.new("RGB", (64, 64))))  # refuses outputs that are not finite
     if grader.about["trim"]:
         warnings.warn(

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, data, inputs, models, runs, train
+from . import checkpoints, data, frozen, inputs, models, runs, train
 from .reading import tables
 from .settings import Settings
 
@@ -85,7 +85,7 @@ def make_parser() -> train.Parser:
         type=Path,
     )
     add("--quality", "quality model or CSV (default: the newest runs/quality*)", type=Path)
-    add("--checkpoint", "a run's model.pt: to apply, to export or to fine-tune", type=Path)
+    add("--checkpoint", "a run's model.pt, or a cross-validation's folder", type=Path)
     add("--out", "the run's folder (default: a new one in runs/)", type=Path)
     add("--resume", "continue the run in --out (else the newest), or start it", action="store_true")
     add("--overwrite", "replace the run in --out", action="store_true")
@@ -105,6 +105,7 @@ def make_parser() -> train.Parser:
     backbones = f"{', '.join(models.RECIPES)} or timm:NAME"
     add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
+    add("--freeze", "train the head alone, on features computed once", action="store_true")
     add("--train-blocks", "a pretrained ViT's last blocks to train", type=index)
     add(
         "--image-size",
@@ -130,7 +131,7 @@ def make_parser() -> train.Parser:
 
     add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
-    add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
+    add("--precision", "(default: fp32; to train on CUDA, half)", choices=["fp32", "bf16", "fp16"])
     add("--compile", "train through torch.compile", action="store_true")
     add("--no-cuda-graph", "on one GPU, do not replay the step as a graph", action="store_true")
     add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")
@@ -163,6 +164,13 @@ def _check(args: Args) -> None:
     for_mes = args.protocol not in (None, "std-a") or args.quality or args.classes
     if args.stage == "quality" and for_mes:
         raise ValueError("--protocol, --quality and --classes are for --stage mes")
+    if args.freeze:
+        _check_frozen(args)
+    if training and args.checkpoint and runs.is_cross_validation(args.checkpoint):
+        raise ValueError(
+            f"--checkpoint {args.checkpoint} is the mean of several models, which cannot be "
+            f"fine-tuned. Pass one of them, such as {args.checkpoint / 'fold-0' / 'model.pt'}."
+        )
     if args.checkpoint and args.weights:
         raise ValueError("pass either --checkpoint or --weights")
     if not training and (args.backbone or args.image_size or args.mean or args.std):
@@ -174,6 +182,17 @@ def _check(args: Args) -> None:
     for flag in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, flag)) and not path.exists():
             raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
+
+
+def _check_frozen(args: Args) -> None:
+    if args.stage not in runs.TRAINING_STAGES:
+        raise ValueError("--freeze is for training, with --stage quality or mes")
+    clashes = {"--crop-scale", "--train-blocks"} | ({"--mix"} if args.mix != "none" else set())
+    if found := clashes.intersection(args.given):
+        raise ValueError(
+            "--freeze trains the head alone, on features that are computed once from the central "
+            f"view, so it takes no {min(found)}. Leave out one of the two."
+        )
 
 
 def _inherited(given: dict[str, Any]) -> dict[str, Any]:
@@ -198,6 +217,8 @@ def _inherited(given: dict[str, Any]) -> dict[str, Any]:
 def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
     """In rising order of priority: defaults, the recipe, the demo's, the checkpoint's, flags."""
     given = {name: value for name, value in vars(args).items() if value is not None}
+    if args.freeze and "--patience" not in args.given:
+        given["patience"] = args.epochs or frozen.DEFAULTS["epochs"]  # each phase runs to its end
     if args.backbone == "vit":
         given["backbone"] = "vit_b_16"
     if args.checkpoint and args.checkpoint.is_file():  # a folder is refused on loading
@@ -205,6 +226,12 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
     values = DEFAULTS | train.stage_defaults(given)
     if demo:
         values |= {**DEMO, "data": root / "data" / args.stage}
+    if args.freeze:
+        values |= frozen.DEFAULTS
+        if args.optimizer not in (None, "adamw"):
+            values["lr"] = models.OPTIMIZER_RATES[args.optimizer]
+        if args.weights == "none" and not demo:
+            raise ValueError("--freeze needs pretrained --weights: random features stay random")
     backbone = given.get("backbone", values["backbone"])
     if args.stage == "quality":
         values["classes"] = data.QUALITY_CLASSES

@@ -2,13 +2,14 @@
 
 import json
 import statistics
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import applying, data, devices, grader, metrics, runs, saving, settings, terminal
+from . import applying, concluding, data, devices, grader, metrics, runs, saving, settings, terminal
 from .reading import tables
 from .settings import Settings
 
@@ -77,11 +78,26 @@ def pool(args: Settings) -> None:
     for key, got in spread.items():
         if key in terminal.worth_showing(args.classes):
             print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
-    print("Pooled, so that each frame counts once:")
     pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
-    saving.finish(pooled, _warnings([got["warnings"] for got in results]), args)
+    with terminal.noted_warnings(quiet=False) as notes:
+        pooled |= _held_out(replace(args, quality=config["quality"] and Path(config["quality"])))
+    print("Pooled, so that each frame counts once:")
+    saving.finish(pooled, _warnings([got["warnings"] for got in results]) + notes, args)
+    print(f"The mean of the folds is a model: pass {args.folder} as --checkpoint.")
     print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     terminal.print_next_step(args)
+
+
+def _held_out(args: Settings) -> dict[str, Any]:
+    try:
+        rows = concluding.held_out(args)
+    except (ValueError, OSError) as error:  # which must not cost the pooled figures
+        warnings.warn(f"the named test split is not scored: {error}\nThen add --resume.")
+        return {}
+    if not rows:
+        return {}
+    saving.save("held-out.csv", tables.format_rows(rows, args.classes), args)
+    return {"held_out": applying.figures(rows, args)}
 
 
 def suspects(rows: list[applying.Row], classes: list[Any]) -> list[applying.Row]:

@@ -15,12 +15,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from . import checkpoints, data, export, metrics, models, runs, terminal, train
+from . import checkpoints, data, ensemble, export, metrics, models, runs, terminal, train
 from .reading import decoding, videos
 
 Row = dict[str, Any]  # its keys are the columns of predictions.csv
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Grader:
@@ -29,9 +30,9 @@ class Grader:
         grader = Grader("runs/mes-convnext_tiny/model.pt")
         grader("frame.png")["prediction"]
 
-    `checkpoint` is a run's model.pt, or what `load_model` returned for one. `quality` is a
-    quality run's model.pt, which adds each frame's score. The keyword arguments are train.py's
-    flags of those names, and None keeps the checkpoint's own value.
+    `checkpoint` is a run's model.pt, what `load_model` returned for one, or a cross-validation's
+    folder. `quality` is a quality model, which adds each frame's score. The keyword arguments are
+    train.py's flags of those names, and None keeps the checkpoint's own value.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Grader:
         coverage: float | None = None,
         tau: float | None = None,
         fps: float = 2,
+        precision: str = "fp32",
     ) -> None:
         if isinstance(checkpoint, tuple):
             self.name, (self.model, about) = "the model", checkpoint
         else:
             self.name = os.fspath(checkpoint)
-            self.model, about = checkpoints.load_model(self.name)
+            self.model, about = ensemble.load(self.name)
             # Folding changes the last digits, and version 1 checkpoints must keep theirs.
             if about["version"] > 1 and about["backbone"] in models.RECIPES:
                 checkpoints.fold_batch_norm(self.model)
@@ -59,6 +61,9 @@ class Grader:
         checkpoints.check_entries("Grader", given, remedy="")
         if not fps > 0:
             raise ValueError(f"fps must be above 0, not {fps}")
+        if precision not in _DTYPES:
+            raise ValueError(f"precision must be one of {', '.join(_DTYPES)}, not {precision!r}")
+        self._dtype = _DTYPES[precision]
         self.about: dict[str, Any] = checkpoints.ADDED | about | given
         self.fps = fps
         if coverage and self.about["conformal"] is None:
@@ -74,7 +79,8 @@ class Grader:
         models.place(self.model, self.device)
         self.judge = None
         if quality:
-            self.judge = Grader(quality, device=self.device, trim=self.about["trim"] or None)
+            trim = self.about["trim"] or None
+            self.judge = Grader(quality, device=self.device, trim=trim, precision=precision)
             self.judge.must_score_quality()
 
     def must_score_quality(self) -> None:
@@ -149,31 +155,45 @@ class Grader:
         sources, known = [source for source, _ in batch], [row for _, row in batch]
         decoded = list(decoding.decode_all(sources, self.preprocess.size, self.about["trim"]))
         readable = [got for got in decoded if not isinstance(got, str)]
-        probs = iter(self.forward(self.view(readable)) if readable else [])
         if self.judge:
             pairs = zip(known, self.judge._grade(batch), strict=True)
             known = [{**row, "quality": other.get("quality")} for row, other in pairs]
+        graded: Iterator[Row] = iter([])
+        if readable:
+            theirs = [k for got, k in zip(decoded, known, strict=True) if not isinstance(got, str)]
+            logits = self._logits(self.view(readable))
+            graded = iter(self._rows(logits, [got.facts for got in readable], theirs))
         for got, row in zip(decoded, known, strict=True):
-            if isinstance(got, str):
-                yield {**row, "error": got}
-            else:
-                yield {**self._row(next(probs), row, got.facts.blank), "facts": got.facts}
+            yield {**row, "error": got} if isinstance(got, str) else next(graded)
 
     def view(self, frames: Sequence[decoding.Decoded]) -> Tensor:
         """What the model sees of decoded frames: normalised images (B, 3, size, size)."""
-        pixels, aspects = zip(*frames, strict=True)
-        on_device = data.send(torch.from_numpy(np.stack(pixels)), self.device)  # (B, S, S, 3)
-        return self.preprocess(on_device, torch.tensor(aspects))
+        return decoding.view(frames, self.preprocess, self.device)
 
-    @torch.no_grad()
     def forward(self, images: Tensor) -> list[list[float]]:
         """Calibrated probabilities (B, K) for images from `view`."""
-        logits = self.model(images)
+        return self._calibrated(self._logits(images))
+
+    @torch.no_grad()
+    def _logits(self, images: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            return self.model(images).float()
+
+    def _calibrated(self, logits: Tensor) -> list[list[float]]:
         if not logits.isfinite().all():
             raise FloatingPointError(
                 f"{self.name} gives outputs that are not finite. Restore it, or train it again."
             )
         return (logits / self.about["temperature"]).softmax(dim=1).tolist()
+
+    def _rows(
+        self, logits: Tensor, facts: Iterable[decoding.Facts], known: Iterable[Row]
+    ) -> list[Row]:
+        """What `stream` yields for frames whose logits (N, K) are at hand."""
+        return [
+            {**self._row(probs, row, got.blank), "facts": got}
+            for probs, got, row in zip(self._calibrated(logits), facts, known, strict=True)
+        ]
 
     def _threshold(self) -> float:
         return metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])
@@ -220,10 +240,10 @@ def near_chance(test: dict[str, Any]) -> bool:
 
 
 def _run_was_near_chance(model: Path) -> bool:
-    """Older checkpoints do not say so themselves, but their run's folder may."""
-    file = model.with_name("metrics.json")
+    """Older checkpoints and cross-validations do not say so themselves, but their folder may."""
+    file = (model.parent if model.name == "model.pt" else model) / "metrics.json"
     ours = runs.read_config(file.parent).get("stage") == "quality" and file.exists()
-    return ours and model.name == "model.pt" and near_chance(json.loads(file.read_bytes())["test"])
+    return ours and near_chance(json.loads(file.read_bytes())["test"])
 
 
 def warn_of_pictures(rows: Sequence[Row]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from . import checkpoints, data, devices, grader, models, runs, train, weights
+from . import checkpoints, data, devices, frozen, grader, models, runs, train, weights
 from .reading import cache, checks, decoding, folders, folds, tables
 from .reading.videos import VIDEO_SUFFIXES
 from .settings import Settings
@@ -59,6 +59,13 @@ def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
     return missing
 
 
+def list_again(args: Settings) -> list[data.Frame]:
+    """`find_frames` in silence, for a command that has given its account of the data already."""
+    with warnings.catch_warnings(), redirect_stdout(None):
+        warnings.simplefilter("ignore")
+        return find_frames(args)
+
+
 def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
     """The labelled frames, and the settings with their classes."""
     if args.demo:
@@ -100,10 +107,7 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
     if not pool:
         raise ValueError("--folds has no frames to draw from, since all are in a test split.")
     if len(pool) < len(frames):
-        warnings.warn(
-            f"the {len(frames) - len(pool)} frames of the named test split are in no fold, and are "
-            "not scored. To score them, train without --folds."
-        )
+        print(f"The {len(frames) - len(pool)} frames of the named test split are in no fold.")
     if not any(frame.patient for frame in pool):
         warnings.warn(
             "no patients are known, so one can be in several folds, which flatters the figures. "
@@ -118,12 +122,13 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
 def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     """The model to train, and the settings with its normalisation and its weights' source."""
     train.seed(args.seed)
-    if args.checkpoint and not args.resuming:
+    restored = args.resuming and not args.freeze  # from last.pt, which has no frozen backbone
+    if args.checkpoint and not restored:
         model, about = checkpoints.load_model(args.checkpoint)
         about["source"] = f"{args.checkpoint} (head included)"
         warn_of_demo(args.checkpoint, about["demo"] and not args.demo)
     else:
-        start = "none" if args.resuming else args.weights  # last.pt will fill them in
+        start = "none" if restored else args.weights
         model, about = weights.pretrained(
             args.backbone,
             len(args.classes),
@@ -145,11 +150,15 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     mean, std = args.mean or about["mean"], args.std or about["std"]
     source = args.weights_source if args.resuming else about["source"]
     print(f"{args.backbone} at {args.image_size} px on {args.device}, weights: {source}")
+    digest = None
+    if args.freeze:
+        frozen.check_head(model, args)
+        digest = frozen.backbone_digest(model)
+        print("The backbone is frozen. Only the head trains, with no crops and no mix.")
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
-    print(
-        f"{trained / 1e6:.2f} M parameters train. Inputs are normalised by mean {mean}, std {std}."
-    )
-    return model, replace(args, mean=mean, std=std, weights_source=source)
+    print("" if args.freeze else f"{trained / 1e6:.2f} M parameters train. ", end="")
+    print(f"Inputs are normalised by mean {mean}, std {std}.")
+    return model, replace(args, mean=mean, std=std, weights_source=source, backbone_digest=digest)
 
 
 def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
@@ -157,15 +166,24 @@ def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
         warnings.warn(f"{checkpoint} is a demo model, trained on synthetic frames")
 
 
+def _make_store(paths: list[str], model: nn.Module | None, args: Settings) -> train.Store:
+    if model is None or not args.freeze:
+        return cache.Images(paths, args.image_size, args.trim)
+    return frozen.Features(model, [frame.path for frame in list_again(args)], paths, args)
+
+
 def decode_and_split(
-    frames: list[data.Frame], args: Settings
-) -> tuple[list[data.Frame], cache.Images, Settings]:
-    """The readable frames in their splits, their pixels, and the settings with `skipped`."""
+    frames: list[data.Frame], args: Settings, model: nn.Module | None = None
+) -> tuple[list[data.Frame], train.Store, Settings]:
+    """The readable frames in their splits, their pixels, and the settings with `skipped`.
+
+    Under --freeze, the `model`'s features take the pixels' place.
+    """
     missing = missing_files(frames, args)
     paths = [frame.path for frame in frames if frame.path not in missing]
     if dist.is_initialized():  # decode once; other machines then fill caches of their own
-        devices.on_rank_zero(lambda: cache.Images(paths, args.image_size, args.trim).unreadable)
-    store = cache.Images(paths, args.image_size, args.trim)
+        devices.on_rank_zero(lambda: _make_store(paths, model, args).unreadable)
+    store = _make_store(paths, model, args)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
     data.draw_splits(drawn := _as_drawn(frames, args), by_patient=args.split_by == "patient")
     for frame, copy in zip(frames, drawn, strict=True):
@@ -216,7 +234,8 @@ def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]
     warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
     paths = [frame.path for frame in frames]
     purpose = f"scores-{'trimmed' if args.trim else 'whole'}.npz"
-    saved_as = cache.cache_path([os.path.abspath(args.quality), *paths], purpose)
+    judges = map(os.path.abspath, runs.model_files(args.quality))
+    saved_as = cache.cache_path([*judges, *paths], purpose)
     with suppress(Exception), np.load(saved_as) as saved:  # absent, or fails its checksum
         return saved["scores"].tolist()
     rows = list(judge.stream(paths))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import checkpoints, cloe, data, runs
-from .reading import cache, checks, decoding, tables
+from .reading import checks, decoding, tables
 from .settings import Settings
 
 # Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
@@ -18,9 +18,13 @@ Seen = dict[str, Tensor]
 
 
 def _run_frames(checkpoint: Path) -> list[data.Frame]:
-    """The frames of the run that a checkpoint lies in, if it lies in one."""
-    config, table = runs.read_config(checkpoint.parent), checkpoint.with_name("frames.csv")
-    return tables.read_frames(table, config["classes"]) if config and table.exists() else []
+    """The frames of the run that a checkpoint lies in, if any, or of a cross-validation's folds."""
+    frames = []
+    for model in runs.model_files(checkpoint):
+        config, table = runs.read_config(model.parent), model.with_name("frames.csv")
+        if config and table.exists():
+            frames += tables.read_frames(table, config["classes"])
+    return frames
 
 
 def _seen_by(
@@ -72,7 +76,7 @@ def check_test(
 
 
 def record(
-    frames: list[data.Frame], store: cache.Images, curriculum: cloe.Curriculum, args: Settings
+    frames: list[data.Frame], store: Any, curriculum: cloe.Curriculum, args: Settings
 ) -> Seen:
     """What a run's model will have seen. An ancestor's record is checked, and handed on."""
     train, val, test = (data.positions(frames, split).tolist() for split in data.SPLITS)

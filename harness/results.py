@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from . import checkpoints, data, grader, procedures, runs
-from .reading import decoding, tables
+from . import checkpoints, data, ensemble, grader, procedures, runs, saving
+from .reading import tables
 
 
 class Inapplicable(ValueError):
@@ -53,9 +53,9 @@ class Run:
         if self.trainings:
             return checkpoints.load_model(self.trainings[0] / "model.pt")
         path = Path(self.config["checkpoint"])
-        loaded = checkpoints.load_model(path)
+        loaded = ensemble.load(path)
         if "checkpoint_digest" in self.config:
-            same = self.config["checkpoint_digest"] == decoding.digest(path.read_bytes())
+            same = self.config["checkpoint_digest"] == saving.files_digest(runs.model_files(path))
         else:  # version 1 kept no digest, so see whether the model repeats its answers
             again = grader.Grader(path)([frame.path for frame in self.test[:32]])
             same = abs(grader.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3

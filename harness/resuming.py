@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from . import checkpoints, data, lineage, runs, settings, train
-from .reading import cache, decoding, tables
+from .reading import decoding, tables
 from .saving import State
 from .settings import Settings
 
@@ -30,6 +30,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         mean=args.mean or config["mean"],
         std=args.std or config["std"],
         weights_source=config["weights_source"],
+        backbone_digest=config["backbone_digest"],
         rules=config["rules"],
     )
     changes = runs.changed_settings(config, vars(begun))
@@ -66,7 +67,7 @@ def _was_edited(then: data.Frame, now: data.Frame) -> bool:
 def first_state(
     model: nn.Module,
     frames: list[data.Frame],
-    store: cache.Images,
+    store: train.Store,
     seen: lineage.Seen,
     args: Settings,
 ) -> State:

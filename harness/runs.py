@@ -21,6 +21,7 @@ FIGURES = (
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
     *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
+    "held-out.csv",
     *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
@@ -102,10 +103,22 @@ def fold_folders(top: Path) -> list[Path]:
     return [fold for fold in sorted(top.glob("fold-*")) if read_config(fold).get("fold_count")]
 
 
+def is_cross_validation(folder: Path) -> bool:
+    config = read_config(folder)
+    return bool(config.get("fold_count")) and config["fold"] is None
+
+
+def model_files(path: Path) -> list[Path]:
+    """The file that `path` is, or a cross-validation's models."""
+    if is_cross_validation(path):
+        return [fold / "model.pt" for fold in fold_folders(path)]
+    return [path] if path.is_file() else []
+
+
 def inputs_of(config: dict[str, Any]) -> list[Path]:
     """The files that a command reads, by its settings."""
     names = [config.get(key) for key in ("data", "quality", "checkpoint", "weights", "folds")]
-    return [Path(name) for name in names if name]
+    return [file for name in names if name for file in model_files(Path(name))]
 
 
 def spare_inputs(out: Path, files: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -90,12 +90,12 @@ def make_config(args: Settings) -> dict[str, Any]:
 def weight_digests(args: Settings) -> dict[str, int]:
     """Of the models that the flags name, since a file can be replaced under its name."""
     flags = ("checkpoint", "weights") if args.training else ("checkpoint", "quality")
-    paths = {flag: Path(getattr(args, flag) or "") for flag in flags}
-    return {
-        f"{flag}_digest": decoding.digest(p.read_bytes())
-        for flag, p in paths.items()
-        if p.is_file()
-    }
+    files = {flag: runs.model_files(Path(getattr(args, flag) or "-")) for flag in flags}
+    return {f"{flag}_digest": files_digest(found) for flag, found in files.items() if found}
+
+
+def files_digest(files: list[Path]) -> int:
+    return decoding.digest(b"".join(file.read_bytes() for file in files))
 
 
 def _join_folds(
@@ -228,7 +228,8 @@ class EpochWriter:
 
     def _write(self, state: State) -> None:
         log = state["log"]
-        if train.latest_is_best(log, self.args):
+        # A frozen run has only its head here, and writes its whole model at the end.
+        if train.latest_is_best(log, self.args) and not self.args.freeze:
             save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
         save("last.pt", state, self.args)
         save("log.jsonl", "".join(map(runs.to_json, log)), self.args)
@@ -256,6 +257,9 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
         print(f"Test: {terminal.format_headline(results['test'])}")
         return
     print(terminal.format_figures(results["test"], args.classes))
+    if "held_out" in results:
+        print("\nThe mean of the folds, on the named test split:")
+        print(terminal.format_figures(results["held_out"], args.classes))
     for text in advice:
         print(f"warning: {text}", file=sys.stderr)
     print(f"\nThe files are in {args.folder}")

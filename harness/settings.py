@@ -44,6 +44,7 @@ class Settings:
     backbone: str = _DEFAULT["backbone"]
     weights: str = _DEFAULT["weights"]
     train_blocks: int = _DEFAULT["train_blocks"]
+    freeze: bool = False
     image_size: int = _DEFAULT["image_size"]
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
@@ -84,6 +85,7 @@ class Settings:
     replaces_folds: bool = False  # --overwrite is to remove the other folds too
     resumes: int | None = None  # the format version of the run that this one continues
     weights_source: str | None = None
+    backbone_digest: int | None = None  # of a frozen backbone's weights
     skipped: list[str] = field(default_factory=list)
     given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
     # Under rules 1, a split could cut a procedure, and trimming cut off glare. A study that began
@@ -127,10 +129,12 @@ def applied(config: dict[str, Any]) -> dict[str, Any]:
     if stage in ("eval", "predict"):
         keys += "fps "
     if stage in runs.TRAINING_STAGES:
-        keys += "fold_count split_by weights_source protocol epochs patience select monitor mix "
-        keys += "crop_scale loss balance optimizer lr schedule batch_size seed compile "
+        keys += "fold_count split_by weights_source protocol epochs patience select monitor "
+        keys += "loss balance optimizer lr schedule batch_size seed "
+        keys += "freeze " if config.get("freeze") else "mix crop_scale compile "
         keys += "cdw_power " * (config["loss"] == "cdw-ce")
-        keys += "train_blocks " * bool(re.search("vit|deit|dino|beit|eva", backbone))
+        is_vit = re.search("vit|deit|dino|beit|eva", backbone)
+        keys += "train_blocks " * bool(is_vit and not config.get("freeze"))
     return {key: config[key] for key in keys.split() if config.get(key) is not None}
 
 

@@ -129,8 +129,11 @@ def advice_at_chance(test: dict[str, Any], args: Settings) -> list[str]:
         return []
     name = "QWK" if len(args.classes) > 2 else "kappa"
     remedy = (
-        "Try --mix none --crop-scale 0.6 --lr 1e-3 --monitor qwk --patience 10, or more frames."
+        "With few frames, try --freeze, as in the README. With thousands, try --mix none "
+        "--crop-scale 0.6 --lr 1e-3 --monitor qwk --patience 10."
     )
+    if args.freeze:
+        remedy = "Try more frames, a larger --image-size, or other --weights under --freeze."
     return [
         f"the model is not shown to be better than chance: its test {name} of "
         f"{show_with_interval(test, 'qwk')} cannot be told from zero, or is below it. Do not rely "

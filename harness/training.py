@@ -1,6 +1,6 @@
 """The full stages: train.py's loop, with checked inputs, a run's folder and resuming around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from . import (
     applying,
     cloe,
+    concluding,
     data,
     devices,
     flags,
     folds,
+    frozen,
     inputs,
     lineage,
     replay,
@@ -60,14 +62,14 @@ def train_stage(args: Settings, notes: list[str]) -> Settings:
     # Start from pretrained weights, which come with their own normalisation.
     model, settled = inputs.first_model(replace(taken_up, quality=find_quality(frames, taken_up)))
     # Decode every frame once, and put it in the training, validation or test split.
-    readable, store, ready = inputs.decode_and_split(frames, settled)
+    readable, store, ready = inputs.decode_and_split(frames, settled, model)
     return _train_in_folder(model, readable, store, notes, ready)
 
 
 def _train_in_folder(
     model: nn.Module,
     frames: list[data.Frame],
-    store: cache.Images,
+    store: train.Store,
     notes: list[str],
     args: Settings,
 ) -> Settings:
@@ -84,15 +86,51 @@ def _train_in_folder(
         out = devices.on_rank_zero(lambda: saving.lock_run(held, args))
         run = replace(args, out=out)
         devices.on_rank_zero(lambda: saving.start_run(frames, run, store.facts, warnings=notes))
-        state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, run))
 
         # Train. Then calibrate the selected weights, and score them on the test frames.
-        store.keep_on(run.device)
-        preprocess = data.Preprocess(run.image_size, run.mean, run.std)
-        fit(model, store, preprocess, frames, scores, curriculum, state, run)
-        devices.on_rank_zero(lambda: applying.conclude(frames, notes, run))
+        (_fit_head if run.freeze else _fit_whole)(
+            model, store, frames, scores, curriculum, seen, run
+        )
+        features = store if run.freeze else None
+        devices.on_rank_zero(lambda: concluding.conclude(frames, notes, run, features))
     terminal.print_next_step(run)
     return run
+
+
+def _fit_whole(
+    model: nn.Module,
+    store: cache.Images,
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    seen: lineage.Seen,
+    args: Settings,
+) -> None:
+    state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, args))
+    store.keep_on(args.device)
+    preprocess = data.Preprocess(args.image_size, args.mean, args.std)
+    fit(model, store, preprocess, frames, scores, curriculum, state, args)
+
+
+def _fit_head(
+    model: nn.Module,
+    store: frozen.Features,
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    seen: lineage.Seen,
+    args: Settings,
+) -> None:
+    """--freeze: the same loop, on the head alone. --precision was for the features."""
+    plain = replace(args, precision="fp32", compile=False, no_cuda_graph=True)
+    training = store.values[data.positions(frames, "train")]
+    head = frozen.Head(model, training, continued=bool(args.checkpoint)).to(args.device)
+    frozen.warm_up(head, store, frames, scores, curriculum, plain)
+    state = devices.on_rank_zero(lambda: resuming.first_state(head, frames, store, seen, args))
+    _run_epochs(head, store, frozen.unchanged, frames, scores, curriculum, state, plain)
+    state["phase_best"] = frozen.whole_weights(model, state["phase_best"])
+    state["selected"] = frozen.whole_weights(model, state["selected"])
+    saving.save_selected(state, args)
 
 
 @accepts_namespace
@@ -107,6 +145,21 @@ def fit(
     args: Settings,
 ) -> None:
     """Train from `state` (see last.pt), and save each epoch. `model` ends with the best weights."""
+    _run_epochs(model, store, preprocess, frames, scores, curriculum, state, args)
+    saving.save_selected(state, args)
+    model.load_state_dict(state["selected"])
+
+
+def _run_epochs(
+    model: nn.Module,
+    store: train.Store,
+    preprocess: Callable[..., Tensor],
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    state: saving.State,
+    args: Settings,
+) -> None:
     fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
     qwk = train.print_header(args)
     with saving.EpochWriter(args) as writer:
@@ -118,8 +171,6 @@ def fit(
                 train.print_epoch(state["log"][-1], curriculum, qwk)
         except FloatingPointError:
             raise terminal.divergence(len(state["log"]) + 1, args) from None
-    saving.save_selected(state, args)
-    model.load_state_dict(state["selected"])
 
 
 def find_quality(frames: list[data.Frame], args: Settings) -> Path | None:

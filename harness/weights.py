@@ -163,11 +163,53 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
 def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
     """Fill all but the head, by name, from a file's contents. Returns the number of tensors."""
     tensors, wanted = _flatten(saved), models.body(model, model.state_dict())
+    if "encoder.layer.0.layer_scale1.lambda1" in tensors:
+        tensors = _from_transformers(tensors, model, source)
     prefix = _find_prefix(tensors, wanted, source)
     found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
     for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
     return models.fill_body(model, found, source)
+
+
+_DINOV2_NAMES = {  # from those of the transformers library to timm's
+    "embeddings.cls_token": "cls_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "encoder.layer.": "blocks.",
+    "attention.attention.query": "attn.qkv",
+    "attention.output.dense": "attn.proj",
+    "layer_scale1.lambda1": "ls1.gamma",
+    "layer_scale2.lambda1": "ls2.gamma",
+    "layernorm": "norm",
+}
+
+
+def _from_transformers(tensors: dict[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
+    """DINOv2 as its authors publish it on the hub, under timm's names and at the model's size."""
+    patches = getattr(model, "patch_embed", None)
+    if getattr(patches, "patch_size", None) != (14, 14) or "embeddings.register_tokens" in tensors:
+        raise ValueError(
+            f"--weights {source} does not fit. DINOv2 without registers goes with --backbone "
+            "timm:vit_small_patch14_dinov2, or likewise with base or large."
+        )
+    if (size := model.patch_embed.img_size[0]) % 14:
+        raise ValueError(f"--image-size {size}: DINOv2 needs a multiple of 14, such as 112 or 224")
+    found = {}
+    for name, value in tensors.items():
+        if ".query." in name:  # timm has one layer for all three
+            parts = [name.replace("query", part) for part in ("query", "key", "value")]
+            value = torch.cat([tensors[part] for part in parts if part in tensors])
+        elif ".key." in name or ".value." in name:
+            continue
+        for theirs, ours in _DINOV2_NAMES.items():
+            name = name.replace(theirs, ours)
+        found[name] = value
+
+    first, grid = found["pos_embed"][:, :1], found["pos_embed"][:, 1:]  # (1, n * n, D)
+    grid = grid.float().mT.unflatten(2, (math.isqrt(grid.shape[1]), -1))  # (1, D, n, n)
+    grid = nn.functional.interpolate(grid, size // 14, mode="bicubic", align_corners=False)
+    return found | {"pos_embed": torch.cat([first, grid.flatten(2).mT], dim=1)}
 
 
 def _resize_positions(embedding: Tensor, tokens: int) -> Tensor:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-from .. import data, grader, metrics, models, procedures, runs, terminal
+from .. import data, ensemble, grader, metrics, models, procedures, runs, terminal
 from ..reading import decoding, tables, videos
 from ..results import Inapplicable, Run
 from .markup import printable, table, text
@@ -218,7 +218,8 @@ def tsne(run: Run) -> tuple[Figure, str]:
         raise Inapplicable("a video's frames are too alike for t-SNE")
     chosen = sorted(random.Random(0).sample(pool, min(len(pool), TSNE_FRAMES)))
     model, batches = grader.Grader(run.model(), trim=run.config.get("trim")), []
-    head = models.head(model.model)
+    mean = isinstance(model.model, ensemble.Mean)
+    head = models.head(model.model.members[0] if mean else model.model)  # type: ignore[index]
     head.register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
     if unreadable := grader.errors(model.stream([run.test[i].path for i in chosen])):
         raise ValueError(f"{data.examples(unreadable, 1)} moved or cannot be read")
@@ -238,7 +239,7 @@ def tsne(run: Run) -> tuple[Figure, str]:
     which = f"a random sample of {len(chosen):,} of the" if len(chosen) < len(pool) else "all"
     return figure, text(
         f"The input of the model's last layer, for {which} {len(pool):,} test frames"
-        f"{of_fold(run)}. Perplexity {perplexity}, learning "
+        f"{', in the first fold' if mean else of_fold(run)}. Perplexity {perplexity}, learning "
         "rate 200, 1,000 iterations. Distances between clusters mean little."
     )
 

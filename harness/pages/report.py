@@ -101,7 +101,9 @@ def plain_words(run: Run) -> list[str]:
 
 
 def headline(run: Run) -> str:
-    splits = {name: run.results[name] for name in ("test", "val") if name in run.results}
+    splits = {
+        name: run.results[name] for name in ("test", "val", "held_out") if name in run.results
+    }
     header = ["", *(f"{name}, {got['n']} frames" for name, got in splits.items())]
     rows = [
         [NAMES[key], *(terminal.show_with_interval(got, key) for got in splits.values())]
@@ -116,9 +118,12 @@ def headline(run: Run) -> str:
                 cells = [terminal.show_with_interval(got, key) for got in found]
                 rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells])
     flatters = " Validation chose the epoch and the calibration, so its figures flatter."
+    held_out = " held_out is the mean of the folds, on the named test split." * (
+        "held_out" in splits
+    )
     return table(header, rows) + text(
         f"Brackets are 95% bootstrap intervals, resampling {splits['test']['resampled']}. They "
-        f"leave out the variation between seeds.{flatters if 'val' in splits else ''}"
+        f"leave out the variation between seeds.{flatters if 'val' in splits else ''}{held_out}"
     )
 
 
@@ -186,6 +191,8 @@ def write_report(folder: Path) -> Path:
     weights = (
         ", with the weights of epoch {epoch} ({phase} phase)".format(**selected) if selected else ""
     )
+    if selected and selected["epoch"] is None:
+        weights = ", with the mean of a cross-validation's folds"
     opening = plain_words(run)
     if warnings:
         opening.append(f"Read the {len(warnings)} warning(s) below before you rely on this.")

@@ -35,7 +35,11 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
     return folder / f"{name.hexdigest()[:24]}-v{_VERSION}-{purpose}"
 
 
-def _make_room(keep: Path, needed: int) -> None:
+def remedy(file: Path) -> str:
+    return f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
+
+
+def make_room(keep: Path, needed: int) -> None:
     """Remove abandoned writes, and the longest unused files until `keep` fits within the limit."""
     try:
         room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
@@ -71,7 +75,7 @@ class Images:
         self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
         self.resident: Tensor | None = None
         file = cache_path(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
-        _make_room(file, self.total)
+        make_room(file, self.total)
         if not (self._is_intact(file) and self._open(file)):
             self._fill(file)
             self._open(file)
@@ -92,8 +96,7 @@ class Images:
         """Map the file. Returns False if a frame that it lacks has since become readable."""
         facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
         bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
-        again = zip(bad, decoding.decode_all(bad, self.size, self.trim), strict=True)
-        self.unreadable = {path: reason for path, reason in again if isinstance(reason, str)}
+        self.unreadable = decoding.unreadable(bad, self.size, self.trim)
         self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
         self.digests = facts["digest"].tolist()
@@ -102,10 +105,9 @@ class Images:
         return len(self.unreadable) == len(set(bad))
 
     def _fill(self, file: Path) -> None:
-        remedy = f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
         decoded = decoding.decode_all(self.paths, self.size, self.trim)
         facts, checksum = np.zeros(len(self.paths), self.FACTS), 0
-        with runs.atomic(file, remedy) as out:
+        with runs.atomic(file, remedy(file)) as out:
             if (free := shutil.disk_usage(file.parent).free) < self.total:
                 sizes = f"{self.total / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB"
                 raise OSError(f"the decoded frames need {sizes} are free")

@@ -5,18 +5,22 @@ import io
 import os
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
 from .. import data
 from . import trimming, videos
 
+T = TypeVar("T")
 Source = str | Image.Image  # a path, or a picture in memory
 
 
@@ -137,3 +141,22 @@ def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterat
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for start in range(0, len(paths), 128):
             yield from pool.map(attempt, paths[start : start + 128])
+
+
+def unreadable(paths: Sequence[str], size: int, trim: bool) -> dict[str, str]:
+    """The files that cannot be decoded, with the reasons."""
+    tried = zip(paths, decode_all(paths, size, trim), strict=True)
+    return {path: reason for path, reason in tried if isinstance(reason, str)}
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def view(frames: Sequence[Decoded], preprocess: data.Preprocess, device: torch.device) -> Tensor:
+    """What a model sees of decoded frames: normalised images (B, 3, size, size)."""
+    pixels, aspects = zip(*frames, strict=True)
+    on_device = data.send(torch.from_numpy(np.stack(pixels)), device)  # (B, S, S, 3)
+    return preprocess(on_device, torch.tensor(aspects))

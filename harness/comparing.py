@@ -1,0 +1,180 @@
+"""Paired differences between finished runs that tested the same frames."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import data, metrics, procedures, runs, terminal
+from .reading import checks, tables
+
+Row = dict[str, Any]
+_ENDS = ("diff", "low", "high")
+
+
+def scored(truth: Any, predicted: Any, classes: int, groups: list[str]) -> dict[str, Any]:
+    """The figures, and their `draws` over resampled patients."""
+    figures = metrics.overall(metrics.confusion_matrix(truth, predicted, classes))
+    return {**figures, "draws": metrics.bootstrap(truth, predicted, classes, groups)}
+
+
+def paired_difference(
+    row: Sequence[dict[str, Any]], baseline: Sequence[dict[str, Any]], figure: str
+) -> tuple[float, float, float]:
+    """The mean of row - baseline over seeds, and its 95% interval.
+
+    Each draw resamples the patients, the same ones for every run, and adds the error of the mean
+    over seeds. That error follows Student's t: resampling three seeds would understate it.
+    """
+    pairs = list(zip(row, baseline, strict=True))
+    by_seed = np.array([a[figure] - b[figure] for a, b in pairs])
+    draws = np.mean([a["draws"][figure] - b["draws"][figure] for a, b in pairs], axis=0)
+    if len(pairs) > 1:
+        error = by_seed.std(ddof=1) / math.sqrt(len(pairs))
+        draws = draws + error * np.random.default_rng(1).standard_t(len(pairs) - 1, len(draws))
+    low, high = metrics.interval(draws)
+    return float(by_seed.mean()), low, high
+
+
+def format_difference(row: Row, figure: str) -> str:
+    found = [row[f"{figure}_{name}"] for name in _ENDS]
+    if row["accuracy_diff"] is None:
+        return "baseline"
+    return "n/a" if None in found else "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
+
+
+def escape(text: str) -> str:
+    line = " ".join(text.encode(errors="backslashreplace").decode().split())
+    return re.sub(r"[|\\<>*`\[\]&]", r"\\\g<0>", line)
+
+
+def markdown_table(lines: list[list[str]]) -> str:
+    """The first line is the header."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in ruled)
+
+
+def compare(folders: Sequence[Path], out: Path) -> None:
+    """Print and write each run's figures, and its difference from the first."""
+    results = [_results(folder) for folder in folders]
+    classes = results[0]["classes"]
+    for folder, got in zip(folders, results, strict=True):
+        if got["classes"] != classes:
+            raise ValueError(
+                f"{folder} has the classes {got['classes']}, and {folders[0]} has {classes}. "
+                "Compare runs with the same --classes."
+            )
+    chosen = _matching(folders, list(map(_tested, folders, results)))
+    # Whichever run knows a frame's patient says it for all.
+    units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
+    truth, groups = data.class_indices(units, classes), data.patients(units)
+    scores = [
+        scored(truth, [classes.index(row["prediction"]) for row in rows], len(classes), groups)
+        for _, rows in chosen
+    ]
+
+    table = []
+    for folder, (name, _), score in zip(folders, chosen, scores, strict=True):
+        row: Row = {"run": str(folder), "n": len(units)}
+        for figure in terminal.HEADLINE:
+            first = score is scores[0]
+            ends = [None] * 3 if first else paired_difference([score], scores[:1], figure)
+            row[figure] = float(score[figure])
+            row |= {f"{figure}_{end}": value for end, value in zip(_ENDS, ends, strict=True)}
+        table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
+    text = _format(table) + "".join(f"\n{escape(note)}\n" for note in _caveats(folders, results))
+    runs.write_text(out / "compare.md", text)
+    runs.write_text(out / "compare.csv", tables.format_table(table))
+    print(f"{text}\nSaved as {out / 'compare.md'} and {out / 'compare.csv'}")
+
+
+def _results(folder: Path) -> dict[str, Any]:
+    if not (runs.read_config(folder) and (folder / "metrics.json").exists()):
+        raise ValueError(
+            f"there is no {folder / 'metrics.json'}. Pass the folders of finished training runs, "
+            "cross-validations or evals. --resume finishes a run that was broken off."
+        )
+    return json.loads((folder / "metrics.json").read_bytes())
+
+
+def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
+    """The sets of frames that a run offers, by name, each sorted by path and time."""
+    files = {"pooled" if "folds" in results else "test": "predictions.csv"}
+    if "held_out" in results:
+        files["held_out"] = "held-out.csv"
+    patients = {}
+    if (folder / "frames.csv").exists():  # version 1 gave the patients only there
+        listed = tables.read_frames(folder / "frames.csv", results["classes"])
+        patients = {frame.path: frame.patient for frame in listed}
+    sets = {}
+    for name, file in files.items():
+        rows = [
+            {"patient": patients.get(row["path"]), **row, "path": procedures.frame_name(row)}
+            for row in tables.read_rows(folder / file, results["classes"])
+        ]
+        sets[name] = sorted(rows, key=lambda row: row["path"])
+    return sets
+
+
+def _matching(
+    folders: Sequence[Path], offers: list[dict[str, list[Row]]]
+) -> list[tuple[str, list[Row]]]:
+    """Of each run, the set that all have tested, with its name."""
+    refusals = []
+    for wanted in offers[0].values():
+        chosen = []
+        for folder, sets in zip(folders, offers, strict=True):
+            name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
+            chosen.append((name, sets[name]))
+            if changes := checks.differences(
+                tables.frames_of(wanted), tables.frames_of(sets[name])
+            ):
+                refusals.append(
+                    f"{folder} tested {len(sets[name])} frames and {folders[0]} tested "
+                    f"{len(wanted)}, but not the same: {'; '.join(changes)}."
+                )
+                break
+        else:
+            return chosen
+    raise ValueError("\n".join([*refusals, "Score the models on one --data with --stage eval."]))
+
+
+def _distance(first: list[Row], second: list[Row]) -> int:
+    return len({row["path"] for row in first} ^ {row["path"] for row in second})
+
+
+def _unit(rows: Sequence[Row]) -> data.Frame:
+    frames = tables.frames_of(rows)
+    patient = next(filter(None, (frame.patient for frame in frames)), None)
+    procedure = next(filter(None, (frame.procedure for frame in frames)), None)
+    return replace(frames[0], patient=patient, procedure=procedure)
+
+
+def _format(table: list[Row]) -> str:
+    names = [terminal.NAMES[figure] for figure in terminal.HEADLINE]
+    lines = [["run", "frames", *names, *(f"{name} difference" for name in names)]]
+    for row in table:
+        lines.append(
+            [escape(row["run"]), row["frames"]]
+            + [terminal.show(row[figure]) for figure in terminal.HEADLINE]
+            + [format_difference(row, figure) for figure in terminal.HEADLINE]
+        )
+    return (
+        f"Figures on the same {table[0]['n']} frames, and the paired difference from the first "
+        f"run.\n\n{markdown_table(lines)}\n"
+        "The 95% intervals cover the patients, and not the seeds: training again can give another "
+        "answer.\nA frame with no known patient is resampled with its procedure, or else alone.\n"
+    )
+
+
+def _caveats(folders: Sequence[Path], results: list[dict[str, Any]]) -> list[str]:
+    notes = [terminal.DEMO_NOTE.strip()] if any(got["demo"] for got in results) else []
+    for folder, got in zip(folders, results, strict=True):
+        notes += [f"Warning from {folder}: {warning}" for warning in got["warnings"]]
+    return notes

@@ -1,0 +1,105 @@
+"""A finished cross-validation as one model: the mean of its folds' calibrated probabilities."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import checkpoints, data, frozen, metrics, models, runs, saving, settings
+from .reading import tables
+
+
+class Mean(nn.Module):
+    """Its logits are the logarithms of the mean probabilities."""
+
+    temperatures: Tensor
+
+    def __init__(self, members: list[nn.Module], temperatures: list[float]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.register_buffer("temperatures", torch.tensor(temperatures)[:, None])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.average(torch.cat([member(images) for member in self.members], dim=1))
+
+    def average(self, logits: Tensor) -> Tensor:
+        """From all folds' logits side by side (B, folds * K) to (B, K)."""
+        folds = len(self.temperatures)
+        tempered = logits.float().unflatten(1, (folds, -1)) / self.temperatures.to(logits.device)
+        # The floor keeps the logarithm finite.
+        return tempered.softmax(dim=2).mean(dim=1).clamp(min=math.exp(-80)).log()
+
+
+def load(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
+    """`checkpoints.load_model`, which here also takes a cross-validation's folder."""
+    if not runs.is_cross_validation(Path(path)):
+        return checkpoints.load_model(path)
+    folds = _finished_folds(Path(path))
+    members, abouts = map(list, zip(*(_load_fold(fold) for fold in folds), strict=True))
+    _check_models(folds, abouts)
+    if runs.read_config(folds[0]).get("freeze"):
+        members = _on_one_backbone(members, folds)
+
+    about = abouts[0] | {"phase": None, "epoch": None, "temperature": 1.0, "near_chance": False}
+    trained, validated = (
+        torch.cat([fold["seen"][split] for fold in abouts]).unique() for split in ("train", "val")
+    )
+    about["seen"] = {"train": trained, "val": validated[~torch.isin(validated, trained)]}
+    if about["stage"] == "mes":
+        classes = about["classes"]
+        rows = [
+            row for fold in folds for row in tables.read_rows(fold / "predictions.csv", classes)
+        ]
+        labels = data.class_indices(tables.frames_of(rows), classes)
+        probs = [[row[f"p_{label}"] for label in classes] for row in rows]
+        about["conformal"] = torch.from_numpy(metrics.conformal_scores(labels, probs))
+    return Mean(members, [fold["temperature"] for fold in abouts]).eval(), about
+
+
+def _finished_folds(top: Path) -> list[Path]:
+    config = settings.recorded(top)
+    folds = [top / f"fold-{number}" for number in range(config["fold_count"])]
+    for number, fold in enumerate(folds):
+        if not runs.is_finished(fold):
+            raise ValueError(f"{fold} is not finished, so {top} is no model yet. Use --resume.")
+        if changes := runs.changed_settings(settings.recorded(fold), config | {"fold": number}):
+            raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")
+    frames = tables.read_frames(folds[0] / "frames.csv", config["classes"])
+    saving.check_folds(folds[0], settings.recorded(folds[0]), frames)
+    return folds
+
+
+def _load_fold(fold: Path) -> tuple[nn.Module, dict[str, Any]]:
+    model, about = checkpoints.load_model(fold / "model.pt")
+    written = runs.read_config(fold) | json.loads((fold / "metrics.json").read_bytes())["selected"]
+    keys = (*models.ABOUT, "trim", "phase", "epoch")
+    if not about["seen"] or any(about.get(key) != written[key] for key in keys):
+        raise _replaced(fold)
+    return model, about
+
+
+def _check_models(folds: list[Path], abouts: list[dict[str, Any]]) -> None:
+    """No two folds have seen the same frames, so a model that repeats another is a copy."""
+    seen = [torch.cat(list(about["seen"].values())).tolist() for about in abouts]
+    for number, fold in enumerate(folds):
+        if seen[number] in seen[:number]:
+            raise _replaced(fold)
+
+
+def _replaced(fold: Path) -> ValueError:
+    return ValueError(f"{fold / 'model.pt'} is not the model that this fold trained. Restore it.")
+
+
+def _on_one_backbone(members: list[nn.Module], folds: list[Path]) -> list[nn.Module]:
+    """Frozen folds share their backbone, so it runs once, under all heads side by side."""
+    digests = list(map(frozen.backbone_digest, members))
+    for fold, digest in zip(folds, digests, strict=True):
+        if digest != digests[0]:
+            raise _replaced(fold)
+    for layers in zip(*map(frozen.last_layers, members), strict=True):
+        layers[0].weight = nn.Parameter(torch.cat([layer.weight for layer in layers]))
+        layers[0].bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))
+    return members[:1]

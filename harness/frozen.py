@@ -1,0 +1,219 @@
+"""--freeze: a backbone's features, computed once, and a head that trains on them alone.
+
+Shapes: N frames, B in a batch, D features and K classes.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import cloe, data, models, runs, train
+from .reading import cache, decoding
+from .settings import Settings
+
+DEFAULTS: dict[str, Any] = {
+    "optimizer": "adamw",
+    "lr": 1e-3,
+    "schedule": "cosine",
+    "batch_size": 32,
+    "epochs": 30,
+    "mix": "none",
+}
+_WARM_UP_FRAMES = 500
+
+
+def last_layers(model: nn.Module) -> list[Any]:
+    """The linear layer, or 1 x 1 convolution, that ends each head. A distilled model has two."""
+    linear = (nn.Linear, nn.Conv2d)
+    return [
+        layer
+        for head in models.heads(model)
+        for layer in [module for module in head.modules() if isinstance(module, linear)][-1:]
+    ]
+
+
+def backbone_digest(model: nn.Module) -> int:
+    """Of all weights but the last layers'."""
+    last = {id(param) for layer in last_layers(model) for param in layer.parameters()}
+    digest = hashlib.sha256()
+    for value in model.state_dict(keep_vars=True).values():
+        if id(value) not in last:
+            digest.update(value.detach().cpu().numpy().tobytes())
+    return decoding.digest(digest.digest())
+
+
+def _last_weights(model: nn.Module) -> tuple[Tensor, Tensor]:
+    """The last layers as one, (K, D) and (K,). A model with two heads averages them."""
+    layers = last_layers(model)
+    weight = torch.cat([layer.weight.detach().flatten(1) for layer in layers], dim=1)
+    bias = torch.stack([layer.bias.detach() for layer in layers]).mean(dim=0)
+    return weight.cpu() / len(layers), bias.cpu()
+
+
+def logits(model: nn.Module, features: Tensor) -> Tensor:
+    """What the whole model gives the frames that have these features (N, D)."""
+    return F.linear(features, *_last_weights(model))
+
+
+@torch.no_grad()
+def _extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
+    """The input of the last layers (B, D), on the CPU."""
+    found: list[Tensor] = []
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, given: found.append(given[0].flatten(1)))
+        for layer in last_layers(model)
+    ]
+    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
+        model(images)
+    for hook in hooks:
+        hook.remove()
+    return torch.cat(found, dim=1).float().cpu()
+
+
+def check_head(model: nn.Module, args: Settings) -> None:
+    """Refuse a model whose logits are not just its last layers' output."""
+    images = torch.rand(1, 3, args.image_size, args.image_size).to(args.device)
+    with suppress(RuntimeError, AttributeError), torch.no_grad():
+        whole = model.eval()(images).cpu()
+        if whole.allclose(logits(model, _extract(model, images, torch.float32)), 0.01, 0.01):
+            return
+    raise ValueError(
+        f"--freeze needs a backbone that ends in a linear layer with a bias, and {args.backbone} "
+        "does not. Choose another, or leave out --freeze."
+    )
+
+
+class Features:
+    """Frames as the backbone sees them. It stands in for cache.Images.
+
+    The cache holds those of all `listed` frames, so that every fold and split finds them there.
+    """
+
+    def __init__(
+        self, model: nn.Module, listed: Sequence[str], paths: Sequence[str], args: Settings
+    ) -> None:
+        key = [args.backbone, args.backbone_digest, args.mean, args.std, args.trim, args.precision]
+        purpose = f"{args.image_size}px-features-{decoding.digest(repr(key).encode()) % 2**48:x}"
+        file = cache.cache_path(listed, f"{purpose}.npz")
+        values, facts = _read(file, listed, args) or _compute(file, model, listed, args)
+
+        position = {path: i for i, path in enumerate(listed)}
+        rows = [position[path] for path in paths if facts["aspect"][position[path]]]
+        self.values = torch.from_numpy(values[rows])  # (the readable frames, D)
+        self.facts = [decoding.Facts(*record) for record in facts[rows].tolist()]
+        bad = [path for path in paths if not facts["aspect"][position[path]]]
+        self.unreadable = decoding.unreadable(bad, args.image_size, args.trim)
+
+    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor]:
+        return (self.values[indices].to(device),)
+
+
+def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] | None:
+    """The cached features and facts, unless a frame that they lack has become readable."""
+    try:
+        with open(file, "rb") as opened, np.load(opened) as saved:
+            values, facts = saved["values"], saved["facts"]
+    except FileNotFoundError:
+        return None
+    except Exception:  # the archive has checksums, and a damaged one can fail in any way
+        print(f"{file} is damaged, so the features are computed again.")
+        return None
+    with suppress(OSError):
+        file.touch()  # the time of its last use decides how long it stays
+    bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
+    if len(decoding.unreadable(bad, args.image_size, args.trim)) < len(bad):
+        return None
+    print("The backbone's features are in the cache.")
+    return values, facts
+
+
+def _compute(file: Path, model: nn.Module, paths: Sequence[str], args: Settings) -> tuple[Any, Any]:
+    print(f"Computing the backbone's features of {len(paths)} frames, once.")
+    preprocess = data.Preprocess(args.image_size, args.mean, args.std)
+    values = np.zeros((len(paths), _last_weights(model)[0].shape[1]), np.float32)
+    facts = np.zeros(len(paths), cache.Images.FACTS)
+    cache.make_room(file, values.nbytes)
+    decoded = decoding.decode_all(paths, args.image_size, args.trim)
+    numbered = enumerate(data.progress(decoded, len(paths), "features"))
+    readable = ((i, got) for i, got in numbered if not isinstance(got, str))
+    with runs.atomic(file, cache.remedy(file)) as out:
+        for batch in decoding.batched(readable, train.EVAL_BATCH):
+            rows, frames = map(list, zip(*batch, strict=True))
+            images = decoding.view(frames, preprocess, args.device)
+            values[rows] = _extract(model.eval(), images, train.dtype(args)).numpy()
+            facts[rows] = [frame.facts for frame in frames]
+        if not np.isfinite(values).all():
+            raise ValueError("the features are not finite. Check --weights and --precision.")
+        np.savez(out, values=values, facts=facts)
+    return values, facts
+
+
+class Head(nn.Module):
+    """A linear layer on features that are standardised over the training frames."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, training: Tensor, continued: bool) -> None:
+        """It starts at zero, or if `continued` as the model's own head."""
+        super().__init__()
+        std = training.std(dim=0)
+        self.register_buffer("mean", training.mean(dim=0))
+        # A feature that hardly varies in training must not be blown up where it does.
+        self.register_buffer("std", std.clamp(min=max(0.05 * std.mean().item(), 1e-20)))
+        weight, bias = (value * continued for value in _last_weights(model))
+        self.weight = nn.Parameter(weight * self.std)
+        self.bias = nn.Parameter(bias + weight @ self.mean)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear((features - self.mean) / self.std, self.weight, self.bias)
+
+
+def unchanged(features: Tensor, *_: Any) -> Tensor:
+    """The loop's `preprocess`: there is nothing to crop."""
+    return features
+
+
+def warm_up(
+    head: Head,
+    store: Features,
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    args: Settings,
+) -> None:
+    """Pass over a small first phase several times before its first epoch.
+
+    That epoch is a step or two, and a few validation frames could select it by luck.
+    """
+    labels = data.class_indices(frames, args.classes)
+    first = data.positions(frames, "train")[curriculum.indices]
+    targets = F.one_hot(labels, len(args.classes)).float()
+    if cloe.PROTOCOLS[args.protocol].weighted:
+        targets *= scores[:, None]
+    optimizer = models.make_optimizer(head, args.optimizer, args.lr)
+    scaler = torch.amp.GradScaler(enabled=False)
+    train.seed(args.seed, "warm-up")
+    for _ in range(_WARM_UP_FRAMES // len(first)):
+        order = train.epoch_order(first, labels, scores, args)
+        train.train_epoch(head, optimizer, scaler, store, unchanged, order, targets, args)
+
+
+@torch.no_grad()
+def whole_weights(model: nn.Module, head: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Put a `Head`'s weights into the model, with the standardisation folded in."""
+    weight = head["weight"].double() / head["std"]
+    bias = head["bias"] - weight @ head["mean"].double()
+    layers = last_layers(model)
+    parts = weight.split([layer.weight.shape[1] for layer in layers], dim=1)
+    for layer, part in zip(layers, parts, strict=True):
+        layer.weight.copy_(len(layers) * part.reshape(layer.weight.shape))
+        layer.bias.copy_(bias)
+    return models.snapshot(model)
