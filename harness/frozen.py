@@ -20,13 +20,14 @@ from .settings import Settings
 
 DEFAULTS: dict[str, Any] = {
     "optimizer": "adamw",
-    "lr": 1e-3,
+    "lr": 3e-3,
     "schedule": "cosine",
     "batch_size": 32,
     "epochs": 30,
     "mix": "none",
 }
 _WARM_UP_FRAMES = 500
+_OWN_RATE = 0.1  # of a grade's own direction in `Head`, against the shared one
 
 
 def last_layers(model: nn.Module) -> list[Any]:
@@ -156,10 +157,15 @@ def _compute(file: Path, model: nn.Module, paths: Sequence[str], args: Settings)
 
 
 class Head(nn.Module):
-    """A linear layer on features that are standardised over the training frames."""
+    """A linear layer on features that are standardised over the training frames.
+
+    Grades are ordered, so they share a direction of severity, which every frame helps to find.
+    Each grade also has a direction of its own, which learns more slowly.
+    """
 
     mean: Tensor
     std: Tensor
+    basis: Tensor
 
     def __init__(self, model: nn.Module, training: Tensor, continued: bool) -> None:
         """It starts at zero, or if `continued` as the model's own head."""
@@ -169,11 +175,16 @@ class Head(nn.Module):
         # A feature that hardly varies in training must not be blown up where it does.
         self.register_buffer("std", std.clamp(min=max(0.05 * std.mean().item(), 1e-20)))
         weight, bias = (value * continued for value in _last_weights(model))
-        self.weight = nn.Parameter(weight * self.std)
+
+        # The basis (K, K + 1) turns the directions (K + 1, D) into the layer's weight (K, D).
+        severity = torch.arange(len(bias))[:, None] - (len(bias) - 1) / 2
+        self.register_buffer("basis", torch.cat([_OWN_RATE * torch.eye(len(bias)), severity], 1))
+        own = weight * self.std / _OWN_RATE
+        self.directions = nn.Parameter(torch.cat([own, torch.zeros_like(own[:1])]))
         self.bias = nn.Parameter(bias + weight @ self.mean)
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.linear((features - self.mean) / self.std, self.weight, self.bias)
+        return F.linear((features - self.mean) / self.std, self.basis @ self.directions, self.bias)
 
 
 def unchanged(features: Tensor, *_: Any) -> Tensor:
@@ -209,7 +220,7 @@ def warm_up(
 @torch.no_grad()
 def whole_weights(model: nn.Module, head: dict[str, Tensor]) -> dict[str, Tensor]:
     """Put a `Head`'s weights into the model, with the standardisation folded in."""
-    weight = head["weight"].double() / head["std"]
+    weight = (head["basis"] @ head["directions"]).double() / head["std"]
     bias = head["bias"] - weight @ head["mean"].double()
     layers = last_layers(model)
     parts = weight.split([layer.weight.shape[1] for layer in layers], dim=1)

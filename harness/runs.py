@@ -22,6 +22,7 @@ FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
     *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
     "held-out.csv",
+    "review.html",
     *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
@@ -37,7 +38,7 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    *("no_cuda_graph", "replaces_folds", "given", "rules"),
+    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames"),
 }
 
 _NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
@@ -118,6 +119,7 @@ def model_files(path: Path) -> list[Path]:
 def inputs_of(config: dict[str, Any]) -> list[Path]:
     """The files that a command reads, by its settings."""
     names = [config.get(key) for key in ("data", "quality", "checkpoint", "weights", "folds")]
+    names += config.get("grades") or []
     return [file for name in names if name for file in model_files(Path(name))]
 
 
@@ -240,7 +242,7 @@ def has_begun(out: Path) -> bool:
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     before, now = (json.loads(to_json(config)) for config in (before, now))
     return [
-        f"the contents of --{key.removesuffix('_digest')} differ"
+        f"the contents of --{key.removesuffix('_digest').replace('backbone', 'weights')} differ"
         if key.endswith("_digest")
         else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
         for key in sorted((before.keys() & now.keys()) - INCIDENTAL)

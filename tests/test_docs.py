@@ -34,7 +34,8 @@ def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exis
     for flags in commands(page, "train.py"):
         assert {"--help", "--plain"} & set(flags) or train.parse_args(flags).stage in flags
     for flags in commands(page, "ablate.py"):
-        assert ablate.plan(flags)[1]
+        own, planned = ablate.plan(flags)
+        assert planned or own.compare
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert os.path.exists(page.parent / link)
 

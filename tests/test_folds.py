@@ -1,18 +1,25 @@
-"""Cross-validation, and its report."""
+"""Cross-validation: its report, its mean as a model, and comparisons between runs."""
 
 import json
 import os
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch
+from PIL import Image
 from sklearn import metrics as sk
 from sklearn.model_selection import StratifiedGroupKFold
-from support import SMALL, cli, contents, interrupted, read_json, refusal, rows
+from support import SMALL, cli, contents, interrupted, read_json, refusal, rows, unpack
 
+import ablate
 import data
+import models
 import report
+from grader import Grader
 
 CV = f"--stage mes --data t.csv {SMALL} --protocol std-a --mix none --lr 0.03 --folds 3"
 
@@ -67,8 +74,10 @@ def test_two_commands_give_a_pooled_report(study):
     )
     each = [read_json(top / f"fold-{fold}/metrics.json")["test"]["brier"] for fold in range(3)]
     assert results["spread"]["brier"]["sd"] == pytest.approx(np.std(each, ddof=1))
-    for words in ("too few to choose an epoch", "6 frames of the named test split are in no fold"):
-        assert any(words in warning for warning in results["warnings"])
+    assert any("too few to choose an epoch" in warning for warning in results["warnings"])
+    cli(f"--stage eval --checkpoint {top} --data t.csv --out scored")
+    assert results["held_out"]["n"] == 6
+    assert results["held_out"] == read_json("scored/metrics.json")["test"]
 
     suspects = rows(top / "suspects.csv")
     first, doubts = suspects[0], [float(row["doubt"]) for row in suspects]
@@ -112,3 +121,75 @@ def test_unlike_folds_are_never_pooled_and_a_refusal_loses_nothing(study, capsys
         ("--folds 19", "has 18"),
     ):
         assert message in refusal(f"{CV} {flags}", capsys)
+
+
+def probabilities(checkpoint, images):
+    graded = Grader(checkpoint)(images)
+    return np.array([[row[key] for key in row if key.startswith("p_")] for row in graded])
+
+
+@pytest.mark.parametrize("kind", ["released", "frozen"])
+def test_a_cross_validation_is_the_mean_of_its_folds(kind, study):
+    if kind == "released":
+        unpack(2)
+    else:
+        torch.save(models.build("any", 3).state_dict(), "start.pth")
+        cli(f"{CV} --freeze --weights start.pth --out cv")
+    paths = [row["path"] for row in rows("cv/predictions.csv")]
+    images = np.stack([Image.open(path) for path in paths])
+    mean = np.mean([probabilities(fold, images) for fold in Path("cv").glob("*/model.pt")], axis=0)
+    assert probabilities("cv", images) == pytest.approx(mean, abs=1e-5)
+    assert {"low", "high"} <= Grader("cv")(paths[0]).keys()
+
+    cli("--stage eval --checkpoint cv --data cv/predictions.csv --out seen")
+    assert "trained on" in str(read_json("seen/metrics.json")["warnings"])
+    cli("--stage export --checkpoint cv --out exported")
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    assert session.run(None, {"frames": images})[0] == pytest.approx(mean, abs=0.03)
+
+
+def test_a_cross_validated_quality_model_scores_frames(study):
+    table = [f"{r['path']},{'clean' if r['label'] == '2' else 'noisy'}" for r in rows("set.csv")]
+    Path("views.csv").write_text("\n".join(["path,label", *table]))
+    cli(f"--stage quality --data views.csv {SMALL} --folds 2 --out judges")
+    cli(f"--stage mes --data t.csv {SMALL} --protocol weighted --quality judges --out run")
+    frames = rows("run/frames.csv")
+    paths = [row["path"] for row in frames]
+    each = [probabilities(f"judges/fold-{fold}/model.pt", paths)[:, 1] for fold in range(2)]
+    assert [float(row["quality"]) for row in frames] == pytest.approx(np.mean(each, 0), abs=1e-5)
+
+
+def test_an_unfinished_or_mixed_cross_validation_is_no_model(study, capsys):
+    unpack(2)
+    predict = "--stage predict --data set --checkpoint cv"
+    assert "cannot be fine-tuned" in refusal("--stage mes --data set.csv --checkpoint cv", capsys)
+    for other in ("cv/fold-0", "finished"):
+        shutil.copy(f"{other}/model.pt", "cv/fold-1")
+        assert "fold-1" in refusal(predict, capsys)
+    os.remove("cv/fold-1/metrics.json")
+    assert "fold-1 is not finished" in refusal(predict, capsys)
+
+
+def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
+    def qwk(file):
+        columns = ([row[key] for row in rows(file)] for key in ("label", "prediction"))
+        return sk.cohen_kappa_score(*columns, weights="quadratic")
+
+    grid = "--protocols std-a --mixes none --seeds 0 --folds 3 --lr 0.03 --out study"
+    ablate.main(f"{grid} --data t.csv {SMALL}".split())
+    (cv,) = Path("study").glob("*seed0")
+    pooled = qwk(cv / "predictions.csv")
+    assert float(rows("study/table-test.csv")[0]["qwk"]) == pytest.approx(pooled)
+
+    cli(f"{CV.removesuffix('--folds 3')} --epochs 6 --crop-scale 0.9 --lr 0.1 --out one")
+    cli("--stage eval --checkpoint one/model.pt --data t.csv --out same")
+    ablate.main(f"--compare one {cv} same --out compared".split())
+    first, mean, same = rows("compared/compare.csv")
+    assert (first["n"], first["qwk_diff"], mean["frames"]) == ("6", "", "held_out")
+    gain = qwk(cv / "held-out.csv") - qwk("one/predictions.csv")
+    assert float(mean["qwk_low"]) <= float(mean["qwk_diff"]) == pytest.approx(gain)
+    assert {float(same[f"accuracy_{end}"]) for end in ("diff", "low", "high")} == {0}
+
+    cli("--stage eval --checkpoint one/model.pt --data set.csv --out other")
+    said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))
+    assert "other tested 60 frames and one tested 6" in said and "0-00.png" in said
