@@ -338,7 +338,7 @@ def main() -> None:
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames)]
-        args = Args(**vars(released.parse_args(flags)), frames=own.frames)
+        args = Args(**vars(released.parse_args(flags)) | {"frames": own.frames})
         models.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
-from .reading import checks, tables, videos
+from .reading import checks, raters, tables, videos
 from .settings import Settings
 
 Row = grader.Row
@@ -37,8 +37,8 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     return {**figures, "resampled": "patients" if any(f.patient for f in frames) else unit}
 
 
-def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
-    """All figures of one split, for metrics.json."""
+def figures(rows: list[Row], args: Settings, listed: Sequence[data.Frame] = ()) -> dict[str, Any]:
+    """All figures of one split, for metrics.json. The `listed` frames give any raters' grades."""
 
     def indices(column: str, rows: list[Row]) -> list[int]:
         return [args.classes.index(row[column]) for row in rows]
@@ -55,6 +55,11 @@ def figures(rows: list[Row], args: Settings) -> dict[str, Any]:
     if "low" in rows[0]:
         truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
         found |= metrics.summarize_intervals(truth, low, high, args.classes)
+    by_path = {frame.path: raters.grades_of(frame) for frame in listed}
+    grades = [by_path.get(frame.path, {}) for frame in frames]
+    answers = [row["prediction"] for row in rows]
+    if agreement := raters.agreement(grades, answers, data.patients(frames), args.classes):
+        found["raters"] = agreement
 
     if graded := [row for row in by_procedure if row["prediction"] is not None]:
         groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
@@ -136,7 +141,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
             f"{len(frames) - len(stills)} video(s) among the frames are left out. {remedy}."
         )
         frames = stills
-    elif len(stills) < len(frames):
+    elif len(stills) < len(frames) or any(videos.timed(frame.path) for frame in frames):
         videos.library()  # its absence must not be found only after an older run is removed
 
     labels = {frame.label for frame in frames} - {None}
@@ -179,7 +184,9 @@ def _score(
     saving.start_run([], run, **noted)
     save_tables(rows, run)
     print(f"Grades follow --decide {run.decide}.")
-    saving.finish({"selected": origin(model), "test": figures(rows, run)}, noted["warnings"], run)
+    saving.finish(
+        {"selected": origin(model), "test": figures(rows, run, frames)}, noted["warnings"], run
+    )
     return run
 
 

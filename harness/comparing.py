@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import data, metrics, procedures, runs, terminal
-from .reading import checks, tables
+from .reading import checks, tables, videos
 
 Row = dict[str, Any]
 _ENDS = ("diff", "low", "high")
@@ -115,11 +115,17 @@ def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
     sets = {}
     for name, file in files.items():
         rows = [
-            {"patient": patients.get(row["path"]), **row, "path": procedures.frame_name(row)}
+            {"patient": patients.get(row["path"]), **row, "path": _name(row)}
             for row in tables.read_rows(folder / file, results["classes"])
         ]
         sets[name] = sorted(rows, key=lambda row: row["path"])
     return sets
+
+
+def _name(row: Row) -> str:
+    """One spelling for a frame, whether a table named its time or a video was sampled."""
+    name = procedures.frame_name(row)
+    return "{}#t={}".format(*timed) if (timed := videos.timed(name)) else name
 
 
 def _matching(

@@ -60,7 +60,7 @@ def conclude(
     applying.save_tables(graded["model-test"], args)
     results = {"selected": selected["model"]}
     for split in ("val", "test"):
-        results[split] = applying.figures(graded[f"model-{split}"], args)
+        results[split] = applying.figures(graded[f"model-{split}"], args, frames)
     if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
         saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
     print(terminal.format_selection(results))
@@ -105,9 +105,8 @@ def _calibrate(model: grader.Grader, logits: Tensor, labels: Tensor, args: Setti
     saving.save(Path(model.name).name, checkpoints.read_model(model.name) | fitted, args)
 
 
-def held_out(args: Settings) -> list[grader.Row]:
+def held_out(listed: list[data.Frame], args: Settings) -> list[grader.Row]:
     """The rows that a cross-validation's mean gives the named test split, if there is one."""
-    listed = inputs.list_again(args)
     frames = [frame for frame in listed if frame.split == "test"]
     if not frames:
         return []

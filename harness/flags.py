@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import checkpoints, data, frozen, inputs, models, runs, train
-from .reading import tables
+from .reading import tables, videos
 from .settings import Settings
 
 Args = argparse.Namespace
@@ -23,6 +23,7 @@ EXAMPLES = """examples:
   python train.py --stage eval --checkpoint runs/mes-convnext_tiny/model.pt --data datasets/limuc
   python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data videos --trim
   python train.py --stage export --checkpoint runs/mes-convnext_tiny/model.pt
+  python train.py --stage review --data videos --trim
 """
 # The demo or a checkpoint can replace these defaults, so the parser leaves them at None.
 DEFAULTS = {
@@ -34,7 +35,7 @@ DEFAULTS = {
 # These are the same for every stage.
 _FIXED = {
     name: getattr(Settings, name)
-    for name in (*train.DEFAULTS, "split_by", "fps", "share")
+    for name in (*train.DEFAULTS, "split_by", "fps", "share", "frames")
     if name not in DEFAULTS
 }
 
@@ -55,13 +56,17 @@ def class_list(text: str) -> list[Any]:
 def column_names(text: str) -> dict[str, str]:
     # A header may hold commas, so a comma counts only before the next column's name.
     pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+\s*=)", text)]
-    columns = {name.strip().lower(): header.strip() for name, sign, header in pairs if sign}
-    if len(columns) < len(pairs) or not columns.keys() <= tables.COLUMNS.keys():
+    named = [(name.strip().lower(), header.strip()) for name, sign, header in pairs if sign]
+    labels = [header for name, header in named if name == "label"]  # one for each rater
+    columns = {name: header for name, header in named if name != "label"}
+    unknown = columns.keys() - tables.COLUMNS.keys()
+    if unknown or len(columns) + len(set(labels)) < len(pairs):
         names = ", ".join(tables.COLUMNS)
         raise argparse.ArgumentTypeError(
-            f"write path=HEADER,label=HEADER, with each of {names} once at most"
+            f"write path=HEADER,label=HEADER, with each of {names} once at most, "
+            "but label once for each rater"
         )
-    return columns
+    return columns | {f"label {n}" if n > 1 else "label": h for n, h in enumerate(labels, 1)}
 
 
 def make_parser() -> train.Parser:
@@ -69,7 +74,7 @@ def make_parser() -> train.Parser:
         description="CLoE: curriculum learning from clean to noisy endoscopy frames.\n"
         "With no --data and no default dataset, quality and mes run a synthetic demo, with\n"
         + " ".join(f"--{key.replace('_', '-')} {value}" for key, value in DEMO.items()),
-        usage="%(prog)s --stage {quality,mes,eval,predict,export} [flags]",
+        usage="%(prog)s --stage {quality,mes,eval,predict,export,review} [flags]",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -78,10 +83,15 @@ def make_parser() -> train.Parser:
     group = partial(train.flag_group, parser, defaults=DEFAULTS | _FIXED)
 
     add = group("what to run")
-    add("--stage", "what to do", choices=[*DATASETS, "eval", "predict", "export"], required=True)
+    add(
+        "--stage",
+        "what to do",
+        choices=[*DATASETS, "eval", "predict", "export", "review"],
+        required=True,
+    )
     add(
         "--data",
-        "folder, CSV or video (default: datasets/hyperkvasir or datasets/limuc)",
+        "folder, CSV, video, or a run to review (default: datasets/hyperkvasir or datasets/limuc)",
         type=Path,
     )
     add("--quality", "quality model or CSV (default: the newest runs/quality*)", type=Path)
@@ -93,6 +103,7 @@ def make_parser() -> train.Parser:
     add = group("data")
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
     add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
+    add("--grades", "further raters' tables", nargs="+", action="extend", type=Path, metavar="FILE")
     add("--images", "where a table's paths start (default: the table's folder)", type=Path)
     add("--split-by", "what a split keeps whole", choices=["patient", "image"])
     add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
@@ -123,11 +134,12 @@ def make_parser() -> train.Parser:
 
     train.add_method_flags(parser)
 
-    add = group("intervals, videos and procedures")
+    add = group("intervals, videos, procedures and review")
     part = number(float, 0.001, 1)
     add("--coverage", "how often a grade interval should hold the truth", type=part)
     add("--fps", "frames to take from a second of video", type=number(float, 1e-3))
     add("--share", "of a procedure's frames that must reach its grade", type=share)
+    add("--frames", "the most frames on a review page", type=number(int, 1))
 
     add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
@@ -157,9 +169,13 @@ def _check(args: Args) -> None:
         raise ValueError("--folds N is for training. To score a fold again, pass its frames.csv.")
     if args.fold_count is not None and args.fold_count < max(2, (args.fold or 0) + 1):
         raise ValueError("--folds must be at least 2, and --fold from 0 to one less than that")
-    if not training and not args.checkpoint:
+    if args.stage == "review" and (args.checkpoint or args.quality):
+        raise ValueError(
+            "--stage review applies no model. Run predict, and pass its folder as --data."
+        )
+    if not training and args.stage != "review" and not args.checkpoint:
         raise ValueError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
-    if args.stage in ("eval", "predict") and not args.data:
+    if args.stage in ("eval", "predict", "review") and not args.data:
         raise ValueError(f"--stage {args.stage} needs --data")
     for_mes = args.protocol not in (None, "std-a") or args.quality or args.classes
     if args.stage == "quality" and for_mes:
@@ -176,12 +192,15 @@ def _check(args: Args) -> None:
     if not training and (args.backbone or args.image_size or args.mean or args.std):
         raise ValueError("the checkpoint fixes --backbone, --image-size, --mean and --std")
     if (args.columns or args.images) and not any(
-        map(inputs.is_table, (args.data, args.quality, args.folds))
+        map(inputs.is_table, (args.data, args.quality, args.folds, *(args.grades or ())))
     ):
         raise ValueError("--columns and --images are for a table: pass one as --data")
     for flag in ("data", "images", "quality", "checkpoint", "folds"):
-        if (path := getattr(args, flag)) and not path.exists():
+        if (path := getattr(args, flag)) and not videos.exists(path):
             raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
+    for path in args.grades or ():
+        if not (inputs.is_table(path) and path.exists()):
+            raise ValueError(f"--grades {path}: no such table. Pass the path of a CSV file.")
 
 
 def _check_frozen(args: Args) -> None:

@@ -9,8 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import applying, concluding, data, devices, grader, metrics, runs, saving, settings, terminal
-from .reading import tables
+from . import (
+    applying,
+    concluding,
+    data,
+    devices,
+    grader,
+    inputs,
+    metrics,
+    runs,
+    saving,
+    settings,
+    terminal,
+)
+from .reading import tables, videos
 from .settings import Settings
 
 SPREAD = (*terminal.HEADLINE, "mae", "brier")
@@ -58,7 +70,7 @@ def pool(args: Settings) -> None:
         for fold, folder in enumerate(folders)
         for row in tables.read_rows(folder / "predictions.csv", args.classes)
     ]
-    rows.sort(key=lambda row: row["path"])
+    rows.sort(key=lambda row: videos.file_and_time(str(row["path"])))
     if [row["path"] for row in rows] != [frame.path for frame in frames]:
         raise ValueError(
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
@@ -78,9 +90,11 @@ def pool(args: Settings) -> None:
     for key, got in spread.items():
         if key in terminal.worth_showing(args.classes):
             print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
-    pooled = {"test": applying.figures(rows, args), "folds": by_fold, "spread": spread}
+    listed = inputs.list_again(args)  # for the raters' grades, and for a named test split
+    pooled = {"test": applying.figures(rows, args, listed), "folds": by_fold, "spread": spread}
     with terminal.noted_warnings(quiet=False) as notes:
-        pooled |= _held_out(replace(args, quality=config["quality"] and Path(config["quality"])))
+        scorer = config["quality"] and Path(config["quality"])  # a resumed run has set it aside
+        pooled |= _held_out(listed, replace(args, quality=scorer))
     print("Pooled, so that each frame counts once:")
     saving.finish(pooled, _warnings([got["warnings"] for got in results]) + notes, args)
     print(f"The mean of the folds is a model: pass {args.folder} as --checkpoint.")
@@ -88,16 +102,16 @@ def pool(args: Settings) -> None:
     terminal.print_next_step(args)
 
 
-def _held_out(args: Settings) -> dict[str, Any]:
+def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
     try:
-        rows = concluding.held_out(args)
+        rows = concluding.held_out(listed, args)
     except (ValueError, OSError) as error:  # which must not cost the pooled figures
         warnings.warn(f"the named test split is not scored: {error}\nThen add --resume.")
         return {}
     if not rows:
         return {}
     saving.save("held-out.csv", tables.format_rows(rows, args.classes), args)
-    return {"held_out": applying.figures(rows, args)}
+    return {"held_out": applying.figures(rows, args, listed)}
 
 
 def suspects(rows: list[applying.Row], classes: list[Any]) -> list[applying.Row]:

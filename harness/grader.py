@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from itertools import repeat
 from pathlib import Path
 from typing import Any, cast
@@ -102,6 +102,16 @@ class Grader:
         """
         if self.about.get("demo"):
             warnings.warn(f"{self.name} is a demo model, trained on synthetic frames")
+        if _is_single(images) and not videos.is_video(images):
+            return self._checked(images)[0]
+        paths = _video_frames(images)
+        if not paths:
+            return self._checked(images)
+        ordered = sorted(set(paths), key=videos.file_and_time)  # so that each video is read once
+        rows = dict(zip(ordered, self._checked(ordered), strict=True))
+        return [dict(rows[path]) for path in paths]
+
+    def _checked(self, images: Any) -> list[Row]:
         rows = []
         for row in self.stream(images):
             if "error" in row:
@@ -110,7 +120,7 @@ class Grader:
         warn_of_pictures(rows)
         for row in rows:
             del row["facts"]
-        return rows[0] if _is_single(images) and not videos.is_video(images) else rows
+        return rows
 
     def stream(self, images: Any, known: Iterable[Row] | None = None) -> Iterator[Row]:
         """Yield each frame's row, which for an unreadable file holds its `error`.
@@ -122,11 +132,11 @@ class Grader:
         if isinstance(images, Sized) and len(images) > BATCH:
             images = data.progress(cast(Any, images), len(images), "scoring")
         batch: list[tuple[decoding.Source, Row]] = []
-        others = iter(known or repeat({}))
+        others, reader = iter(known or repeat({})), videos.Reader()
         for image in images:
             if (columns := next(others, None)) is None:
                 raise ValueError("`known` is shorter than `images`: pass a dict for each image")
-            for source, row in self._frames(decoding.as_source(image), columns):
+            for source, row in self._frames(decoding.as_source(image), columns, reader):
                 if source is not None:
                     batch.append((source, row))
                 if source is None or len(batch) == BATCH:
@@ -137,15 +147,19 @@ class Grader:
         yield from self._grade(batch)
 
     def _frames(
-        self, source: decoding.Source, known: Row
+        self, source: decoding.Source, known: Row, reader: videos.Reader
     ) -> Iterator[tuple[decoding.Source | None, Row]]:
         """An image, or a video's frames, with their columns. Damage ends a video with None."""
         row = {"path": source, **known} if isinstance(source, str) else known
-        if not videos.is_video(source):
+        timed = videos.timed(source)
+        if not (timed or videos.is_video(source)):
             yield source, row
             return
-        row["procedure"] = row.get("procedure") or source
+        row["procedure"] = row.get("procedure") or (timed[0] if timed else source)
         try:
+            if timed:
+                yield reader.frame_at(*timed)[1], row
+                return
             for seconds, picture in videos.read_video(str(source), self.fps):
                 yield picture, {**row, "seconds": seconds}
         except ValueError as error:
@@ -231,6 +245,14 @@ def _is_single(images: Any) -> bool:
     if isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable):
         return True
     return getattr(images, "ndim", 4) in (0, 2, 3)  # one dimension is an array of paths
+
+
+def _video_frames(images: Any) -> list[str]:
+    """The paths, if all of several images are frames in videos."""
+    if _is_single(images) or not isinstance(images, Collection):
+        return []
+    paths = [str(image) for image in images if isinstance(image, str | os.PathLike)]
+    return paths if len(paths) == len(images) and all(map(videos.timed, paths)) else []
 
 
 def near_chance(test: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from . import checkpoints, data, devices, frozen, grader, models, runs, train, weights
-from .reading import cache, checks, decoding, folders, folds, tables
+from .reading import cache, checks, decoding, folders, folds, tables, videos
 from .reading.videos import VIDEO_SUFFIXES
 from .settings import Settings
 
@@ -35,16 +35,18 @@ def table_flags(table: Path, args: Settings) -> dict[str, Any]:
 
 
 def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
+    labelled = args.stage not in ("predict", "review")
     frames = folders.find_frames(
         args.data,
         args.classes,
         args.patient_pattern,
-        labelled=args.stage != "predict",
+        labelled=labelled,
         skip_unlabelled=args.skip_unreadable,
         suffixes=VIDEO_SUFFIXES if videos else (),
+        grades=[(table, table_flags(table, args)) for table in args.grades or ()],
         **table_flags(args.data, args),
     )
-    if args.stage != "predict":
+    if labelled:
         checks.check_patients(frames)
     if args.folds and args.fold is not None:
         folds.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
@@ -53,7 +55,7 @@ def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
 
 def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
     """Refuse missing files before any time goes into decoding, unless they are to be skipped."""
-    missing = {f.path: "No such file or directory" for f in frames if not os.path.exists(f.path)}
+    missing = {f.path: "No such file or directory" for f in frames if not videos.exists(f.path)}
     if not args.skip_unreadable or len(missing) == len(frames):
         checks.drop_unreadable(frames, missing, skip=False)
     return missing

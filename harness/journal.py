@@ -20,7 +20,12 @@ def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
 
     The cuts depend on the list alone, so a resumed run has the batches of an unbroken one.
     """
-    for video, group in groupby(frames, lambda frame: videos.is_video(frame.path) and frame.path):
+
+    def video_of(frame: data.Frame) -> str | None:
+        file, _ = videos.file_and_time(frame.path)
+        return file if videos.is_video(file) else None
+
+    for video, group in groupby(frames, video_of):
         members = list(group)
         size = len(members) if video else _PIECE
         yield from (members[at : at + size] for at in range(0, len(members), size))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from . import checkpoints, data, lineage, runs, settings, train
-from .reading import decoding, tables
+from .reading import decoding, raters, tables
 from .saving import State
 from .settings import Settings
 
@@ -54,7 +54,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         warnings.warn(
             f"later changes of split, patient or score are not used: {data.examples(edited)}"
         )
-    return own, begun
+    return [raters.rated(f, raters.grades_of(now[f.path])) for f in own], begun
 
 
 def _was_edited(then: data.Frame, now: data.Frame) -> bool:

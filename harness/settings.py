@@ -44,7 +44,6 @@ class Settings:
     backbone: str = _DEFAULT["backbone"]
     weights: str = _DEFAULT["weights"]
     train_blocks: int = _DEFAULT["train_blocks"]
-    freeze: bool = False
     image_size: int = _DEFAULT["image_size"]
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
@@ -85,12 +84,17 @@ class Settings:
     replaces_folds: bool = False  # --overwrite is to remove the other folds too
     resumes: int | None = None  # the format version of the run that this one continues
     weights_source: str | None = None
-    backbone_digest: int | None = None  # of a frozen backbone's weights
     skipped: list[str] = field(default_factory=list)
     given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
     # Under rules 1, a split could cut a procedure, and trimming cut off glare. A study that began
     # under them keeps its splits.
     rules: int = 2
+
+    # Later flags come last, so that positional arguments keep their meaning.
+    freeze: bool = False
+    grades: list[Path] | None = None
+    frames: int = 200
+    backbone_digest: int | None = None  # of a frozen backbone's weights; it has no flag
 
     @classmethod
     def of(cls, args: Any) -> "Settings":
@@ -123,7 +127,8 @@ def applied(config: dict[str, Any]) -> dict[str, Any]:
     stage, backbone = config["stage"], str(config.get("backbone"))
     keys = "stage checkpoint backbone classes image_size mean std decide trim demo libraries "
     if stage != "export":
-        keys += "data columns images patient_pattern folds fold skip_unreadable device precision "
+        keys += "data grades columns images patient_pattern folds fold skip_unreadable "
+        keys += "device precision "
     if stage in ("mes", "eval", "predict"):
         keys += "quality tau coverage share "
     if stage in ("eval", "predict"):

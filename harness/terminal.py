@@ -141,6 +141,15 @@ def advice_at_chance(test: dict[str, Any], args: Settings) -> list[str]:
     ]
 
 
+def format_raters(raters: dict[str, Any]) -> str:
+    low, high = map(show, raters["interval"])
+    return (
+        f"n {raters['n']}, QWK with the other raters: a rater {show(raters['rater_qwk'])}, "
+        f"the model {show(raters['model_qwk'])}, "
+        f"difference {show(raters['difference'])} [{low}, {high}]"
+    )
+
+
 def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
     """The `test` part of metrics.json, in brief."""
     lines = [f"Test figures on {test['n']} frames [95% interval, resampling {test['resampled']}]"]
@@ -155,6 +164,8 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
         accuracy, qwk = show(test[part]["accuracy"]), show(test[part]["qwk"])
         more = f", and {test[part]['ungraded']} ungraded" if part == "procedures" else ""
         lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}{more}")
+    if "raters" in test:
+        lines.append(f"  {'raters':21} {format_raters(test['raters'])}")
     if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
         return "\n".join(lines)
     lines.append("Confusion matrix (rows: truth, columns: prediction)")

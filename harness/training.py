@@ -25,6 +25,7 @@ from . import (
     terminal,
     train,
 )
+from .pages import review
 from .reading import cache, checks
 from .settings import Settings, accepts_namespace
 
@@ -47,6 +48,8 @@ def run_once(args: Settings) -> Settings:
     with terminal.noted_warnings(quiet=train.ranks()[0] > 0) as notes:
         if args.out:
             devices.on_rank_zero(lambda: saving.check_out(args.folder, args))
+        if args.stage == "review":
+            return review.review(args, notes)
         return train_stage(args, notes) if args.training else applying.apply(args, notes)
 
 

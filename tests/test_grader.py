@@ -87,7 +87,9 @@ def test_the_export_gives_graders_probabilities(backbone, size):
     rng = np.random.default_rng(0)
     drawn = [demo.draw_frame(rng, i % 4, side=288) for i in range(8)]
     frames = np.stack([image.resize((352, 288)) for image in drawn])
-    batches = [frames, frames[:1, :, :100], frames[1:2, ::10], np.asarray(drawn[2])[None]]
+    # Flat areas would put many pixels on a tie in rounding, which the two may break differently.
+    frames = (frames + rng.integers(-20, 20, frames.shape)).clip(0, 255).astype(np.uint8)
+    batches = [frames, frames[:1, :, :100], frames[1:2, ::10], frames[2:3, :201, :333]]
     grader = Grader("model.pt", device="cpu")
     got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
     want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])

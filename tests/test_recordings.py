@@ -16,18 +16,30 @@ import data
 import demo
 import loader
 from grader import Grader
+from harness.reading import videos
 
 EVEN = [i / 2 for i in range(12)]
 
 
+def numbered(i):
+    """Two octal digits as grey blocks, over noise that gives a packet its usual size."""
+    pixels = np.random.default_rng([i, 1]).integers(0, 255, (96, 128, 3), np.uint8)
+    pixels[:16, :16], pixels[:16, 16:32] = 32 * (i // 8), 32 * (i % 8)
+    return Image.fromarray(pixels)
+
+
+def number(picture):
+    return sum(unit * round(picture.getpixel((x, 8))[1] / 32) for unit, x in ((8, 8), (1, 24)))
+
+
 def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
-    """Ten frames a second. Frame i has grey level 4 i, and `stamp` gives its time, in frames."""
+    """Ten frames a second. Frame i shows its number, and `stamp` gives its time, in frames."""
     with av.open(file, "w", format=form, options={"avoid_negative_ts": "disabled"}) as container:
         stream = container.add_stream(codec, rate=10)
         stream.gop_size = 1 if stamp else 12
         packets = []
         for i in range(count):
-            frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48), (4 * i,) * 3))
+            frame = av.VideoFrame.from_image(numbered(i))
             frame = frame if planes is None else av.VideoFrame.from_ndarray(planes, "yuv420p")
             if not i:
                 stream.width, stream.height = frame.width, frame.height
@@ -43,7 +55,7 @@ def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
 def read(path, fps=2, skip=0):
     """Each frame's time and number."""
     frames = loader.read_video(path, fps, skip)
-    return [(t, round(np.mean(picture.getpixel((9, 9))) / 4 + 0.25)) for t, picture in frames]
+    return [(t, number(picture)) for t, picture in frames]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +92,7 @@ def test_no_jump_of_the_clock_costs_a_frame(form, stamp, times):
     got = read(record("v.mkv", form, stamp=stamp))
     assert got == list(zip(times, range(0, 60, 5), strict=True))
     assert read("v.mkv", skip=times[9]) == got[9:]
-    assert [number for _, number in read("v.mkv", 1000)] == list(range(60))
+    assert [shown for _, shown in read("v.mkv", 1000)] == list(range(60))
 
 
 def test_an_unclosed_avi_is_whole_and_an_mp4_with_no_index_is_called_unfinished():
@@ -161,3 +173,29 @@ def test_trimming_keeps_glare_but_no_white_panel(panel, glare, turn):
     inside[:, left:] = 1
     got, want = (Image.fromarray(np.rot90(array, turn)) for array in (pixels, inside))
     assert loader.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
+
+
+@pytest.mark.parametrize("name, form", [("v.mp4", "mp4"), ("v.ts", "mpegts")])
+def test_a_time_in_a_path_names_the_first_frame_from_then_on(name, form):
+    record(name, form, "libx264")
+    for time, want in (("0", 0), ("2.5", 25), ("2.501", 26), (".05", 1), ("5.9", 59)):
+        assert number(loader.read_image(f"{name}#t={time}")) == want
+    grader = Grader(checkpoint("model.pt"))
+    sampled = grader(name)[::-1]
+    named = grader([f"{name}#t={row['seconds']}" for row in sampled])
+    assert [row["p_0"] for row in named] == [row["p_0"] for row in sampled]
+    assert grader(f"{name}#t=1")["procedure"] == name
+    with pytest.raises(ValueError, match="past the end: the last frame is at 5.9 s"):
+        grader(f"{name}#t=5.901")
+    numbered(7).save(f"{name}#t=1", "PNG")
+    assert number(loader.read_image(f"{name}#t=1")) == 7
+
+
+def test_a_table_of_frames_in_any_order_decodes_their_video_once(tiny, monkeypatch):
+    record("v.mp4", "mp4", "libx264")
+    times = np.random.default_rng(0).permutation(60) / 10
+    Path("t.csv").write_text("\n".join(["path", *(f"v.mp4#t={time}" for time in times)]))
+    passes, real = [], videos._every_frame
+    monkeypatch.setattr(videos, "_every_frame", lambda *args: passes.append(1) or real(*args))
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --out run")
+    assert len(rows("run/predictions.csv")) == 60 and len(passes) == 1

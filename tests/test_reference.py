@@ -38,7 +38,7 @@ def test_the_copied_files_run_both_commands_alone_and_inside_a_package():
     flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
     assert "Test figures on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
     said = python("-m", "theirs.cloe.train", "--stage", "mes", *flags, "--tau", "0")
-    assert "other (10)" in said and "phase clean ends" in said and "qwk" in said
+    assert "other (10)" in said and "phase clean ends" in said and "accuracy" in said
     grader = Grader("runs/plain/mes-mobilenet_v2/model.pt", "runs/plain/quality/model.pt", "cpu")
     assert grader("datasets/limuc/Mayo 0/0-00.png").keys() >= {"p_0", "p_1", "quality"}
 

@@ -289,6 +289,7 @@ def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
     ]
     assert float(table[1]["worst_frame"].partition("#t=")[2]) >= 9
     reviews = [row["review"] for row in rows("runs/predict/predictions.csv")]
-    assert reviews[:24] == ["blank"] * 6 + [""] * 12 + ["quality"] * 6
+    assert (reviews[:6], reviews[18:24]) == (["blank"] * 6, ["quality"] * 6)
+    assert set(reviews[6:18]) <= {"", "uncertain"}
     html = report.write_report(Path("runs/predict")).read_text(encoding="utf-8")
     assert 'alt="Timelines"' in html and "not been validated" in html and "Left out" not in html

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
 from .. import data, ensemble, grader, metrics, models, procedures, runs, terminal
-from ..reading import decoding, tables, videos
+from ..reading import decoding, tables
 from ..results import Inapplicable, Run
 from .markup import printable, table, text
 
@@ -34,12 +33,9 @@ PLOT_STYLE: Any = {
 
 def decode(name: str, config: dict[str, Any]) -> decoding.Decoded:
     """A frame as its run decoded it. `name` is a path, or a video's path and time."""
-    source: decoding.Source = name
     try:
-        if timed := re.fullmatch(r"(?s)(.*)#t=([\d.]+)", name):
-            _, source = next(videos.read_video(timed[1], config["fps"], skip=float(timed[2])))
-        return decoding.decode(source, config.get("image_size") or 224, config.get("trim", False))
-    except (OSError, ValueError, StopIteration) as error:
+        return decoding.decode(name, config.get("image_size") or 224, config.get("trim", False))
+    except (OSError, ValueError) as error:
         raise ValueError(f"{name} has moved or cannot be read") from error
 
 

@@ -127,6 +127,21 @@ def headline(run: Run) -> str:
     )
 
 
+def rater_table(run: Run) -> str:
+    splits = [name for name in ("test", "val", "held_out") if "raters" in run.results.get(name, {})]
+    rows = []
+    for name in splits:
+        got = run.results[name]["raters"]
+        shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
+        rows.append([name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"]))])
+    header = ["split", "frames", "raters' QWK", "model's QWK", "difference", "95% interval"]
+    caption = text(
+        "On frames with two grades or more, each rater and the model are compared with the median "
+        "of the other raters. This is fair only if those frames were chosen at random."
+    )
+    return text("Raters", "h2") + table(header, rows) + caption if rows else ""
+
+
 def fold_table(run: Run) -> str:
     shown = terminal.worth_showing(run.classes)
     spread = {key: got for key, got in run.results["spread"].items() if key in shown}
@@ -207,6 +222,7 @@ def write_report(folder: Path) -> Path:
             "as the model saw them. Research software, not a medical device."
         ),
         text("Results", "h2") + headline(run) if "test" in run.results else "",
+        rater_table(run),
         text("Folds", "h2") + fold_table(run) if "folds" in run.results else "",
         text("Leakage and other warnings", "h2"),
         *(text(warning, kind="note") for warning in warnings),

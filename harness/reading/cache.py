@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import data, runs
-from . import decoding
+from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 
@@ -28,7 +28,8 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
     """A name in the cache folder that changes whenever one of the files does."""
     name = hashlib.sha256()
     for path in paths:
-        stat = os.stat(path) if os.path.exists(path) else None
+        file, _ = videos.file_and_time(path)
+        stat = os.stat(file) if os.path.exists(file) else None
         name.update(ascii((path, stat and (stat.st_size, stat.st_mtime_ns))).encode())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("CLOE_CACHE") or home / "cloe")

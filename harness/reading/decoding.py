@@ -61,7 +61,9 @@ def as_source(image: Any) -> Source:
 
 
 def read_image(path: str, side: int | None = None) -> Image.Image:
-    """`data.open_image`, which here also gets past damaged metadata."""
+    """`data.open_image`, which here also gets past damaged metadata, and takes clip.mp4#t=1.5"""
+    if timed := videos.timed(path):
+        return videos.Reader().frame_at(*timed)[1]
     try:
         return data.open_image(path, side)
     except Exception:  # Pillow refuses a whole PNG for one bad note or colour profile
@@ -90,6 +92,10 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     side = data.stored_side(size)
     # The picture may be half of the screen, so trimming needs twice the detail.
     image = path if isinstance(path, Image.Image) else read_image(path, side * (2 if trim else 1))
+    if not (isinstance(path, Image.Image) or videos.timed(path)):
+        file_digest = digest(Path(path).read_bytes())
+    else:  # some of its own pixels, which like a file's bytes depend on no setting
+        file_digest = digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
     box = trimming.find_picture(image)
     left, top, right, bottom = box or (0, 0, *image.size)
     dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
@@ -98,7 +104,6 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     pixels, aspect = data.squeeze(image, size)
     decoded = Decoded((pixels, aspect))
     pixel_digest = digest(pixels.tobytes())
-    file_digest = pixel_digest if isinstance(path, Image.Image) else digest(Path(path).read_bytes())
     dark = bool(pixels.max() <= 20)
     decoded.facts = Facts(aspect, pixel_digest, file_digest, dark, dark or not box, dead)
     return decoded
@@ -123,24 +128,39 @@ def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
         )
 
 
+def reason(error: Exception, source: Source) -> str:
+    """Why a frame cannot be read, in plain words."""
+    if isinstance(error, Image.UnidentifiedImageError):
+        if videos.is_video(source):
+            return "a video, and training needs frames: name them as clip.mp4#t=12.5"
+        return "not a JPEG, PNG, BMP, TIFF or WebP image"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"over {data.MAX_PIXELS:,} pixels"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
 def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterator[Decoded | str]:
     """Decode in parallel and in order, a chunk at a time. A bad file yields the reason."""
+    reader = videos.Reader()
 
-    def attempt(path: Source) -> Decoded | str:
+    def fetch(path: Source) -> Source | Exception:
+        """A video's frames cannot be read in parallel, so they are read here, in turn."""
         try:
-            return decode(path, size, trim)
-        except Image.UnidentifiedImageError:
-            if videos.is_video(path):
-                return "a video, and training needs frames"
-            return "not a JPEG, PNG, BMP, TIFF or WebP image"
-        except Image.DecompressionBombError:
-            return f"over {data.MAX_PIXELS:,} pixels"
+            return reader.frame_at(*timed)[1] if (timed := videos.timed(path)) else path
+        except ValueError as error:
+            return error
+
+    def attempt(source: Source | Exception) -> Decoded | str:
+        if isinstance(source, Exception):
+            return str(source)
+        try:
+            return decode(source, size, trim)
         except Exception as error:  # a damaged file can fail in any way
-            return getattr(error, "strerror", None) or str(error) or type(error).__name__
+            return reason(error, source)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(paths), 128):
-            yield from pool.map(attempt, paths[start : start + 128])
+        for chunk in batched(paths, 32):
+            yield from pool.map(attempt, map(fetch, chunk))
 
 
 def unreadable(paths: Sequence[str], size: int, trim: bool) -> dict[str, str]:

@@ -4,11 +4,13 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 from warnings import warn
 
 from .. import data
-from . import tables
+from . import raters, rows, tables, videos
 
 examples = data.examples
 
@@ -23,25 +25,60 @@ def find_frames(
     images: Path | None = None,
     skip_unlabelled: bool = False,
     suffixes: Iterable[str] = (),
+    grades: Iterable[tuple[Path, dict[str, Any]]] = (),
 ) -> list[data.Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
     `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
-    videos, are listed like images.
+    videos, are listed like images. `grades` are further raters' tables, each with its own
+    `columns` and `images`.
     """
-    path, suffixes = Path(path), data.IMAGE_SUFFIXES.union(suffixes)
+    grades = list(grades)
+    listing = partial(
+        _list_source,
+        classes=classes,
+        patient_pattern=patient_pattern,
+        labelled=labelled,
+        skip_unlabelled=skip_unlabelled,
+        suffixes=data.IMAGE_SUFFIXES.union(suffixes),
+        rated=bool(grades),
+    )
+    frames = listing(Path(path), columns=columns, images=images)
+    if grades:
+        others = [listing(table, **flags) for table, flags in grades]
+        frames = raters.join(frames, Path(path), others)
+    return raters.settle(frames, classes, labelled)
+
+
+def _list_source(
+    path: Path,
+    classes: Sequence[data.Label] | None,
+    patient_pattern: str | None,
+    labelled: bool,
+    skip_unlabelled: bool,
+    suffixes: set[str],
+    rated: bool,
+    columns: tables.Columns | None = None,
+    images: Path | None = None,
+) -> list[data.Frame]:
+    quality_stage = classes == data.QUALITY_CLASSES
     root = path if path.is_dir() else images or path.parent
     columns = {} if path.is_dir() else columns or {}
-    if not path.exists():
+    if not videos.exists(path):
         raise FileNotFoundError(f"--data {path}: no such file or folder. Check the path.")
 
     def read(classes: Sequence[data.Label] | None) -> list[data.Frame]:
         if path.is_dir():
             return _frames_in_folder(path, classes, labelled, suffixes)
         if data.suffix(path) in tables.PAPERWORK_SUFFIXES:
-            return tables.frames_in_table(path, classes, labelled, columns, root, skip_unlabelled)
-        if data.suffix(path) in suffixes and not labelled:
+            how = {
+                "skip_unlabelled": skip_unlabelled,
+                "quality_stage": quality_stage,
+                "rated": rated,
+            }
+            return rows.frames_in_table(path, classes, labelled, columns, root, **how)
+        if (data.suffix(path) in suffixes or videos.timed(str(path))) and not labelled:
             return [data.Frame(os.path.abspath(path))]
         raise ValueError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
@@ -49,16 +86,17 @@ def find_frames(
             "convert other files."
         )
 
-    frames = (
-        _clean_or_noisy(read) if labelled and classes == data.QUALITY_CLASSES else read(classes)
-    )
+    frames = _clean_or_noisy(read) if labelled and quality_stage else read(classes)
     if not frames:
         raise ValueError(f"--data {path} holds no images. Pass JPEG, PNG, BMP, TIFF or WebP files.")
     if patient_pattern or columns.get("patient") != "":
         _find_patients(frames, root, patient_pattern)
     if labelled:
         _warn_of_unread_folders(frames, root, columns)
-    return sorted(frames, key=lambda frame: frame.path)
+    for frame in frames:
+        if timed := videos.timed(frame.path):
+            frame.procedure = frame.procedure or timed[0]
+    return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
 
 
 def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) -> list[data.Frame]:
@@ -70,11 +108,14 @@ def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) ->
             frames = read([f"{word}{n}" for word in ("", "bbps ", "bbps") for n in range(10)])
         except ValueError:
             raise unnamed from None
-        if not {str(frame.label)[-1] for frame in frames} <= set("0123"):
+        given = {g for frame in frames for g in (frame.label, *raters.grades_of(frame).values())}
+        if not {str(score)[-1] for score in given - {None}} <= set("0123"):
             raise
     warn("the labels are read as BBPS scores of a segment: 0 and 1 are noisy, and 2 and 3 clean")
+    sides = {score: "clean" if str(score)[-1] in "23" else "noisy" for score in given}
     for frame in frames:
-        frame.label = "clean" if str(frame.label)[-1] in "23" else "noisy"
+        frame.label, grades = sides[frame.label], raters.grades_of(frame)
+        grades |= {rater: sides[score] for rater, score in grades.items()}
     return frames
 
 
@@ -99,7 +140,7 @@ def _files_in_folder(
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export them as PNG or JPEG frames. Only eval and predict read whole videos."
+            "Export them as PNG or JPEG frames. Only eval, predict and review read whole videos."
         )
     hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""
@@ -213,7 +254,7 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
     use_folders = not any(frame.patient for frame in frames)  # not if a table has the column
     example, longer_ids = "", defaultdict(set)
     for frame in (frame for frame in frames if given or not frame.patient):
-        name = os.path.basename(frame.path)
+        name = os.path.basename(videos.file_and_time(frame.path)[0])
         inside = "/".join([*tables.below(root, frame.path), name])
         found = pattern.search(name)
         if not found and given:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 from unicodedata import normalize
@@ -33,6 +33,8 @@ COLUMNS = {
     "quality": r"(image )?quality ?(score)?",
     "fold": r"fold|split index",
     "procedure": r"procedure",
+    "rater": r"rater",
+    "view": r"view",
 }
 MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
 SEPARATORS = ",;\t|"
@@ -43,7 +45,8 @@ def read_table(
 ) -> Rows:
     """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
 
-    The paths start from `images`, or else from the table's folder.
+    The paths start from `images`, or else from the table's folder. With a `rater`, a frame may
+    have several rows. Further raters' columns have the keys `label 2` and so on.
     """
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf")):
@@ -66,9 +69,12 @@ def read_table(
             if places := _find_columns(header, need, columns or {}, f"{path}, line {line}"):
                 return _read_rows(path, images or path.parent, lines[at + 1 :], places, len(header))
         widest = max([widest, *(list(filter(None, row)) for _, row in lines[:9])], key=len)
+    need = "label" if need == "view" else need
     wanted = {"path": "path", need: need} | {k: v for k, v in (columns or {}).items() if v}
     seen = examples((repr(cell[:60]) for cell in widest), 20) or "missing"
-    remedy = "Say which is which: --columns " + ",".join(f"{name}=HEADER" for name in wanted)
+    remedy = "Say which is which: --columns " + ",".join(
+        f"{name.split()[0]}=HEADER" for name in wanted
+    )
     if len(widest) == 1:
         remedy += "\nIf that is several, check the separator: a comma, semicolon, tab or bar."
     needed = examples(wanted.values(), 9)
@@ -86,10 +92,16 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
         or [i for i, name in free if name == "score" and column == need != "path"]
         for column, synonyms in COLUMNS.items()
     }
+    if need not in ("path", "label", "view"):  # those are for grades
+        found["rater"] = []
     for column, wanted in given.items():
         found[column] = [
             i for i, name in enumerate(names) if wanted and name == data.plain_words(wanted)
         ]
+    if need == "view":  # the quality stage, for which either column will do
+        need = "view" if found["view"] else "label"
+    else:
+        found["view"], given = [], {**given, "view": ""}
     if not all(found[column] for column in ["path", need, *filter(given.get, given)]):
         return {}
     for column, places in found.items():
@@ -120,7 +132,7 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
 def _read_rows(
     path: Path, root: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
 ) -> Rows:
-    rows: dict[str, tuple[int, dict[str, str]]] = {}
+    rows: dict[Any, tuple[int, dict[str, str]]] = {}
     by_stem = cache(_images_by_stem)
     for line, cells in lines:
         where = f"{path}, line {line}"
@@ -137,23 +149,36 @@ def _read_rows(
                 "the separator, and close every quote."
             )
         row = {name: _unguard(cells[i]) for name, i in columns.items()}
-        for name in row.keys() - {"path", "label"}:  # "none" can be the name of a grade
-            row[name] = "" if re.fullmatch(MISSING, row[name]) else row[name]
+        for name in row:
+            # "none" can be the name of a grade, and "Nat" of a rater.
+            if not name.startswith(("path", "label", "rater")) and re.fullmatch(MISSING, row[name]):
+                row[name] = ""
         if not row["path"]:
             raise ValueError(f"{where}: the path is empty. Fill it in or drop the row.")
-        row["path"] = _spelling(root, row["path"])
-        folder, name = os.path.split(locate(root, row["path"]))
-        if data.suffix(name) not in data.IMAGE_SUFFIXES and not os.path.isfile(
-            os.path.join(folder, name)
-        ):
-            fitting = by_stem(folder).get(name, [row["path"]])
-            if len(fitting) > 1:
-                raise ValueError(f"{where}: {name} could be {examples(fitting)}. Write it in full.")
-            row["path"] = fitting[0]
-        first, earlier = rows.setdefault(locate(root, row["path"]), (line, row))
+        row["path"] = _find_file(root, row["path"], by_stem, where)
+        # Rows with a rater repeat their frames, and raters.py compares them.
+        key = line if "rater" in row else videos.file_and_time(locate(root, row["path"]))
+        first, earlier = rows.setdefault(key, (line, row))
         if {**earlier, "path": ""} != {**row, "path": ""}:
             raise ValueError(f"{where}: conflicts with line {first} about {row['path']}. Keep one.")
     return list(rows.values())
+
+
+def _find_file(
+    root: Path, written: str, by_stem: Callable[[str], dict[str, list[str]]], where: str
+) -> str:
+    """A cell's path as this disk has it, with the suffix that the cell may have left out."""
+    path = _spelling(root, written)
+    if videos.timed(locate(root, path)):
+        video, _, seconds = written.rpartition("#t=")
+        return f"{_spelling(root, video)}#t={seconds}"
+    folder, name = os.path.split(locate(root, path))
+    if data.is_image(name) or os.path.isfile(os.path.join(folder, name)):
+        return path
+    fitting = by_stem(folder).get(name, [path])
+    if len(fitting) > 1:
+        raise ValueError(f"{where}: {name} could be {examples(fitting)}. Write it in full.")
+    return fitting[0]
 
 
 def _images_by_stem(folder: str) -> dict[str, list[str]]:
@@ -194,7 +219,7 @@ def below(root: Path, path: str) -> list[str]:
     return path[len(start) :].split(os.sep)[:-1] if path.startswith(start) else []
 
 
-def _parse_quality(cell: str) -> float | None:
+def parse_quality(cell: str) -> float | None:
     number = cell.replace(",", ".")
     valid = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", number) and float(number) <= 1
     return float(number) if valid else None
@@ -208,54 +233,6 @@ def cell(
         found = repr(row[column]) if row[column] else "missing"
         raise ValueError(f"{where}: the {column} is {found}. It must be {expected}.")
     return value
-
-
-def frames_in_table(
-    path: Path,
-    classes: Sequence[data.Label] | None,
-    labelled: bool,
-    columns: Columns,
-    root: Path,
-    skip_unlabelled: bool,
-) -> list[data.Frame]:
-    rows = read_table(path, "label" if labelled else "path", columns, root)
-    filled = {column for _, row in rows for column, cell in row.items() if cell}
-    if not labelled and any(_parse_quality(row.get("quality") or "0") is None for _, row in rows):
-        warn(f"{path}: the quality column is not from 0 to 1, so it is not used")
-        filled.remove("quality")
-    named = classes and isinstance(classes[0], str)
-    grade = f"one of {classes}" if named else "a whole grade (2, Mayo 2), or named in --classes"
-    frames, unlabelled = [], []
-    for line, row in rows:
-        where = f"{path}, line {line}"
-        frame = data.Frame(locate(root, row["path"]), patient=row.get("patient") or None)
-        frame.procedure = row.get("procedure") or None
-        frame.label = data.parse_label(row.get("label", ""), classes)
-        if labelled and frame.label is None and re.fullmatch(MISSING, row["label"]):
-            if not skip_unlabelled:
-                raise ValueError(
-                    f"{where}: the label is missing. Add it, or pass --skip-unreadable."
-                )
-            unlabelled.append(line)
-            continue
-        if labelled:
-            frame.label = cell(
-                where, row, "label", partial(data.parse_label, classes=classes), grade
-            )
-        if labelled and "split" in filled:
-            frame.split = cell(where, row, "split", data.parse_split, "train, val or test")
-        elif labelled and "split" not in columns:
-            frame.split = data.split_of(below(root, frame.path))
-        if "quality" in filled and row["quality"]:
-            share = "from 0 to 1, or left unread with --columns quality="
-            frame.quality = cell(where, row, "quality", _parse_quality, share)
-        frames.append(frame)
-    if unlabelled:
-        warn(f"{path}: {len(unlabelled)} unlabelled row(s) skipped: line {examples(unlabelled)}")
-    if "split" not in filled and any(frame.split for frame in frames):
-        print(f"Splits are read from the folders below {os.path.abspath(root)}.")
-        print("  To draw them afresh instead, pass --columns split=")
-    return frames
 
 
 def by_ending(paths: Iterable[str]) -> dict[str, list[str]]:
@@ -281,22 +258,22 @@ def read_scores(
 ) -> list[float | None]:
     """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
     ending_in = by_ending(frame.path for frame in frames)
-    scores: dict[str, tuple[int, float]] = {}
+    scores: dict[tuple[str, float], tuple[int, float]] = {}
     for line, row in read_table(table, "quality", columns, images):
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"
-        score = cell(where, row, "quality", _parse_quality, "from 0 to 1")
+        score = cell(where, row, "quality", parse_quality, "from 0 to 1")
         paths = [locate(images or table.parent, row["path"])]
-        if not os.path.exists(paths[0]):
+        if not videos.exists(paths[0]):
             paths = ending_in.get(os.path.normpath(row["path"]), [])
         if len(paths) > 1:
             raise ValueError(f"{where}: {row['path']} could be {examples(paths)}. Add its folders.")
         for path in paths:
-            first, earlier = scores.setdefault(os.path.realpath(path), (line, score))
+            first, earlier = scores.setdefault(videos.real_frame(path), (line, score))
             if abs(earlier - score) > 1e-4:  # links to one file may differ by rounding
                 raise ValueError(f"{where}: conflicts with line {first} about {path}. Keep one.")
-    return [scores.get(os.path.realpath(frame.path), (0, None))[1] for frame in frames]
+    return [scores.get(videos.real_frame(frame.path), (0, None))[1] for frame in frames]
 
 
 # Our own tables

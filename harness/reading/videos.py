@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,29 @@ def is_video(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in VIDEO_SUFFIXES
 
 
+def timed(source: Any) -> tuple[str, float] | None:
+    """The video and the time that clip.mp4#t=12.5 names, unless a file has that very name."""
+    found = isinstance(source, str) and re.fullmatch(r"(?s)(.*)#t=(\d+\.?\d*|\.\d+)", source)
+    if found and is_video(found[1]) and not os.path.exists(source):
+        return found[1], float(found[2])
+    return None
+
+
+def file_and_time(path: str) -> tuple[str, float]:
+    """What a frame's path names, which also sorts a video's frames. A whole file's time is -1."""
+    return ("#t=" in path and timed(path)) or (path, -1)
+
+
+def real_frame(path: str) -> tuple[str, float]:
+    """`file_and_time`, through any links."""
+    file, seconds = file_and_time(path)
+    return os.path.realpath(file), seconds
+
+
+def exists(path: str | Path) -> bool:
+    return Path(file_and_time(str(path))[0]).exists()
+
+
 def library() -> Any:
     try:
         import av
@@ -48,14 +72,60 @@ def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, 
 
         def sample() -> Iterator[tuple[float, Image.Image]]:
             taken = -1
-            for seconds, frame in _timed(container, stream, _keyframe_before(path, skip)):
+            for seconds, frame in _timed(container, stream, _keyframe_before(path, skip)[1]):
                 slot = math.floor(seconds * fps + 1e-6)
                 if slot > taken and round(seconds, 3) >= skip:
                     taken = slot
-                    yield round(seconds, 3), _picture(frame, stream)
+                    yield round(seconds, 3), _picture(frame, stream.sample_aspect_ratio)
 
         count = max(1, round(_stated_length(container, stream) * fps))
         yield from data.progress(sample(), count, os.path.basename(path))
+
+
+class Reader:
+    """Frames by their time. Asked in rising order, it decodes a video at most once."""
+
+    def __init__(self) -> None:
+        self.path, self.asked, self.reached = "", 0.0, -1.0
+        self.frames: Iterator[tuple[float, Callable[[], Image.Image]]] = iter(())
+        self.error = ""
+
+    def frame_at(self, path: str, seconds: float) -> tuple[float, Image.Image]:
+        """The first frame whose time, in whole milliseconds, is at least `seconds`."""
+        start, stamp = _keyframe_before(path, seconds)
+        if path != self.path or seconds < self.asked or start > max(self.reached, 0):
+            self.path, self.reached, self.error = path, -1.0, ""
+            self.frames = _every_frame(path, stamp)
+        self.asked = seconds
+        while self.reached < seconds and not self.error:
+            try:
+                self.reached, self.picture = next(self.frames)
+            except StopIteration:
+                self.error = f"that time is past the end: the last frame is at {self.reached} s"
+            except ValueError as error:
+                self.error = str(error)
+        if self.reached < seconds:
+            raise ValueError(self.error)
+        return self.reached, self.picture()
+
+
+def _every_frame(path: str, seek: int | None) -> Iterator[tuple[float, Callable[[], Image.Image]]]:
+    """Each frame's time, and a function that makes its picture, since most are not wanted."""
+    with _opened(path) as (container, stream):
+        aspect = stream.sample_aspect_ratio
+        for seconds, frame in _timed(container, stream, seek):
+            yield round(seconds, 3), partial(_picture, frame, aspect)
+
+
+def readable_length(path: str) -> tuple[float, str]:
+    """The time of the last frame that can be reached, or -1, and the damage that ends it there."""
+    reached = -1.0
+    try:
+        for seconds, _ in _every_frame(path, _keyframe_before(path, math.inf)[1]):
+            reached = seconds
+    except ValueError as error:
+        return reached, str(error)
+    return reached, ""
 
 
 @contextmanager
@@ -100,8 +170,8 @@ def _check_size(width: int, height: int) -> None:
         raise ValueError(f"{width} x {height} is over {data.MAX_PIXELS:,} pixels")
 
 
-def _picture(frame: Any, stream: Any) -> Image.Image:
-    width = round(frame.width * (stream.sample_aspect_ratio or 1))
+def _picture(frame: Any, pixel_aspect: Fraction | None) -> Image.Image:
+    width = round(frame.width * (pixel_aspect or 1))
     _check_size(width, frame.height)
     # Where the colours have no tag (2), players take HD as BT.709, and FFmpeg would take BT.601.
     untagged_hd = frame.colorspace == 2 and (frame.width >= 1280 or frame.height > 576)
@@ -184,14 +254,14 @@ def _timed(container: Any, stream: Any, seek: int | None = None) -> Iterator[tup
         yield seconds, frame
 
 
-def _keyframe_before(path: str, seconds: float) -> int | None:
-    """The stamp of a keyframe from which to reach a time, or None to decode from the start."""
-    if seconds <= 1:
-        return None
+def _keyframe_before(path: str, seconds: float) -> tuple[float, int | None]:
+    """The time and stamp of a keyframe from which to reach a time. None stands for the start."""
+    if seconds <= 1 or not os.path.exists(path):
+        return 0, None
     stat = os.stat(path)
     # A second early, since the first frames after a keyframe may need those before it.
     keys = _keyframes(path, (stat.st_size, stat.st_mtime_ns))
-    return max((stamp for time, stamp in keys if 0 < time <= seconds - 1), default=None)
+    return max((key for key in keys if 0 < key[0] <= seconds - 1), default=(0, None))
 
 
 @lru_cache(8)

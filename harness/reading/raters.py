@@ -1,0 +1,152 @@
+"""Several grades for a frame: joining them, the label that they give, and how well they agree."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from warnings import warn
+
+from .. import data, metrics
+from . import videos
+
+Grades = dict[str, data.Label]  # by rater
+
+
+@dataclass(slots=True)
+class Rated(data.Frame):
+    grades: Grades = field(default_factory=dict)
+
+
+def grades_of(frame: data.Frame) -> Grades:
+    return frame.grades if isinstance(frame, Rated) else {}
+
+
+def rated(frame: data.Frame, grades: Grades) -> Rated:
+    values = {name: getattr(frame, name) for name in data.Frame.__slots__}
+    return Rated(**values, grades=grades)
+
+
+def merge_rows(table: Path, rows: Iterable[tuple[int, data.Frame]]) -> list[data.Frame]:
+    """One frame for each path, from a table's line numbers and the frame on each."""
+    frames: dict[tuple[str, float], Rated] = {}
+    said: dict[Any, tuple[int, Any]] = {}  # the first line to state something, and its value
+    for line, row in rows:
+        key = videos.file_and_time(row.path)
+        frame = frames.setdefault(key, rated(row, {}))
+        columns = {n: getattr(row, n) for n in ("split", "patient", "procedure", "quality")}
+        columns = {name: value for name, value in columns.items() if value is not None}
+        stated = {f"grade by {rater}": grade for rater, grade in grades_of(row).items()}
+        for what, value in (stated | columns).items():
+            first, earlier = said.setdefault((key, what), (line, value))
+            if earlier != value:
+                raise ValueError(
+                    f"{table}, line {line}: conflicts with line {first} about the {what} of "
+                    f"{row.path} ({value} against {earlier}). Keep one."
+                )
+        frame.grades |= grades_of(row)
+        for name, value in columns.items():
+            setattr(frame, name, value)
+    return list(frames.values())
+
+
+def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) -> list[data.Frame]:
+    """Add the grades of other tables, in their order, to the frames of `source`."""
+
+    def with_grades(frame: data.Frame) -> Rated:
+        single = {} if frame.label is None else {str(source.resolve()): frame.label}
+        return rated(frame, grades_of(frame) or single)
+
+    frames = list(map(with_grades, own))
+    by_path = {videos.real_frame(frame.path): frame for frame in frames}
+    replaced = 0
+    for theirs in (frame for table in others for frame in table):
+        if (key := videos.real_frame(theirs.path)) not in by_path:
+            frames.append(by_path.setdefault(key, rated(theirs, {})))
+        ours = by_path[key]
+        replaced += len(ours.grades.keys() & grades_of(theirs).keys())
+        ours.grades = ours.grades | grades_of(theirs)
+        ours.patient = ours.patient or theirs.patient
+    _follow_splits(frames[len(own) :], frames[: len(own)])
+    print(f"--grades added {len(frames) - len(own)} frame(s) to the {len(own)} of --data.")
+    if replaced:
+        warn(f"{replaced} grade(s) replace those that the same rater gave in an earlier file")
+    return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
+
+
+def _follow_splits(added: Sequence[data.Frame], own: Sequence[data.Frame]) -> None:
+    """A new frame of a known video takes its patient, and a known patient keeps their split."""
+    in_video = {videos.real_frame(frame.path)[0]: frame for frame in own}
+    splits = dict(zip(data.patients(own), (frame.split for frame in own), strict=True))
+    named = any(splits.values())
+    for frame in added:
+        if known := in_video.get(videos.real_frame(frame.path)[0]):
+            frame.patient, frame.procedure = known.patient or frame.patient, known.procedure
+        split = frame.split if named else None
+        has_unit = frame.patient or frame.procedure
+        frame.split = splits.get(data.patients([frame])[0], split) if has_unit else split
+
+
+def _rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list[Any]:
+    """From the mildest to the worst. Noisy is worse than clean."""
+    if classes and isinstance(classes[0], str):
+        return sorted(grades, key=classes.index, reverse=list(classes) == data.QUALITY_CLASSES)
+    return sorted(grades)
+
+
+def median(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> Any:
+    """The worse of the middle two, if their number is even."""
+    rising = _rising(grades, classes)
+    return rising[len(rising) // 2] if rising else None
+
+
+def settle(
+    frames: list[data.Frame], classes: Sequence[data.Label] | None, labelled: bool
+) -> list[data.Frame]:
+    """Give rated frames their labels. If `labelled`, leave out those that nobody graded."""
+    if not any(isinstance(frame, Rated) for frame in frames):
+        return frames
+    ties = 0
+    for frame in frames:
+        rising = _rising(grades_of(frame).values(), classes)
+        frame.label = median(rising, classes)
+        ties += bool(rising) and rising[(len(rising) - 1) // 2] != frame.label
+    if not labelled:
+        return frames
+
+    counts = Counter(len(grades_of(frame)) for frame in frames)
+    if counts[0] == len(frames):
+        raise ValueError("--data has no grade for any frame. Grade some, or check --columns.")
+    listing = ", ".join(f"{counts[n]} frame(s) with {n}" for n in sorted(counts) if n)
+    worse = "counted as noisy" if classes == data.QUALITY_CLASSES else "raised to the higher grade"
+    print(f"Grades: {listing}. A label is their median, with {ties} tie(s) {worse}.")
+    if ungraded := [frame.path for frame in frames if frame.label is None]:
+        warn(f"{len(ungraded)} frame(s) that nobody graded are left out: {data.examples(ungraded)}")
+    return [frame for frame in frames if frame.label is not None]
+
+
+def agreement(
+    grades: Sequence[Grades], predicted: Sequence[Any], groups: Sequence[str], classes: list[Any]
+) -> dict[str, Any] | None:
+    """`raters` in metrics.json: each grade, and the model's, against the frame's other grades."""
+    cases = [
+        (median([g for other, g in given.items() if other != rater], classes), grade, model, group)
+        for given, model, group in zip(grades, predicted, groups, strict=True)
+        for rater, grade in given.items()
+        if len(given) > 1
+    ]
+    if not cases:
+        return None
+    *columns, units = zip(*cases, strict=True)
+    # One rater may give a grade that is no frame's median, and so is none of the model's classes.
+    scale = classes if set(columns[1]) <= set(classes) else sorted({*classes, *columns[1]})
+    reference, *graders = ([scale.index(grade) for grade in column] for column in columns)
+    people, model = (metrics.quadratic_weighted_kappa(reference, g, len(scale)) for g in graders)
+    draws = [metrics.bootstrap(reference, g, len(scale), units)["qwk"] for g in graders]
+    return {
+        "n": sum(len(given) > 1 for given in grades),
+        "rater_qwk": people,
+        "model_qwk": model,
+        "difference": model - people,
+        "interval": metrics.interval(draws[1] - draws[0]),
+    }
