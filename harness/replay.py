@@ -3,6 +3,7 @@
 A GPU runs a step's kernels faster than Python can launch them. A graph launches them all at once.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,19 +64,55 @@ def record_graph(model: nn.Module, sample: Tensor) -> Forward:
 def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forward | None:
     """A recording that gives the model's own loss and gradients, or else a warning and None."""
     try:
-        with _undone(model, images.device):
-            # Recorded on other values, so that a replay that ignores its input fails the check.
-            replay = record(model, torch.zeros_like(images))
-        want, got = _trial(model, model, images), _trial(replay, model, images)
-        # Some kernels add in a varying order, and some gradients are zero but for rounding.
-        floor = 1e-4 * torch.stack([value.norm() for value in want[1:]]).norm()
-        if all((a - b).norm() <= 0.02 * a.norm() + floor for a, b in zip(want, got, strict=True)):
+        with _without_zeros(model):
+            replay = _record_if_faithful(record, model, images)
+        if replay is not None:
             return replay
         problem = "its loss or gradients differ from the eager step's"
     except Exception as error:  # a model can defeat recording in any way
         problem = "recording failed: " + str(error).partition("\n")[0]
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"the GPU is stuck in a CUDA graph, since {problem}\n"
+            "Run the command again with --no-cuda-graph, and with --resume to keep its folder."
+        )
+    _free_memory()  # the eager step needs what the graph held
     warnings.warn(f"training without a CUDA graph, as with --no-cuda-graph, since {problem}")
     return None
+
+
+def _record_if_faithful(record: Recorder, model: nn.Module, images: Tensor) -> Forward | None:
+    # A graph keeps a batch's activations for itself, so the eager step goes first.
+    want = _trial(model, model, images)
+    # An earlier run's graph must not be collected in the middle of this recording.
+    _free_memory()
+    with _undone(model, images.device):
+        # Recorded on other values, so that a replay that ignores its input fails the check.
+        replay = record(model, torch.zeros_like(images))
+    got = _trial(replay, model, images)
+    # Some kernels add in a varying order, and some gradients are zero but for rounding.
+    floor = 1e-4 * torch.stack([value.norm() for value in want[1:]]).norm()
+    close = all((a - b).norm() <= 0.02 * a.norm() + floor for a, b in zip(want, got, strict=True))
+    return replay if close else None
+
+
+def _free_memory() -> None:
+    gc.collect()  # a graphed module refers to itself, so only the collector frees it
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def _without_zeros(model: nn.Module) -> Iterator[None]:
+    """A layer that starts at zero, such as a ViT's head, would pass no gradient on to check."""
+    zeros = [param.detach() for param in model.parameters() if not param.any()]
+    generator = torch.Generator().manual_seed(0)
+    for values in zeros:
+        values.copy_(0.02 * torch.randn(values.shape, generator=generator))
+    try:
+        yield
+    finally:
+        for values in zeros:
+            values.zero_()
 
 
 def _trial(forward: Forward, model: nn.Module, images: Tensor) -> list[Tensor]:

@@ -1,6 +1,9 @@
 """The replayed step: its guards with a stand-in for the graph, and the real one on CUDA."""
 
+import gc
 import threading
+import weakref
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,38 +19,131 @@ from support import (
     refusal,
     rows,
     same_weights,
+    tiny_model,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torchvision.models import VisionTransformer
 
 import models
 import train
-from harness import devices, replay, saving
+from harness import devices, replay, saving, terminal
 from harness.settings import Settings
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 
 
+class Graph(TorchDispatchMode):
+    """A CUDA graph's stand-in: it notes each kernel's tensors, and later runs it on the same."""
+
+    alive = weakref.WeakSet()
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+        self.alive.add(self)
+
+    def __torch_dispatch__(self, kernel, types, args=(), keywords=None):
+        outputs = kernel(*args, **(keywords or {}))
+        self.kernels.append((kernel, args, keywords or {}, outputs))
+        return outputs
+
+    def replay(self):
+        for kernel, args, keywords, outputs in self.kernels:
+            with torch.no_grad():
+                pairs = zip(
+                    tree_leaves(outputs), tree_leaves(kernel(*args, **keywords)), strict=True
+                )
+                for old, new in pairs:
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.data.copy_(new)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Torch's own make_graphed_callables then runs on a CPU. The collector runs only if asked."""
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    for name in ("Stream", "synchronize", "graphs.graph_pool_handle"):
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda: None)
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def record_with(monkeypatch, record):
+    monkeypatch.setattr(replay, "accelerate", lambda m, args: replay.FastPath(m, m, 8, record))
+
+
 def with_stand_in(monkeypatch, distort):
-    """Record as a graph does, with warm-up passes, and give the sizes of the replayed batches."""
-    sizes = []
+    """Record as a graph does, with warm-up passes, but replay through `distort`."""
 
     def record(model, sample):
         for _ in range(3):
             model(sample + torch.rand_like(sample))
         distort(model, sample, sample)
-        return lambda images: sizes.append(len(images)) or distort(model, sample, images)
+        return lambda images: distort(model, sample, images)
 
-    monkeypatch.setattr(replay, "accelerate", lambda m, args: replay.FastPath(m, m, 8, record))
-    return sizes
+    record_with(monkeypatch, record)
 
 
-def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, monkeypatch):
+def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, stand_ins, monkeypatch):
     cli(f"{MES} --out eager")
-    sizes = with_stand_in(monkeypatch, lambda model, sample, images: model(images))
+    record_with(monkeypatch, replay.record_graph)
+    replays, real = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: replays.append(real(graph)))
     cli(f"{MES} --out replayed")
-    assert sizes == [8] * (1 + 2 * (2 + 4 + 2))  # the check, and each phase's whole batches
+    # Forward and backward, for the check and for each phase's whole batches.
+    assert len(replays) == 2 * (1 + 2 * (2 + 4 + 2))
     assert read_log("replayed") == read_log("eager")
     assert same_weights("replayed/model.pt", "eager/model.pt")
     assert read_json("replayed/metrics.json") == read_json("eager/metrics.json")
+
+
+def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, monkeypatch):
+    model, images, events = tiny_model("any", 3), torch.randn(8, 3, 8, 8), []
+    model[0].register_forward_hook(lambda *_: events.append(len(Graph.alive)))
+    assert replay.record_and_check(replay.record_graph, model, images)
+    assert events == [0, 2, 2, 2, 2]  # the eager step, three to warm up, and the recording
+
+    events.clear()
+    monkeypatch.setattr(Graph, "replay", lambda graph: None)
+    monkeypatch.setattr(
+        torch.cuda, "empty_cache", lambda: events.append(f"{len(Graph.alive)} left")
+    )
+    with pytest.warns(match="differ"):
+        assert replay.record_and_check(replay.record_graph, model, images) is None
+    assert events[1:] == ["0 left", 2, 2, 2, 2, "0 left"]
+
+
+def test_an_invalidated_recording_stops_the_run(tiny, stand_ins, monkeypatch, capsys):
+    @contextmanager
+    def invalidated(graph, **_):
+        yield
+        for name in ("is_initialized", "is_current_stream_capturing"):
+            monkeypatch.setattr(torch.cuda, name, lambda: True)
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch.cuda, "graph", invalidated)
+    record_with(monkeypatch, replay.record_graph)
+    assert "again with --no-cuda-graph" in refusal(MES, capsys)
+    assert "--no-cuda-graph" in terminal.memory_advice(Settings(device=torch.device("cuda")))
+
+
+def test_a_vits_zero_head_hides_no_fault_from_the_check(stand_ins):
+    model, images = VisionTransformer(8, 4, 1, 1, 8, 8, num_classes=3), torch.randn(8, 3, 8, 8)
+    before = models.snapshot(model)
+
+    def losing_gradients(model, sample):
+        with model.encoder.register_forward_hook(lambda *call: call[-1].detach()):
+            return replay.record_graph(model, sample)
+
+    with pytest.warns(match="differ"):
+        assert replay.record_and_check(losing_gradients, model, images) is None
+    assert replay.record_and_check(replay.record_graph, model, images)
+    torch.testing.assert_close(models.snapshot(model), before, atol=0, rtol=0)
 
 
 def halved_gradients(model, sample, images):
