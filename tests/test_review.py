@@ -73,7 +73,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     assert paths != sorted(paths)
     assert sorted(Path(path).name[0] for path in paths) == sorted("01234567" * 3)
 
-    enter(tab, "Ann")
+    enter(tab, "A")
     press(tab, "ArrowRight", "n", "ArrowRight", "3", "ArrowLeft", "1")
     tab.reload()
     assert tab.inner_text("#position") == "Frame 4 of 24"
@@ -99,7 +99,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     cli("--stage review --data runs/predict --out again")
     worst = {row["worst_frame"] for row in rows("runs/predict/procedures.csv")}
     assert worst <= {frame["path"] for frame in on_page("again")}
-    enter(tab, "Bo", "again")
+    enter(tab, "B", "again")
     press(tab, *(str(int(Path(frame["path"]).name[0]) % 2) for frame in on_page("again")))
     second = download(tab)
     cli(f"--stage mes --data {file.name} --grades {second} {SMALL} --protocol std-a --out both")
@@ -109,7 +109,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
 
 def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, tab):
     cli("--stage review --data set.csv --frames 3")
-    enter(tab, "Ann")
+    enter(tab, "A")
     first = on_page()[0]
     press(tab, "r")
     assert "set" not in tab.inner_text("body") and not tab.is_visible("#details")
@@ -122,17 +122,17 @@ def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, t
     assert [(row["label"], row["view"]) for row in rows(download(tab))] == [("3", "clean")]
 
     cli("--stage review --data set.csv --frames 4 --out other")
-    for name, folder, graded in (("Bo", "runs/review", 0), ("Ann", "other", 0)):
+    for name, folder, graded in (("B", "runs/review", 0), ("A", "other", 0)):
         enter(tab, name, folder)
         assert tab.inner_text("#counts").startswith(f"{graded} graded")
     tab = tab.context.new_page()
-    enter(tab, "Ann")
+    enter(tab, "A")
     assert tab.inner_text("#counts").startswith("1 graded")
 
 
 def test_text_stays_text_and_a_browser_without_storage_says_so(tab):
     path = picture('frames/<script>é, "a";{{contents}}.png').resolve()
-    classes, reader = ["<b>mild</b>", "=SUM(1)"], '=Zoë, "<i>"'
+    classes, reader = ["<b>mild</b>", "=SUM(1)"], '=né, "<i>"'
     cli(["--stage", "review", "--data", "frames", "--classes", ",".join(classes)])
     tab.add_init_script("Storage.prototype.setItem = () => { throw new Error('full') }")
     enter(tab, reader)
