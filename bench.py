@@ -72,13 +72,18 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 # The contenders. Each sets itself up, and returns a function that does one epoch.
 
 
+def _autocast(args: Args) -> torch.autocast:
+    """The peers get the same precision as ours."""
+    return torch.autocast(args.device.type, train.dtype(args), enabled=args.precision != "fp32")
+
+
 def plain_epoch(model: nn.Module, args: Args, tuned: bool) -> Callable[[Iterable[Any]], None]:
-    """The textbook loop. `tuned` adds timm's channels-last and mixed precision."""
+    """The textbook loop. `tuned` adds timm's channels-last."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     if tuned:
         models.place(model, args.device)
         torch.backends.cudnn.benchmark = True
-    half = tuned and args.precision != "fp32"
+    scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
     if args.optimizer == "sgd":
         optimizer: Any = torch.optim.SGD(model.parameters(), args.lr, 0.9, weight_decay=1e-4)
     else:
@@ -87,11 +92,12 @@ def plain_epoch(model: nn.Module, args: Args, tuned: bool) -> Callable[[Iterable
     def epoch(batches: Iterable[Any]) -> None:
         for images, labels in batches:
             images = images.to(args.device, memory_format=layout)
-            with torch.autocast(args.device.type, torch.bfloat16, enabled=half):
+            with _autocast(args):
                 loss = F.cross_entropy(model(images), labels.to(args.device))
             optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
             loss.item()
 
     return epoch
@@ -158,9 +164,8 @@ def ceiling(model: nn.Module, args: Args) -> Epoch:
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
     settings = released.Settings.of(args)
-    return lambda: [released.train_step(*parts, images, targets, settings) for _ in steps][
-        -1
-    ].item()
+    step = partial(released.train_step, *parts, images, targets, settings)
+    return lambda: [step() for _ in steps][-1].item()
 
 
 def conventional_predict(model: nn.Module, args: Args) -> Epoch:
@@ -168,7 +173,12 @@ def conventional_predict(model: nn.Module, args: Args) -> Epoch:
     view = [transforms.Resize(data.stored_side(size)), transforms.CenterCrop(size)]
     batches = pil_loader(view, args)
     model.eval().requires_grad_(False)
-    return lambda: [model(images.to(args.device)).softmax(dim=1).cpu() for images, _ in batches]
+
+    def epoch() -> list[torch.Tensor]:
+        with _autocast(args):
+            return [model(images.to(args.device)).softmax(dim=1).cpu() for images, _ in batches]
+
+    return epoch
 
 
 def as_checkpoint(model: nn.Module, path: Path, **entries: Any) -> Path:
@@ -183,9 +193,8 @@ def grader_for(model: nn.Module, args: Args) -> grader.Grader:
     devices.tune_process(not args.no_malloc_tuning)
     about = {"stage": "mes", "classes": list(range(GRADES))}
     about |= {"backbone": args.backbone, "image_size": args.image_size}
-    return grader.Grader(
-        as_checkpoint(model, args.data.with_name("model.pt"), **about), None, args.device
-    )
+    checkpoint = as_checkpoint(model, args.data.with_name("model.pt"), **about)
+    return grader.Grader(checkpoint, None, args.device, precision=args.precision)
 
 
 def our_predict(model: nn.Module, args: Args) -> Epoch:
@@ -261,6 +270,13 @@ def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -
     finally:
         for process in processes:
             process.terminate()
+
+
+def _race_in_both(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -> None:
+    """In fp32, and then in any half precision that --precision or the device chooses."""
+    for precision in dict.fromkeys(["fp32", args.precision or train.best_precision(args.device)]):
+        print(f"\nIn {precision}:\n")
+        race(contenders, Args(**vars(args) | {"precision": precision}), rounds)
 
 
 def until_training(flags: list[str]) -> str:
@@ -349,15 +365,15 @@ def main() -> None:
         print(
             f"{args.backbone}, {args.image_size} px, batch {args.batch_size}, {own.frames} frames "
             f"of {own.data or 'synthetic data'}; {args.device}, {CORES} {platform.machine()} "
-            f"cores, torch {torch.__version__}\n"
+            f"cores, torch {torch.__version__}"
         )
         if own.task == "scale":
             scale(flags, args, Path(scratch))
         elif own.task == "predict":
             predictors = {"conventional": conventional_predict, "Grader": our_predict}
             if importlib.util.find_spec("onnxruntime") and args.device.type == "cpu":
-                predictors["onnxruntime"] = onnx_predict
-            race(predictors, args, own.rounds)
+                predictors["onnxruntime, fp32"] = onnx_predict
+            _race_in_both(predictors, args, own.rounds)
         else:
             contenders: dict[str, Callable[..., Epoch]] = {"conventional": conventional}
             if importlib.util.find_spec("timm"):
@@ -365,7 +381,7 @@ def main() -> None:
                     contenders[f"timm, {n} workers"] = partial(timm_loader, workers=n)
             else:
                 print("timm's loader is left out. It needs the hub extra: pip install '.[hub]'\n")
-            race({**contenders, "ours": ours, "ceiling": ceiling}, args, own.rounds)
+            _race_in_both({**contenders, "ours": ours, "ceiling": ceiling}, args, own.rounds)
 
 
 if __name__ == "__main__":

@@ -37,13 +37,22 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     return {**figures, "resampled": "patients" if any(f.patient for f in frames) else unit}
 
 
-def figures(rows: list[Row], args: Settings, listed: Sequence[data.Frame] = ()) -> dict[str, Any]:
-    """All figures of one split, for metrics.json. The `listed` frames give any raters' grades."""
+def figures(
+    rows: list[Row],
+    args: Settings,
+    listed: Sequence[data.Frame] = (),
+    by_procedure: list[Row] | None = None,
+) -> dict[str, Any]:
+    """All figures of one split, for metrics.json. The `listed` frames give any raters' grades.
+
+    `by_procedure` is what `save_tables` returned for these rows, if it was called.
+    """
 
     def indices(column: str, rows: list[Row]) -> list[int]:
         return [args.classes.index(row[column]) for row in rows]
 
-    by_procedure = _procedures(rows, args)  # an unreadable frame still gives its procedure a label
+    if by_procedure is None:  # an unreadable frame still gives its procedure a label
+        by_procedure = _procedures(rows, args)
     rows = [row for row in rows if "error" not in row]
     frames = tables.frames_of(rows)
     for frame in frames:
@@ -79,13 +88,15 @@ def origin(model: grader.Grader) -> dict[str, Any]:
     return {key: model.about.get(key) for key in ("phase", "epoch")}
 
 
-def save_tables(rows: list[Row], args: Settings) -> None:
+def save_tables(rows: list[Row], args: Settings) -> list[Row]:
+    """Write predictions.csv and procedures.csv. Returns the rows of the second."""
     listed = [row for row in rows if "error" not in row or args.stage == "predict"]
     if by_procedure := _procedures(rows, args):
         saving.save("procedures.csv", tables.format_table(by_procedure), args)
         if loose := [row["path"] for row in rows if not row.get("procedure")]:
             warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
     saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
+    return by_procedure
 
 
 def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
@@ -182,11 +193,9 @@ def _score(
     facts = [row["facts"] for row in readable]
     lineage.check_test(Path(model.name), model.about, tables.frames_of(readable), facts)
     saving.start_run([], run, **noted)
-    save_tables(rows, run)
+    test = figures(rows, run, frames, save_tables(rows, run))
     print(f"Grades follow --decide {run.decide}.")
-    saving.finish(
-        {"selected": origin(model), "test": figures(rows, run, frames)}, noted["warnings"], run
-    )
+    saving.finish({"selected": origin(model), "test": test}, noted["warnings"], run)
     return run
 
 
@@ -201,18 +210,18 @@ def _predict(
         return args
     rows = journal.grade(frames, partial(grade, model), args)
     run = _check_rows(model, rows, args)
-    save_tables(rows, run)
+    by_procedure = save_tables(rows, run)
     saving.save("config.json", runs.to_json(saving.make_config(run) | noted, indent=2), run)
     (run.folder / journal.NAME).unlink()
-    _print_prediction(rows, run)
+    _print_prediction(rows, by_procedure, run)
     _refuse_unreadable(rows, run)  # only now, so that the others are saved
     return run
 
 
-def _print_prediction(rows: list[Row], args: Settings) -> None:
+def _print_prediction(rows: list[Row], by_procedure: list[Row], args: Settings) -> None:
     _print_counts(rows, "frame", args)
     print(f"Wrote {args.folder / 'predictions.csv'}")
-    if by_procedure := _procedures(rows, args):
+    if by_procedure:
         _print_counts(by_procedure, "procedure", args)
         print(f"Wrote {args.folder / 'procedures.csv'}")
         if not args.quality and all(row.get("quality") is None for row in rows):

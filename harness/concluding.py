@@ -57,10 +57,12 @@ def conclude(
 
     if args.stage == "quality":
         checks.check_spread([row["quality"] for row in graded["model-test"]])
-    applying.save_tables(graded["model-test"], args)
-    results = {"selected": selected["model"]}
-    for split in ("val", "test"):
-        results[split] = applying.figures(graded[f"model-{split}"], args, frames)
+    by_procedure = applying.save_tables(graded["model-test"], args)
+    results = {
+        "selected": selected["model"],
+        "val": applying.figures(graded["model-val"], args, frames),
+        "test": applying.figures(graded["model-test"], args, frames, by_procedure),
+    }
     if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
         saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
     print(terminal.format_selection(results))

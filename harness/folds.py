@@ -75,7 +75,7 @@ def pool(args: Settings) -> None:
         raise ValueError(
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
         )
-    applying.save_tables(rows, args)
+    by_procedure = applying.save_tables(rows, args)
     saving.save(
         "suspects.csv", tables.format_rows(suspects(rows, args.classes), args.classes), args
     )
@@ -91,7 +91,8 @@ def pool(args: Settings) -> None:
         if key in terminal.worth_showing(args.classes):
             print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
     listed = inputs.list_again(args)  # for the raters' grades, and for a named test split
-    pooled = {"test": applying.figures(rows, args, listed), "folds": by_fold, "spread": spread}
+    test = applying.figures(rows, args, listed, by_procedure)
+    pooled = {"test": test, "folds": by_fold, "spread": spread}
     with terminal.noted_warnings(quiet=False) as notes:
         scorer = config["quality"] and Path(config["quality"])  # a resumed run has set it aside
         pooled |= _held_out(listed, replace(args, quality=scorer))

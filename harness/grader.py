@@ -165,12 +165,23 @@ class Grader:
         except ValueError as error:
             yield None, {**row, "error": str(error)}
 
-    def _grade(self, batch: Sequence[tuple[decoding.Source, Row]]) -> Iterator[Row]:
+    def _decodes_as(self, size: int, trim: bool) -> bool:
+        return (self.preprocess.size, self.about["trim"]) == (size, trim)
+
+    def _grade(
+        self,
+        batch: Sequence[tuple[decoding.Source, Row]],
+        decoded: list[decoding.Decoded | str] | None = None,
+    ) -> Iterator[Row]:
         sources, known = [source for source, _ in batch], [row for _, row in batch]
-        decoded = list(decoding.decode_all(sources, self.preprocess.size, self.about["trim"]))
+        size, trim = self.preprocess.size, self.about["trim"]
+        decoded = decoded or list(decoding.decode_all(sources, size, trim))
         readable = [got for got in decoded if not isinstance(got, str)]
         if self.judge:
-            pairs = zip(known, self.judge._grade(batch), strict=True)
+            judged = self.judge._grade(
+                batch, decoded if self.judge._decodes_as(size, trim) else None
+            )
+            pairs = zip(known, judged, strict=True)
             known = [{**row, "quality": other.get("quality")} for row, other in pairs]
         graded: Iterator[Row] = iter([])
         if readable:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -206,14 +207,19 @@ def is_table(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in tables.PAPERWORK_SUFFIXES
 
 
-def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> None:
-    """Fill in the scores from --quality. If `required`, every training frame must have one."""
+def add_quality(
+    frames: list[data.Frame], args: Settings, required: bool, store: train.Store = None
+) -> None:
+    """Fill in the scores from --quality. If `required`, every training frame must have one.
+
+    A `store` that holds these frames' pixels may save decoding them again.
+    """
     if args.quality and frames:
         print(f"Quality scores: {args.quality}")
         if is_table(args.quality):
             scores = tables.read_scores(args.quality, frames, **table_flags(args.quality, args))
         else:
-            scores = devices.on_rank_zero(lambda: model_scores(frames, args))
+            scores = devices.on_rank_zero(lambda: model_scores(frames, args, store))
         for frame, score in zip(frames, scores, strict=True):
             frame.quality = score
     checks.check_spread([frame.quality for frame in frames if frame.quality is not None])
@@ -228,7 +234,9 @@ def add_quality(frames: list[data.Frame], args: Settings, required: bool) -> Non
         warnings.warn(problem)
 
 
-def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]:
+def model_scores(
+    frames: list[data.Frame], args: Settings, store: train.Store = None
+) -> list[float | None]:
     """P(clean) from a quality model. It is cached, since every run of a study asks again."""
     assert args.quality
     judge = grader.Grader(args.quality, device=args.device, trim=args.trim or None)
@@ -240,9 +248,16 @@ def model_scores(frames: list[data.Frame], args: Settings) -> list[float | None]
     saved_as = cache.cache_path([*judges, *paths], purpose)
     with suppress(Exception), np.load(saved_as) as saved:  # absent, or fails its checksum
         return saved["scores"].tolist()
-    rows = list(judge.stream(paths))
-    checks.drop_unreadable(frames, grader.errors(rows), skip=False)
-    scores = [row["quality"] for row in rows]
+    scores: list[Any] = []
+    if isinstance(store, cache.Images) and judge._decodes_as(store.size, store.trim):
+        batches = torch.arange(len(paths)).split(grader.BATCH)
+        for batch in data.progress(batches, len(batches), "scoring"):
+            images = judge.preprocess(*store.take(batch, judge.device))
+            scores += [clean for _, clean in judge.forward(images)]
+    else:
+        rows = list(judge.stream(paths))
+        checks.drop_unreadable(frames, grader.errors(rows), skip=False)
+        scores = [row["quality"] for row in rows]
     with runs.atomic(saved_as) as file:
         np.savez(file, scores=scores)
     return scores

@@ -77,7 +77,7 @@ def _train_in_folder(
     args: Settings,
 ) -> Settings:
     # The quality model scores each frame, which divides them into clean and noisy.
-    inputs.add_quality(frames, args, required=cloe.PROTOCOLS[args.protocol].needs_scores)
+    inputs.add_quality(frames, args, cloe.PROTOCOLS[args.protocol].needs_scores, store)
     print(checks.format_counts(frames, args.classes, args.tau))
     if args.stage == "mes":
         checks.check_severity(frames, args.tau)

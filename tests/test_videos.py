@@ -28,6 +28,7 @@ import demo
 import grader
 import loader
 import report
+from harness.reading import decoding, trimming
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "libx264", ".mkv": "libx264"}
 
@@ -293,3 +294,31 @@ def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
     assert set(reviews[6:18]) <= {"", "uncertain"}
     html = report.write_report(Path("runs/predict")).read_text(encoding="utf-8")
     assert 'alt="Timelines"' in html and "not been validated" in html and "Left out" not in html
+
+
+def test_the_quick_look_changes_no_blank_verdict():
+    rng, quick = np.random.default_rng(0), 0
+    for image in drawn(60):
+        side, gain = rng.integers(2, 80), 10 ** rng.uniform(-1.5, 0.7)
+        values = np.asarray(image.resize((side, side)).resize((160, 120)), float)
+        values = gain * (values - values.mean()) + rng.normal(rng.uniform(0, 255), 2, values.shape)
+        changed = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+        facts = loader.decode(changed, 32).facts
+        assert facts.blank == (facts.dark or loader.find_picture(changed) is None)
+        quick += trimming.fills_frame(changed)
+    assert 5 < quick < 55
+
+
+def test_a_quality_model_of_the_same_size_shares_the_decoded_frames(tiny, monkeypatch):
+    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    paths = [row["path"] for row in rows("set.csv")]
+    alone = [row["quality"] for row in grader.Grader(judge)(paths)]
+    calls, real = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda *args: calls.append(1) or real(*args))
+    cli(f"--stage mes --data set {SMALL} --protocol std-a --quality {judge} --out run")
+    frames = rows("run/frames.csv")
+    assert [float(row["quality"]) for row in frames] == alone
+    assert len(calls) == 60 + sum(row["split"] != "train" for row in frames)
+    calls.clear()
+    assert [row["quality"] for row in grader.Grader("run/model.pt", judge)(paths)] == alone
+    assert len(calls) == 60

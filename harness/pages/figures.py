@@ -275,7 +275,10 @@ def timelines(run: Run) -> tuple[Figure, str]:
     if not videos:
         raise Inapplicable("there are no videos")
     shown = videos[:MOST_VIDEOS]
-    figure = Figure((8, 0.7 + 1.4 * len(shown)), layout="constrained")
+    # Margins in inches, set by hand: a layout engine takes minutes over hundreds of axes.
+    height, left = 0.7 + 1.4 * len(shown), 0.55 + 0.08 * max(len(str(c)) for c in run.classes)
+    figure = Figure((8, height))
+    figure.subplots_adjust(min(left / 8, 0.5), 0.8 / height, 0.98, 1 - 0.3 / height, hspace=0.6)
     root = os.path.commonpath([os.path.dirname(rows[0]["path"]) for rows in shown])
     for axes, rows in zip(figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True):
         seconds = np.array([row["seconds"] for row in rows])
@@ -289,19 +292,17 @@ def timelines(run: Run) -> tuple[Figure, str]:
         axes.plot(seconds[usable], grade[usable], ".", color=COLOURS["clean"], label="grade")
         axes.plot(seconds[~usable], grade[~usable], "x", color="#bbbbbb", label="blank or noisy")
         axes.set(ylabel="grade", ylim=(-0.4, len(run.classes) - 0.6))
-        axes.set_title(printable(os.path.relpath(rows[0]["path"], root)), loc="left", fontsize=9)
+        axes.set_title(
+            printable(os.path.relpath(rows[0]["path"], root)), loc="left", fontsize=9, y=1
+        )
         label_ticks(axes.yaxis, run.classes)
+        axes.locator_params("x", nbins=5)
         if "quality" in rows[0]:
-            right = axes.twinx()
-            right.plot(
-                seconds, [row["quality"] for row in rows], color=COLOURS["noisy"], linewidth=1
-            )
-            right.set_ylim(-0.1, 1.1)
-            right.set_ylabel("quality", color=COLOURS["noisy"])
+            scaled = [row["quality"] * (len(run.classes) - 1) for row in rows]
+            label = "quality: 0 at the lowest grade, 1 at the highest"
+            axes.plot(seconds, scaled, color=COLOURS["noisy"], linewidth=1, label=label)
     axes.set_xlabel("seconds")
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
+    figure.legend(*axes.get_legend_handles_labels(), loc="lower center", ncols=4, frameon=False)
     return figure, text(f"{len(shown)} of {len(videos)} video(s). Crosses count towards no grade.")
 
 

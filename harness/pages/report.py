@@ -180,8 +180,11 @@ def section(run: Run, title: str, draw: Callable[[Run], tuple[Figure, str]]) -> 
     for kind in ("png", "pdf"):
         with runs.atomic(run.folder / "figures" / f"{draw.__name__}.{kind}") as file:
             figure.savefig(file, format=kind, dpi=min(300, most))
-    figure.savefig(png := io.BytesIO(), format="png", dpi=min(160, most))
-    source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    png = (run.folder / "figures" / f"{draw.__name__}.png").read_bytes()
+    if most > 160:  # the page needs less detail than print does
+        figure.savefig(smaller := io.BytesIO(), format="png", dpi=160)
+        png = smaller.getvalue()
+    source = "data:image/png;base64," + base64.b64encode(png).decode()
     image = f'<img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" src="{source}">'
     return text(title, "h2") + image + below
 

@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     file_digest: int = 0  # of the file's bytes, which no setting changes
     dark: bool = False
     blank: bool = False  # there is almost no picture, whatever a panel beside it shows
-    dead: float = 0  # the share of the frame that trimming would still remove
+    dead: float = 0  # the share that trimming would still remove, or 0 if it is plainly small
 
 
 class Decoded(tuple[NDArray[np.uint8], float]):
@@ -96,7 +96,8 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
         file_digest = digest(Path(path).read_bytes())
     else:  # some of its own pixels, which like a file's bytes depend on no setting
         file_digest = digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
-    box = trimming.find_picture(image)
+    whole = not trim and trimming.fills_frame(image)
+    box = (0, 0, *image.size) if whole else trimming.find_picture(image)
     left, top, right, bottom = box or (0, 0, *image.size)
     dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
     if trim and box:

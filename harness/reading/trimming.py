@@ -39,6 +39,19 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
     )
 
 
+def fills_frame(image: Image.Image) -> bool:
+    """A quick look. If it says yes, the picture fills nearly all of the frame, and is not blank."""
+    cells = _small_copy(image, 16)
+    # A smooth or faint picture could turn out flat at a closer look.
+    steps = [(abs(np.diff(cells, axis=axis)).max(axis=0) > 3) for axis in (1, 2)]
+    colours = np.sort(cells.reshape(3, -1))
+    tenth = colours.shape[1] // 10
+    varied = (colours[:, -1 - tenth] - colours[:, tenth]).max() >= 24
+    return bool(
+        varied and all(s.sum() > 0.3 * s.size for s in steps) and _panel_cells(cells).mean() < 0.1
+    )
+
+
 def _small_copy(image: Image.Image, detail: int) -> NDArray[np.int16]:
     """Each cell is a median of 3 x 3 samples, which removes noise and the thin strokes of text."""
     samples = image.resize([3 * min(detail, side) for side in image.size], Image.Resampling.NEAREST)
