@@ -202,7 +202,7 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
             frames.append(Frame(path, label, split_of(parts), found[1] if found else None))
     if left_out:
         listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
-        warnings.warn(f"left out, as no images in class folders: {listing}")
+        warnings.warn(f"left out, since only images in class folders are frames: {listing}")
     return sorted(frames, key=lambda frame: frame.path)
 
 

@@ -143,7 +143,7 @@ def read_flags(argv: Sequence[str]) -> argparse.Namespace:
     parsed, others = parser.parse_known_args([word for word in argv if word != "--plain"])
 
     if others:
-        raise needs_tools(f"{others[0]} is not among these flags (--help). A flag of the tools")
+        raise needs_tools(f"{others[0]} is unknown here (--help). Unless it is a typo, it")
     if parsed.stage not in DATASETS:
         raise needs_tools(f"--stage {parsed.stage} is neither quality nor mes. Any other stage")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -163,7 +163,7 @@ def read_flags(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def needs_tools(what: str) -> ValueError:
-    return ValueError(f"{what} needs the whole project, run without --plain.")
+    return ValueError(f"{what} needs the whole project (a clone, or installed), and no --plain.")
 
 
 def best_precision(device: torch.device) -> str:
@@ -512,6 +512,9 @@ def split_frames(folder: Path, classes: list[data.Label] | None) -> list[data.Fr
     frames = data.list_frames(folder, classes)
     data.draw_splits(frames)
     data.require_splits(frames)
+    trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
+    if seen := {frame.patient for frame in frames if frame.split == "test"} & trained:
+        warnings.warn(f"{len(seen)} test patient(s) are in training too: the figures will flatter")
     sizes = ", ".join(f"{len(data.positions(frames, split))} {split}" for split in data.SPLITS)
     print(f"Frames: {sizes}. Known patients: {len({f.patient for f in frames} - {None})}.")
     return frames
@@ -520,8 +523,10 @@ def split_frames(folder: Path, classes: list[data.Label] | None) -> list[data.Fr
 def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
     """Give each frame its probability of being clean."""
     if data.suffix(path) in (".csv", ".tsv", ".txt") or path.is_dir():
-        raise needs_tools(f"--quality {path} is no model.pt. A table or a cross-validation")
-    saved = models.read_file(path) if path.exists() else {}
+        raise needs_tools(f"--quality {path} is no model.pt. A table or a folder")
+    if not path.exists():
+        raise ValueError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
+    saved = models.read_file(path)
     if saved.get("stage") != "quality" or saved.get("version", 0) > models.FORMAT_VERSION:
         raise ValueError(f"{path} is no quality model. Run --stage quality, or pass --quality.")
     if saved.get("trim") or saved["backbone"] not in models.RECIPES:
@@ -541,7 +546,7 @@ def start_model(args: Flags) -> nn.Module:
     """The backbone with its first weights, under a new head."""
     on_hub = args.weights.startswith("hf:") or args.weights.endswith(".safetensors")
     if on_hub or (args.backbone, args.weights) == ("seresnet50", "imagenet"):
-        raise needs_tools(f"--weights {args.weights} for {args.backbone} are the hub's, and that")
+        raise needs_tools(f"loading {args.backbone} from the hub (--weights {args.weights})")
     if args.backbone.startswith("timm:"):
         raise needs_tools(f"--backbone {args.backbone}")
     if args.backbone == "vit_b_16" and args.weights != "none" and args.image_size != 224:
@@ -553,6 +558,8 @@ def start_model(args: Flags) -> nn.Module:
             _, weights = models.imagenet_weights(args.backbone)
         else:
             weights = models.read_file(Path(args.weights))
+        if "state_dict" in weights:
+            raise needs_tools(f"--weights {args.weights} is no plain state dict. A checkpoint")
         models.fill_body(model, weights, args.weights)
         models.freeze_early_blocks(model, args.train_blocks)
     models.place(model, args.device)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
-from .reading import checks, raters, tables, videos
+from .reading import cache, checks, raters, tables, videos
 from .settings import Settings
 
 Row = grader.Row
@@ -203,15 +203,23 @@ def _predict(
     model: grader.Grader, frames: list[data.Frame], noted: dict[str, Any], args: Settings
 ) -> Settings:
     saving.start_run([], args, **noted)
+    files = cache.cache_path([frame.path for frame in frames], "").name[
+        :24
+    ]  # their sizes and times
     if runs.is_finished(args.folder):  # which takes --resume
-        listed = tables.read_frames(args.folder / "predictions.csv", args.classes)
-        runs.refuse_changes(args.folder, checks.differences(listed, frames))
+        rows = tables.read_rows(args.folder / "predictions.csv", args.classes)
+        changes = checks.differences(tables.frames_of(rows), frames)
+        if not changes and runs.read_config(args.folder).get("files", files) != files:
+            changes = ["some of the files have changed since they were graded"]
+        runs.refuse_changes(args.folder, changes)
         print(f"{args.folder} is already finished.")
+        _refuse_unreadable(rows, args)
         return args
     rows = journal.grade(frames, partial(grade, model), args)
     run = _check_rows(model, rows, args)
     by_procedure = save_tables(rows, run)
-    saving.save("config.json", runs.to_json(saving.make_config(run) | noted, indent=2), run)
+    config = saving.make_config(run) | noted | {"files": files}
+    saving.save("config.json", runs.to_json(config, indent=2), run)
     (run.folder / journal.NAME).unlink()
     _print_prediction(rows, by_procedure, run)
     _refuse_unreadable(rows, run)  # only now, so that the others are saved

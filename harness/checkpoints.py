@@ -79,7 +79,8 @@ def read_model(path: str | Path) -> dict[str, Any]:
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
         found = min(folder.glob("fold-*/model.pt"), default=folder / "model.pt")
-        raise ValueError(f"{path} is not a trained model. Pass one, such as {found}.")
+        example = found if found.exists() else "a training run's model.pt"
+        raise ValueError(f"{path} is not a trained model. Pass one, such as {example}.")
     about = read_checkpoint(Path(path), [*models.ABOUT, "state_dict"])
     about |= {key: value for key, value in ADDED.items() if key not in about}
     check_entries(str(path), about)

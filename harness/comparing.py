@@ -98,7 +98,7 @@ def _results(folder: Path) -> dict[str, Any]:
     if not (runs.read_config(folder) and (folder / "metrics.json").exists()):
         raise ValueError(
             f"there is no {folder / 'metrics.json'}. Pass the folders of finished training runs, "
-            "cross-validations or evals. --resume finishes a run that was broken off."
+            "cross-validations or evals."
         )
     return json.loads((folder / "metrics.json").read_bytes())
 
@@ -133,7 +133,7 @@ def _matching(
 ) -> list[tuple[str, list[Row]]]:
     """Of each run, the set that all have tested, with its name."""
     refusals = []
-    for wanted in offers[0].values():
+    for wanted_name, wanted in offers[0].items():
         chosen = []
         for folder, sets in zip(folders, offers, strict=True):
             name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
@@ -141,14 +141,16 @@ def _matching(
             if changes := checks.differences(
                 tables.frames_of(wanted), tables.frames_of(sets[name])
             ):
-                refusals.append(
-                    f"{folder} tested {len(sets[name])} frames and {folders[0]} tested "
-                    f"{len(wanted)}, but not the same: {'; '.join(changes)}."
+                problem = (
+                    f"{folder} tested {len(sets[name])} frames ({name}) and {folders[0]} tested "
+                    f"{len(wanted)} ({wanted_name}), but not the same: {'; '.join(changes)}."
                 )
+                refusals.append((_distance(wanted, sets[name]), problem))
                 break
         else:
             return chosen
-    raise ValueError("\n".join([*refusals, "Score the models on one --data with --stage eval."]))
+    _, nearest = min(refusals)
+    raise ValueError(f"{nearest}\nScore the models on one --data with --stage eval.")
 
 
 def _distance(first: list[Row], second: list[Row]) -> int:

@@ -58,13 +58,15 @@ def conclude(
     if args.stage == "quality":
         checks.check_spread([row["quality"] for row in graded["model-test"]])
     by_procedure = applying.save_tables(graded["model-test"], args)
-    results = {
+    results: dict[str, Any] = {
         "selected": selected["model"],
         "val": applying.figures(graded["model-val"], args, frames),
         "test": applying.figures(graded["model-test"], args, frames, by_procedure),
     }
     if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
         saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
+    if args.fold_count:  # the mean of the folds checks that it has this very model
+        results["model_digest"] = saving.files_digest(paths[:1])
     print(terminal.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()

@@ -65,7 +65,10 @@ def _finished_folds(top: Path) -> list[Path]:
     for number, fold in enumerate(folds):
         if not runs.is_finished(fold):
             raise ValueError(f"{fold} is not finished, so {top} is no model yet. Use --resume.")
-        if changes := runs.changed_settings(settings.recorded(fold), config | {"fold": number}):
+        for name in ("model.pt", "frames.csv", "predictions.csv"):
+            if not (fold / name).exists():
+                raise ValueError(f"{fold / name} is missing, and the mean needs it. Restore it.")
+        if changes := runs.changed_settings(config | {"fold": number}, settings.recorded(fold)):
             raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")
     frames = tables.read_frames(folds[0] / "frames.csv", config["classes"])
     saving.check_folds(folds[0], settings.recorded(folds[0]), frames)
@@ -74,7 +77,10 @@ def _finished_folds(top: Path) -> list[Path]:
 
 def _load_fold(fold: Path) -> tuple[nn.Module, dict[str, Any]]:
     model, about = checkpoints.load_model(fold / "model.pt")
-    written = runs.read_config(fold) | json.loads((fold / "metrics.json").read_bytes())["selected"]
+    results = json.loads((fold / "metrics.json").read_bytes())
+    if results.get("model_digest") not in (None, saving.files_digest([fold / "model.pt"])):
+        raise _replaced(fold)
+    written = runs.read_config(fold) | results["selected"]  # older folders have no digest
     keys = (*models.ABOUT, "trim", "phase", "epoch")
     if not about["seen"] or any(about.get(key) != written[key] for key in keys):
         raise _replaced(fold)

@@ -238,6 +238,8 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
     given = {name: value for name, value in vars(args).items() if value is not None}
     if args.freeze and "--patience" not in args.given:
         given["patience"] = args.epochs or frozen.DEFAULTS["epochs"]  # each phase runs to its end
+    if args.freeze and args.stage == "mes" and "--monitor" not in args.given:
+        given["monitor"] = "qwk"  # a head's accuracy hardly moves, so luck would choose its epoch
     if args.backbone == "vit":
         given["backbone"] = "vit_b_16"
     if args.checkpoint and args.checkpoint.is_file():  # a folder is refused on loading

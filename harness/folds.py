@@ -98,7 +98,8 @@ def pool(args: Settings) -> None:
         pooled |= _held_out(listed, replace(args, quality=scorer))
     print("Pooled, so that each frame counts once:")
     saving.finish(pooled, _warnings([got["warnings"] for got in results]) + notes, args)
-    print(f"The mean of the folds is a model: pass {args.folder} as --checkpoint.")
+    flag = "--quality" if args.stage == "quality" else "--checkpoint"
+    print(f"The mean of the folds is a model: pass {args.folder} as {flag}.")
     print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     terminal.print_next_step(args)
 

@@ -27,7 +27,7 @@ DEFAULTS: dict[str, Any] = {
     "mix": "none",
 }
 _WARM_UP_FRAMES = 500
-_OWN_RATE = 0.1  # of a grade's own direction in `Head`, against the shared one
+_OWN_RATE = 0.03  # of a grade's own direction in `Head`, against the shared one
 
 
 def last_layers(model: nn.Module) -> list[Any]:

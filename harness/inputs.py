@@ -56,7 +56,7 @@ def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
 
 def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
     """Refuse missing files before any time goes into decoding, unless they are to be skipped."""
-    missing = {f.path: "No such file or directory" for f in frames if not videos.exists(f.path)}
+    missing = {f.path: videos.why_missing(f.path) for f in frames if not videos.exists(f.path)}
     if not args.skip_unreadable or len(missing) == len(frames):
         checks.drop_unreadable(frames, missing, skip=False)
     return missing

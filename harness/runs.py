@@ -234,6 +234,9 @@ def has_begun(out: Path) -> bool:
         return True
     if not has - {"config.json", "frames.csv", "digests.json", "model.pt"}:
         return False
+    if is_cross_validation(out):
+        count = read_config(out)["fold_count"]
+        raise ValueError(f"{out} was made with --folds {count}. Do likewise, or use another --out.")
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
         raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
     return True
@@ -253,7 +256,7 @@ def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
-        raise ValueError("\n  ".join(lines) + "\nUndo that, or choose another --out.")
+        raise ValueError("\n  ".join(lines) + "\nUndo that, or use --overwrite or another --out.")
 
 
 def clear(out: Path, names: Iterable[str] = FILES) -> None:

@@ -132,6 +132,8 @@ def advice_at_chance(test: dict[str, Any], args: Settings) -> list[str]:
         "With few frames, try --freeze, as in the README. With thousands, try --mix none "
         "--crop-scale 0.6 --lr 1e-3 --monitor qwk --patience 10."
     )
+    if args.weights == "none":
+        remedy = f"It began from random weights, so use pretrained ones. {remedy}"
     if args.freeze:
         remedy = "Try more frames, a larger --image-size, or other --weights under --freeze."
     return [
@@ -166,6 +168,7 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
         lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}{more}")
     if "raters" in test:
         lines.append(f"  {'raters':21} {format_raters(test['raters'])}")
+        lines.append(f"  {'':21} That holds only if those frames were chosen at random.")
     if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
         return "\n".join(lines)
     lines.append("Confusion matrix (rows: truth, columns: prediction)")

@@ -166,6 +166,10 @@ def test_an_unfinished_or_mixed_cross_validation_is_no_model(study, capsys):
     for other in ("cv/fold-0", "finished"):
         shutil.copy(f"{other}/model.pt", "cv/fold-1")
         assert "fold-1" in refusal(predict, capsys)
+    for seed in (0, 1):
+        cli(f"{CV} --epochs 1 --seed {seed} --out seed{seed}")
+    shutil.copy("seed1/fold-2/model.pt", "seed0/fold-2")
+    assert "fold-2/model.pt is not the model" in refusal(f"{predict} --checkpoint seed0", capsys)
     os.remove("cv/fold-1/metrics.json")
     assert "fold-1 is not finished" in refusal(predict, capsys)
 
@@ -192,4 +196,4 @@ def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
 
     cli("--stage eval --checkpoint one/model.pt --data set.csv --out other")
     said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))
-    assert "other tested 60 frames and one tested 6" in said and "0-00.png" in said
+    assert "other tested 60 frames (test) and one tested 6" in said and "0-00.png" in said

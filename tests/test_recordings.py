@@ -79,6 +79,7 @@ def test_containers_are_known_by_their_contents(name, form, codec):
         ("matroska", lambda i: i + 36_000 * (i == 20), EVEN),  # one stray stamp, either way
         ("matroska", lambda i: 36_000 * (i != 20) + i, EVEN),
         ("matroska", lambda i: i % 25, EVEN),  # the clock starts again
+        ("matroska", lambda i: min(i, 12), EVEN),  # or it sticks
         ("mpegts", lambda i: 100 + i - 30 * (i > 32), EVEN),
         ("mpegts", lambda i: i + 9000 * (i > 32), EVEN),
         (
@@ -187,6 +188,8 @@ def test_a_time_in_a_path_names_the_first_frame_from_then_on(name, form):
     assert grader(f"{name}#t=1")["procedure"] == name
     with pytest.raises(ValueError, match="past the end: the last frame is at 5.9 s"):
         grader(f"{name}#t=5.901")
+    with pytest.raises(ValueError, match="in plain seconds"):
+        grader(f"{name}#t=0:01")
     numbered(7).save(f"{name}#t=1", "PNG")
     assert number(loader.read_image(f"{name}#t=1")) == 7
 

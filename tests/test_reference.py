@@ -13,6 +13,7 @@ from support import ROOT, SMALL, cli, graded, read_log, same_weights
 import data
 import loader
 import models
+import train
 from grader import Grader
 
 FIVE = ["cloe.py", "data.py", "metrics.py", "models.py", "train.py"]
@@ -86,3 +87,12 @@ def test_moved_names_survive_a_star_import_and_a_pickle():
     assert pickle.loads(b"cloader\nPreprocess\n.") is data.Preprocess
     assert pickle.loads(b"cloader\nFacts\n.") is loader.Facts
     assert not hasattr(data, "nothing") and not hasattr(models, "__wrapped__")
+
+
+def test_the_plain_stages_warn_of_a_patient_in_training_and_test(tiny):
+    for split in ("train", "test"):
+        graded(f"leaky/{split}", (10, 10))
+        Path(f"leaky/{split}/0/0-00.png").rename(f"leaky/{split}/0/patient_1.png")
+    Path("leaky/train/0/0-01.png").rename("leaky/train/0/patient_1_again.png")
+    with pytest.warns(match="1 test patient"):
+        train.split_frames(Path("leaky"), None)

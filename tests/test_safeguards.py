@@ -35,6 +35,7 @@ import runs
 import train
 from grader import Grader, procedures
 from harness import journal
+from harness.reading import checks
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
 
@@ -292,3 +293,24 @@ def test_running_out_of_memory_names_only_flags_that_help(tiny, monkeypatch, cap
 def test_dead_areas_are_named_above_a_tenth_of_the_frames(framed, warned, recwarn):
     loader.warn_of_pictures(["a"] * 20, [loader.Facts(dead=0.5 * (i < framed)) for i in range(20)])
     assert bool(recwarn) == warned
+
+
+def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tiny, capsys):
+    flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data set --out run --resume"
+    Path("set/0/0-00.png").write_text("cut")
+    for _ in range(2):
+        assert "0-00.png" in refusal(flags, capsys)
+    picture("set/0/0-00.png")
+    assert "have changed since they were graded" in refusal(flags, capsys)
+
+
+def test_procedures_that_may_be_cut_in_two_get_a_warning():
+    frames = [
+        data.Frame("a", 0, "train", patient="p", procedure="e1"),
+        data.Frame("b", 0, "test", procedure="e1"),
+        data.Frame("c", 0, "val", procedure="E01"),
+    ]
+    with pytest.warns(match="'E01' / 'e1'"):
+        checks.check_patients(frames)
+    with pytest.warns(match=r"1 procedure\(s\) are in two splits"):
+        checks.report_leaks(frames, [1, 2, 3])

@@ -29,6 +29,8 @@ _MOST_BYTES = 140_000  # of one picture, so that a page of 200 stays under 40 MB
 def review(args: Settings, notes: list[str]) -> Settings:
     if args.folder.resolve() == args.data.resolve():
         raise ValueError("--out must not be --data. Choose another folder for the page.")
+    if args.data.suffix == ".pt":
+        raise ValueError(f"--data {args.data} is a model. Pass its run's folder.")
     with ExitStack() as held:
         out = saving.lock_run(held, args)
         rows, found = _from_run(args) if runs.read_config(args.data) else _from_frames(args)

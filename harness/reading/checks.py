@@ -11,6 +11,7 @@ from warnings import warn
 import numpy as np
 
 from .. import data
+from . import videos
 
 examples = data.examples
 
@@ -24,7 +25,9 @@ def drop_unreadable(
     more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
     problem = f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
     if len(unreadable) == len(frames):
-        raise ValueError(f"{problem}\nMend them. A table's paths start at its folder, or --images.")
+        raise ValueError(
+            f"{problem}\nMend them. In a table, paths start at its folder or --images."
+        )
     if unreadable and not skip:
         raise ValueError(f"{problem}\nReplace them, or pass --skip-unreadable.")
     if unreadable:
@@ -47,6 +50,11 @@ def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], ow
 
 
 def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) -> None:
+    if list(classes) == data.QUALITY_CLASSES and {frame.label for frame in frames} == {"clean"}:
+        raise ValueError(
+            "--data has only one grade (clean). Mark some frames noisy, or skip the quality stage "
+            "and use --protocol std-a."
+        )
     data.require_splits(frames, remedy=" Or pass --split-by image.")
     for split in data.SPLITS:
         labels = {frame.label for frame in frames if frame.split == split}
@@ -111,14 +119,18 @@ def loose_id(patient: str) -> str:
 
 
 def check_patients(frames: Sequence[data.Frame]) -> None:
-    spellings = defaultdict(list)
-    for patient in sorted({frame.patient for frame in frames if frame.patient}):
-        spellings[loose_id(patient)].append(repr(patient))
-    if alike := [" and ".join(ids) for ids in spellings.values() if len(ids) > 1]:
-        warn(
-            f"{len(alike)} patient id(s) are spelt in several ways: {examples(alike)}. They count "
-            "as different patients, and can land in two splits. If they are one, spell them alike."
-        )
+    """Warn of ids that may be one, among patients and the procedures that stand in for them."""
+    loose = (f.procedure for f in frames if not f.patient and not videos.is_video(f.procedure))
+    for kind, ids in (("patient", (frame.patient for frame in frames)), ("procedure", loose)):
+        spellings = defaultdict(list)
+        for name in sorted(set(filter(None, ids))):
+            spellings[loose_id(name)].append(repr(name))
+        if alike := [" / ".join(names) for names in spellings.values() if len(names) > 1]:
+            warn(
+                f"{len(alike)} {kind} id(s) are spelt in several ways: {examples(alike)}. They "
+                f"count as different {kind}s, and can land in two splits. If they are one, spell "
+                "them alike."
+            )
 
 
 def differences(
@@ -182,7 +194,11 @@ def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
             f"{size['val']} validation frames and {seen['test']} of {size['test']} test frames "
             "share a patient with training"
         )
-    if shared := straddling((None if f.patient else f.procedure for f in frames), "split"):
+    # Two patients may each have a procedure of the same name.
+    loose = {frame.procedure for frame in frames if not frame.patient}
+    if shared := straddling(
+        (f.procedure if f.procedure in loose else None for f in frames), "split"
+    ):
         warn(
             f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which flatters "
             "the figures"

@@ -135,6 +135,8 @@ def reason(error: Exception, source: Source) -> str:
         if videos.is_video(source):
             return "a video, and training needs frames: name them as clip.mp4#t=12.5"
         return "not a JPEG, PNG, BMP, TIFF or WebP image"
+    if isinstance(error, FileNotFoundError):
+        return videos.why_missing(source)
     if isinstance(error, Image.DecompressionBombError):
         return f"over {data.MAX_PIXELS:,} pixels"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

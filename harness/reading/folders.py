@@ -88,7 +88,8 @@ def _list_source(
 
     frames = _clean_or_noisy(read) if labelled and quality_stage else read(classes)
     if not frames:
-        raise ValueError(f"--data {path} holds no images. Pass JPEG, PNG, BMP, TIFF or WebP files.")
+        remedy = "Pass JPEG, PNG, BMP, TIFF or WebP files" if path.is_dir() else "Add its rows"
+        raise ValueError(f"--data {path} holds no images. {remedy}.")
     if patient_pattern or columns.get("patient") != "":
         _find_patients(frames, root, patient_pattern)
     if labelled:
@@ -140,7 +141,7 @@ def _files_in_folder(
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export them as PNG or JPEG frames. Only eval, predict and review read whole videos."
+            "Export them as PNG or JPEG frames. To train on videos, grade them with --stage review."
         )
     hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""

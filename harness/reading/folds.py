@@ -93,7 +93,9 @@ def draw_folds(frames: Sequence[data.Frame], count: int, by_patient: bool = True
     sizes = np.zeros((group.max() + 1, grade.max() + 1))  # (groups, K)
     np.add.at(sizes, (group, grade), 1)
     if len(sizes) < count:
-        raise ValueError(f"--folds {count} needs as many patients, and --data has {len(sizes)}.")
+        raise ValueError(
+            f"--folds {count} needs as many patients or procedures, and --data has {len(sizes)}."
+        )
     sizes /= sizes.sum(axis=0)  # so that a rare grade counts as much as a common one
     # The largest go first, in an order that --seed does not change. Later passes may move them.
     order = random.Random(0).sample(range(len(sizes)), len(sizes))

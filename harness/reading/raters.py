@@ -117,9 +117,10 @@ def settle(
     counts = Counter(len(grades_of(frame)) for frame in frames)
     if counts[0] == len(frames):
         raise ValueError("--data has no grade for any frame. Grade some, or check --columns.")
-    listing = ", ".join(f"{counts[n]} frame(s) with {n}" for n in sorted(counts) if n)
+    listing = ", ".join(f"{counts[n]} frame(s) with {n} grade(s)" for n in sorted(counts) if n)
     worse = "counted as noisy" if classes == data.QUALITY_CLASSES else "raised to the higher grade"
-    print(f"Grades: {listing}. A label is their median, with {ties} tie(s) {worse}.")
+    rule = f" A label is their median, with {ties} tie(s) {worse}." if max(counts) > 1 else ""
+    print(f"There are {listing}.{rule}")
     if ungraded := [frame.path for frame in frames if frame.label is None]:
         warn(f"{len(ungraded)} frame(s) that nobody graded are left out: {data.examples(ungraded)}")
     return [frame for frame in frames if frame.label is not None]

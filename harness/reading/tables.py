@@ -114,12 +114,15 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
 
     read = {column: at for column, at in columns.items() if column != "fold" or need == "fold"}
     used = ", ".join(f"{column} from {header[at]!r}" for column, at in read.items())
-    unused = [i for i, name in enumerate(names) if name and i not in read.values()]
+    ours = ("", "view")  # a review page's `view` is for the other stage
+    unused = [i for i, name in enumerate(names) if name not in ours and i not in read.values()]
     print(f"{where}: reading {used}.")
     if unused:
         listing = ", ".join(repr(header[i]) for i in unused)
         print(f"  Not used: {listing}. To use one: --columns split=HEADER or patient=HEADER.")
     for i in unused:
+        if names[i] == "seconds":
+            warn(f"{where}: `seconds` is not used. To name one frame, write clip.mp4#t=12.5")
         hint = re.search(
             r"patient|procedure.?(id|no|nr|num)|split|train|mayo|(?<!expected )grade|label|quality",
             names[i],

@@ -53,6 +53,12 @@ def exists(path: str | Path) -> bool:
     return Path(file_and_time(str(path))[0]).exists()
 
 
+def why_missing(path: Any) -> str:
+    if re.search("(?i)#t=", str(path)) and not timed(path):
+        return "no such file. Write a video's time in plain seconds, as in clip.mp4#t=12.5"
+    return "No such file or directory"
+
+
 def library() -> Any:
     try:
         import av
@@ -227,7 +233,7 @@ def _without_strays(frames: Iterator[_Stamped]) -> Iterator[_Stamped]:
     try:
         for following in frames:
             stamp, after = held[0], following[0]
-            if before is not None and before < after and not before < stamp < after:
+            if before is not None and before < after and not before < stamp <= after:
                 stamp = (before + after) / 2
             yield stamp, held[1]
             before, held = stamp, following
