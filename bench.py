@@ -279,6 +279,10 @@ def _race_in_both(contenders: dict[str, Callable[..., Epoch]], args: Args, round
         race(contenders, Args(**vars(args) | {"precision": precision}), rounds)
 
 
+class _TrainingBegan(Exception):
+    """Ends a run whose start-up has been timed."""
+
+
 def until_training(flags: list[str]) -> str:
     """Run train.py up to its first epoch. Gives the time, and the memory that no file backs."""
     memory = []
@@ -290,12 +294,12 @@ def until_training(flags: list[str]) -> str:
 
     def stop(*_: Any) -> None:
         measure()
-        raise StopIteration
+        raise _TrainingBegan
 
     start, quiet = time.perf_counter(), io.StringIO()
     devices.tune_process("--no-malloc-tuning" not in flags)
     with patch.object(train, "train_epoch", stop), redirect_stdout(quiet), redirect_stderr(quiet):
-        with suppress(StopIteration):
+        with suppress(_TrainingBegan):
             training.run(released.parse_args(flags))
         measure()
     return f"{time.perf_counter() - start:.1f} | {memory[0]}"

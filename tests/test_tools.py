@@ -28,6 +28,7 @@ from support import (
 )
 
 import ablate
+import bench
 import demo
 import metrics
 import models
@@ -214,3 +215,11 @@ def test_the_benchmark_runs_every_contender():
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     names = re.findall(r"^\| (\w+)[^|]*\| \d", table, re.MULTILINE)
     assert set(names) == {"conventional", "timm", "ours", "ceiling"}
+
+
+def test_the_benchmark_of_start_up_stops_before_the_first_epoch():
+    graded("set", (20, 20))
+    flags = "--stage mes --data set --protocol std-a --weights none --backbone resnet18 --out run"
+    seconds, _ = bench.until_training([*flags.split(), "--no-malloc-tuning"]).split(" | ")
+    assert float(seconds) >= 0
+    assert Path("run/frames.csv").exists() and not Path("run/model.pt").exists()

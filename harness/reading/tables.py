@@ -98,11 +98,13 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
         found[column] = [
             i for i, name in enumerate(names) if wanted and name == data.plain_words(wanted)
         ]
+    if not all(found[column] for column in filter(given.get, given)):
+        return {}
     if need == "view":  # the quality stage, for which either column will do
         need = "view" if found["view"] else "label"
     else:
-        found["view"], given = [], {**given, "view": ""}
-    if not all(found[column] for column in ["path", need, *filter(given.get, given)]):
+        found["view"] = []
+    if not (found["path"] and found[need]):
         return {}
     for column, places in found.items():
         if len(places) > 1:
