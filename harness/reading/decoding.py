@@ -163,7 +163,13 @@ def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterat
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for chunk in batched(paths, 32):
-            yield from pool.map(attempt, map(fetch, chunk))
+            # A tiny file is mostly Python's work, for which threads would only queue.
+            apply = map if all(map(_is_tiny, chunk)) else pool.map
+            yield from apply(attempt, map(fetch, chunk))
+
+
+def _is_tiny(source: Source) -> bool:
+    return isinstance(source, str) and os.path.isfile(source) and os.path.getsize(source) < 10_000
 
 
 def unreadable(paths: Sequence[str], size: int, trim: bool) -> dict[str, str]:
