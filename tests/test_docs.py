@@ -19,8 +19,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def commands(page, script):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
-    if shared := re.search(r'FLAGS="([^"]*)"', text):
-        text = text.replace("$FLAGS", " ".join(shared[1].split()))
+    for name, flags in re.findall(r'([A-Z]+)="([^"]*)"', text):
+        text = text.replace(f"${name}", " ".join(flags.split()))
     return [shlex.split(found) for found in re.findall(rf"{script} (--[^`\n#&]*)", text)]
 
 
