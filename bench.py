@@ -1,6 +1,6 @@
 """Time CLoE beside the loops that people write themselves. Runs on Linux and macOS.
 
-train    epochs of the conventional loop, timm's loader, our loop, and our step with no loading
+train    epochs of the conventional loop, timm's, ours, and the ceiling: our step with no loading
 predict  the conventional inference loop, Grader, and onnxruntime on the exported model
 scale    start-up and memory of train.py on --frames frames: first run, second run, predict
 """
@@ -147,7 +147,8 @@ def our_parts(model: nn.Module, args: Args) -> tuple[Any, Any, Any]:
 
 def ours(model: nn.Module, args: Args) -> Epoch:
     parts = our_parts(model, args)
-    frames = folders.find_frames(args.data)
+    with redirect_stdout(io.StringIO()):  # it would announce the dummy patients
+        frames = folders.find_frames(args.data)
     store = cache.Images([frame.path for frame in frames], args.image_size)
     store.keep_on(args.device)
     preprocess = data.Preprocess(args.image_size, MEAN, STD)
@@ -312,7 +313,12 @@ def scale(flags: list[str], args: Args, scratch: Path) -> None:
     training = [*flags, "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
     scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
-    commands = {"first run": training, "second run": training, "predict": scoring}
+    scoring += ["--precision", args.precision] if args.precision else []
+    commands = {
+        "first start-up": training,
+        "second start-up": training,
+        "predict with mobilenet_v2": scoring,
+    }
     print("| command | seconds | MB outside the page cache |\n|---|---|---|")
     for name, command in commands.items():
         command = [*command, "--device", str(args.device), "--out", str(scratch / name)]

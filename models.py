@@ -207,7 +207,7 @@ def find_device(name: str | None) -> torch.device:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(
             f"--device {name} is not available here (torch {torch.__version__}: {reason}). "
-            "Pass cpu, cuda, cuda:N or mps."
+            "Pass cpu, or a GPU that this machine has: cuda, cuda:N or mps."
         ) from None
     return device
 

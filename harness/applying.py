@@ -118,6 +118,7 @@ def apply(args: Settings, notes: list[str]) -> Settings:
         if args.stage == "export":
             return _export(model, noted, run)
         frames = _find_frames(model, args)
+        print(f"Grading on {args.device} in {args.precision}.")
         if not model.judge:
             inputs.add_quality(frames, run, required=False)
         return (_predict if args.stage == "predict" else _score)(model, frames, noted, run)

@@ -143,7 +143,8 @@ def make_parser() -> train.Parser:
 
     add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
-    add("--precision", "(default: fp32; to train on CUDA, half)", choices=["fp32", "bf16", "fp16"])
+    usual = "(default: fp32; to train on CUDA, bf16 or else fp16)"
+    add("--precision", f"to train, eval or predict in {usual}", choices=["fp32", "bf16", "fp16"])
     add("--compile", "train through torch.compile", action="store_true")
     add("--no-cuda-graph", "on one GPU, do not replay the step as a graph", action="store_true")
     add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")

@@ -152,7 +152,8 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
 
     mean, std = args.mean or about["mean"], args.std or about["std"]
     source = args.weights_source if args.resuming else about["source"]
-    print(f"{args.backbone} at {args.image_size} px on {args.device}, weights: {source}")
+    where = f"on {args.device} in {args.precision}"
+    print(f"{args.backbone} at {args.image_size} px {where}, weights: {source}")
     digest = None
     if args.freeze:
         frozen.check_head(model, args)

@@ -35,6 +35,25 @@ def test_paths_pictures_and_arrays_give_predicts_rows(tiny):
     assert grader([]) == []
 
 
+@pytest.mark.parametrize("stage", ["eval", "predict"])
+def test_precision_reaches_the_grader_and_its_judge(stage, tiny, capsys):
+    checkpoint("model.pt")
+    checkpoint("quality.pt", classes=["noisy", "clean"], stage="quality")
+    flags = f"--stage {stage} --checkpoint model.pt --quality quality.pt --data set --device cpu"
+    cli(f"{flags} --out full")
+    assert "Grading on cpu in fp32." in capsys.readouterr().out
+    cli(f"{flags} --out half --precision bf16")
+    assert "Grading on cpu in bf16." in capsys.readouterr().out
+
+    full, half = rows("full/predictions.csv"), rows("half/predictions.csv")
+    grader = Grader("model.pt", quality="quality.pt", device="cpu", precision="bf16")
+    direct = grader([row["path"] for row in half])
+    for key in ("p_0", "quality"):
+        exact, rounded, same = ([float(row[key]) for row in one] for one in (full, half, direct))
+        assert rounded == pytest.approx(same, abs=1e-5)
+        assert 1e-5 < np.abs(np.subtract(exact, rounded)).max() < 0.02
+
+
 def test_a_picture_in_memory_is_turned_upright_like_its_file(tiny):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -61,7 +61,7 @@ def plain_words(run: Run) -> list[str]:
         others = ", ".join(f"{grades[g]:,} of grade {g}" for g in run.classes if grades[g])
         return [
             f"The model graded {len(run.rows):,} frames.",
-            f"Marked for review: {reasons or 'none'}. The others: {others or 'none'}.",
+            f"Marked for review: {reasons or 'none'}. Not marked: {others or 'none'}.",
             "No labels were scored, so nothing on this page says how often it is right.",
         ]
     test = run.figures()
