@@ -58,10 +58,11 @@ def graded(root, sizes=(20, 20, 20), names=None):
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
 
 
-def unpack(version):
+def unpack(release):
     """Copy the run folders that a release wrote into the current folder."""
-    shutil.copytree(ROOT / f"tests/version{version}", ".", dirs_exist_ok=True)
-    for file in [*Path().rglob("*.csv"), *Path().rglob("*.json")]:
+    name = {1: "version1", 2: "version2"}.get(release, release)
+    shutil.copytree(ROOT / "tests" / name, ".", dirs_exist_ok=True)
+    for file in [*Path().rglob("*.csv"), *Path().rglob("*.json*")]:
         file.write_text(file.read_text().replace("{root}", os.getcwd()))
 
 

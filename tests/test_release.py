@@ -1,12 +1,16 @@
-"""What commits 4da9970 and 5b2b931 released keeps working.
+"""What commits 4da9970, 5b2b931 and 90b451a released keeps working.
 
-released.txt lists their names, arguments (= marks a default) and flags. version1/ and version2/
-hold run folders that they wrote with the tiny model, with {root} for the folder that held set/.
+released.txt lists their names, arguments (= marks a default) and flags. version1/, version2/ and
+90b451a/ hold run folders that they wrote with the tiny model, with {root} for the folder that held
+set/.
 """
 
 import argparse
+import hashlib
 import importlib
 import inspect
+import json
+import os
 import re
 import shutil
 import sys
@@ -20,6 +24,7 @@ from support import RELEASED_CV, ROOT, SMALL, cli, read_json, read_log, rows, un
 import models
 import report
 import train
+from harness import journal
 
 RELEASED = (ROOT / "tests/released.txt").read_text().splitlines()
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
@@ -130,3 +135,48 @@ def test_a_report_never_describes_a_model_that_replaced_the_one_scored(version_1
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
         assert "has been replaced" in html and "multiply-adds" not in html
         assert 'alt="t-SNE' not in html
+
+
+FROZEN = "--stage mes --data uneven.csv --freeze --weights start.pth --image-size 32 --epochs 2"
+
+
+def column(file, name="p_0"):
+    return [float(row[name]) for row in rows(file)]
+
+
+@pytest.fixture
+def third_release(tiny):
+    unpack("90b451a")
+
+
+def test_a_released_frozen_run_resumes_to_the_released_result(third_release):
+    assert len(read_log("frozen")) == 3
+    cli(f"{FROZEN} --out frozen --resume")
+    want = column("frozen-finished/predictions.csv")
+    assert column("frozen/predictions.csv") == pytest.approx(want, abs=1e-3)
+
+
+def test_a_released_cross_validation_trains_its_other_folds_as_it_began(third_release):
+    cli(f"{FROZEN} --protocol std-a --folds 2 --out cv --resume")
+    assert column("cv/predictions.csv") == pytest.approx(column("cv-predictions.csv"), abs=1e-3)
+
+
+def test_a_released_prediction_keeps_what_it_had_graded(third_release, monkeypatch, capsys):
+    _, saved = json.loads(Path("predict/unfinished.jsonl").read_text())
+    # A part's key holds its files' paths and times, so it is made again as 90b451a made it.
+    files = [(row["path"], os.stat(row["path"])) for row in saved]
+    stats = "".join(ascii((path, (stat.st_size, stat.st_mtime_ns))) for path, stat in files)
+    frames = [(row["path"], row["label"], None, None, row["quality"], None) for row in saved]
+    about = hashlib.sha256(ascii(["fp32", *frames]).encode()).digest()[:8]
+    number = int.from_bytes(about, "little", signed=True)
+    key = f"{hashlib.sha256(stats.encode()).hexdigest()[:24]}-v2-{number}"
+    Path("predict/unfinished.jsonl").write_text(json.dumps([key, saved]))
+
+    monkeypatch.setattr(journal, "_PIECE", 16)
+    flags = "--stage predict --checkpoint frozen-finished/model.pt --data uneven.csv"
+    cli(f"{flags} --out predict --resume")
+    said = capsys.readouterr().out
+    assert "part 2 of 3" in said and "part 1 of 3" not in said
+    cli(f"{flags} --out whole")
+    want = column("whole/predictions.csv")
+    assert column("predict/predictions.csv") == pytest.approx(want, abs=1e-5)
