@@ -288,9 +288,8 @@ def _refuse_unpaired(first: Path, other: Path, changes: list[str]) -> None:
 def _continue_study(planned: list[Args]) -> None:
     """Before any training, see that further runs would get the frames of the earlier ones."""
     begun = _begun(planned)
-    if any(settings.recorded(out)["rules"] == 1 for out in begun):
-        for run in planned:
-            run.rules = 1
+    for run in planned if begun else ():
+        run.rules = min(settings.recorded(out)["rules"] for out in begun)
     if begun and (new := [run for run in planned if run.out not in begun]):
         first, frames = next(iter(begun.items()))
         skipped = runs.read_config(first)["skipped"]

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
+from . import baseline, data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
 from .reading import cache, checks, raters, tables, videos
 from .settings import Settings
 
@@ -32,9 +32,11 @@ def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str,
     clean = [frame.quality >= args.tau for frame in frames if frame.quality is not None]
     labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
     sides = clean if len(clean) == len(frames) else None
-    figures = metrics.summarize(labels, probs, args.classes, groups, sides, args.decide or "argmax")
+    rule = args.decide or "argmax"
+    figures = metrics.summarize(labels, probs, args.classes, groups, sides, rule)
     unit = "procedures" if any(frame.procedure for frame in frames) else "frames"
-    return {**figures, "resampled": "patients" if any(f.patient for f in frames) else unit}
+    figures["resampled"] = "patients" if any(frame.patient for frame in frames) else unit
+    return baseline.add_to(figures, labels, metrics.decide(probs, rule), groups)
 
 
 def figures(
@@ -73,8 +75,9 @@ def figures(
     if graded := [row for row in by_procedure if row["prediction"] is not None]:
         groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
         truth, predicted = indices("label", graded), indices("prediction", graded)
-        found["procedures"] = metrics.summarize_grades(truth, predicted, args.classes, groups)
-        found["procedures"]["ungraded"] = len(by_procedure) - len(graded)
+        scores = metrics.summarize_grades(truth, predicted, args.classes, groups)
+        scores["ungraded"] = len(by_procedure) - len(graded)
+        found["procedures"] = baseline.add_to(scores, truth, predicted, groups)
     return found
 
 

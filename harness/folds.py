@@ -1,6 +1,7 @@
 """Cross-validation: a run for each fold, and then their out-of-fold predictions pooled."""
 
 import json
+import re
 import statistics
 import warnings
 from collections.abc import Callable
@@ -36,7 +37,7 @@ def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Setti
     shared = args if every else replace(args, resume=True, overwrite=False)
     top = devices.on_rank_zero(lambda: shared.folder if every else args.out or args.default_out)
 
-    with ExitStack() as held:
+    with ExitStack() as held, terminal.without_repeats():
         rules = devices.on_rank_zero(lambda: _take_top(held, top, shared))
         for fold in range(args.fold_count) if args.fold is None else [args.fold]:
             print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
@@ -89,19 +90,16 @@ def pool(args: Settings) -> None:
     print(f"\nAll {len(folders)} folds. Their mean and standard deviation:")
     for key, got in spread.items():
         if key in terminal.worth_showing(args.classes):
-            print(f"  {key:21} {terminal.show(got['mean'])} +/- {terminal.show(got['sd'])}")
+            mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])
+            print(f"  {terminal.NAMES[key]:21}{mean} +/- {sd}")
     listed = inputs.list_again(args)  # for the raters' grades, and for a named test split
     test = applying.figures(rows, args, listed, by_procedure)
     pooled = {"test": test, "folds": by_fold, "spread": spread}
     with terminal.noted_warnings(quiet=False) as notes:
         scorer = config["quality"] and Path(config["quality"])  # a resumed run has set it aside
         pooled |= _held_out(listed, replace(args, quality=scorer))
-    print("Pooled, so that each frame counts once:")
-    saving.finish(pooled, _warnings([got["warnings"] for got in results]) + notes, args)
-    flag = "--quality" if args.stage == "quality" else "--checkpoint"
-    print(f"The mean of the folds is a model: pass {args.folder} as {flag}.")
     print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
-    terminal.print_next_step(args)
+    saving.finish(pooled, _merged([got["warnings"] for got in results]) + notes, args)
 
 
 def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
@@ -131,10 +129,18 @@ def _spread(values: list[Any]) -> dict[str, float | None]:
     return {"mean": mean, "sd": sd, "min": min(values), "max": max(values)}
 
 
-def _warnings(by_fold: list[list[str]]) -> list[str]:
-    """Each warning once, with its fold unless all folds gave it."""
-    return [
-        note if all(note in others for others in by_fold) else f"fold {fold}: {note}"
-        for fold, notes in enumerate(by_fold)
-        for note in notes
-    ]
+def _merged(by_fold: list[list[str]]) -> list[str]:
+    """Each warning once. Where the folds' numbers differ, it lists them, as in "4 or 5"."""
+    alike: dict[tuple[str, ...], list[tuple[int, list[str]]]] = {}
+    for fold, notes in enumerate(by_fold):
+        for note in notes:
+            words = tuple(re.split(terminal.NUMBER, note))
+            alike.setdefault(words, []).append((fold, re.findall(terminal.NUMBER, note)))
+    merged = []
+    for words, found in alike.items():
+        folds, numbers = zip(*found, strict=True)
+        choices = [" or ".join(dict.fromkeys(place)) for place in zip(*numbers, strict=True)]
+        text = "".join(map("".join, zip(words, [*choices, ""], strict=True)))
+        some = f"fold {', '.join(map(str, sorted(set(folds))))}: "
+        merged.append(text if len(set(folds)) == len(by_fold) else some + text)
+    return merged

@@ -4,6 +4,7 @@ Shapes: N frames, B in a batch, D features and K classes.
 """
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -89,6 +90,14 @@ def check_head(model: nn.Module, args: Settings) -> None:
         f"--freeze needs a backbone that ends in a linear layer with a bias, and {args.backbone} "
         "does not. Choose another, or leave out --freeze."
     )
+
+
+def warn_of_precision(precision: str | None) -> None:
+    if precision in ("bf16", "fp16"):
+        warnings.warn(
+            f"a --freeze model magnifies the rounding errors of {precision}, which can change many "
+            "of its grades. Leave out --precision, so that it runs in fp32."
+        )
 
 
 class Features:
@@ -182,6 +191,15 @@ class Head(nn.Module):
         own = weight * self.std / _OWN_RATE
         self.directions = nn.Parameter(torch.cat([own, torch.zeros_like(own[:1])]))
         self.bias = nn.Parameter(bias + weight @ self.mean)
+
+    @torch.no_grad()
+    def start_at_prior(self, labels: Tensor) -> None:
+        """Set the bias to the log of each class's share of `labels` (N,), each count plus one.
+
+        The bias barely moves in training, so from zero it would treat all grades as equally common.
+        """
+        counts = labels.bincount(minlength=len(self.bias)) + 1
+        self.bias.copy_((counts / counts.sum()).log())
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear((features - self.mean) / self.std, self.basis @ self.directions, self.bias)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from . import checkpoints, data, ensemble, export, metrics, models, runs, terminal, train
+from . import baseline, checkpoints, data, ensemble, export, frozen, metrics, models, runs, train
 from .reading import decoding, videos
 
 Row = dict[str, Any]  # its keys are the columns of predictions.csv
@@ -66,6 +66,8 @@ class Grader:
         self._dtype = _DTYPES[precision]
         self.about: dict[str, Any] = checkpoints.ADDED | about | given
         self.fps = fps
+        if self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze"):
+            frozen.warn_of_precision(precision)
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
         elif coverage and self._threshold() == math.inf:
@@ -89,7 +91,7 @@ class Grader:
                 f"{self.name} gives grades, not quality scores. "
                 "Pass the model.pt of a --stage quality run."
             )
-        if self.about.get("near_chance") or _run_was_near_chance(Path(self.name)):
+        if self.about.get("near_chance") or _run_was_near_chance(self.name):
             warnings.warn(
                 f"the quality model {self.name} was itself near chance on its test frames, so its "
                 "scores say little. Sort more frames and train it again, or do without it."
@@ -269,12 +271,16 @@ def _video_frames(images: Any) -> list[str]:
 def near_chance(test: dict[str, Any]) -> bool:
     """Whether a quality model's test figures are too poor for its scores to be of use."""
     weak = sum(map(any, test["confusion"])) > 1 and (test["qwk"] or 0) < 0.2
-    return weak or terminal.at_chance(test)
+    return weak or baseline.at_chance(test)
 
 
-def _run_was_near_chance(model: Path) -> bool:
-    """Older checkpoints and cross-validations do not say so themselves, but their folder may."""
-    file = (model.parent if model.name == "model.pt" else model) / "metrics.json"
+def _folder_of(model: str) -> Path:
+    """Older checkpoints say less about themselves than their run's folder does."""
+    return Path(model).parent if Path(model).name == "model.pt" else Path(model)
+
+
+def _run_was_near_chance(model: str) -> bool:
+    file = _folder_of(model) / "metrics.json"
     ours = runs.read_config(file.parent).get("stage") == "quality" and file.exists()
     return ours and near_chance(json.loads(file.read_bytes())["test"])
 

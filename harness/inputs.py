@@ -137,7 +137,8 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
             len(args.classes),
             args.image_size,
             start,
-            normalised=bool(args.mean and args.std),
+            normalised=bool(args.mean and args.std) or restored,
+            rules=args.rules,
         )
     # Format version 1 froze layers in this one class only, and its runs go on as they began.
     left_whole = args.resumes == 1 and type(model).__name__ != "VisionTransformer"
@@ -157,6 +158,7 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     digest = None
     if args.freeze:
         frozen.check_head(model, args)
+        frozen.warn_of_precision(args.precision)
         digest = frozen.backbone_digest(model)
         print("The backbone is frozen. Only the head trains, with no crops and no mix.")
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)

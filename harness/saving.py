@@ -176,7 +176,7 @@ def save_model(
     name: str, weights: dict[str, Tensor], line: train.Line, args: Settings, **entries: Any
 ) -> None:
     about = {key: getattr(args, key) for key in (*models.ABOUT, "decide", "trim", "coverage")}
-    about |= {"phase": line["phase"], "epoch": line["epoch"]}
+    about |= {"phase": line["phase"], "epoch": line["epoch"], "freeze": args.freeze}
     save(name, {**about, **entries, "state_dict": weights}, args)
 
 
@@ -246,20 +246,23 @@ def save_selected(state: State, args: Settings) -> None:
 
 
 def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
-    """Write metrics.json, which marks the run as finished, and print its test figures."""
+    """Write metrics.json, which marks the run as finished, and print the test metrics."""
     # A resumed run does not repeat every check, so config.json keeps the first start's warnings.
     notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
     is_fold = args.fold_count and args.fold is not None  # the pooled figures are those to read
-    advice = [] if is_fold else terminal.advice_at_chance(results["test"], args)
+    advice = [] if is_fold else terminal.warnings_about(results["test"], args)
     about = {"classes": args.classes, "demo": args.demo, "warnings": notes + advice}
     save("metrics.json", runs.to_json(about | {"skipped": args.skipped} | results, indent=2), args)
     if is_fold:
         print(f"Test: {terminal.format_headline(results['test'])}")
         return
-    print(terminal.format_figures(results["test"], args.classes))
+    for text in advice:
+        print(f"warning: {text}", file=sys.stderr)
     if "held_out" in results:
         print("\nThe mean of the folds, on the named test split:")
         print(terminal.format_figures(results["held_out"], args.classes))
-    for text in advice:
-        print(f"warning: {text}", file=sys.stderr)
-    print(f"\nThe files are in {args.folder}")
+    print("\nAll folds pooled, so that each frame counts once:" if "folds" in results else "")
+    print(terminal.format_figures(results["test"], args.classes))
+    count = len(notes + advice)
+    print(f"{count or 'No'} warning(s). All metrics and warnings: {args.folder / 'metrics.json'}")
+    terminal.print_next_step(args)

@@ -86,9 +86,10 @@ class Settings:
     weights_source: str | None = None
     skipped: list[str] = field(default_factory=list)
     given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
-    # Under rules 1, a split could cut a procedure, and trimming cut off glare. A study that began
-    # under them keeps its splits.
-    rules: int = 2
+    # A study keeps the rules under which it began, so that its folds and seeds stay alike.
+    # 2: a split keeps procedures whole, and trimming keeps glare.
+    # 3: a frozen head starts at the class prior, and all DINOv2 weights are resized in one way.
+    rules: int = 3
 
     # Later flags come last, so that positional arguments keep their meaning.
     freeze: bool = False

@@ -4,16 +4,17 @@ import io
 import math
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from . import devices, train
+from . import baseline, devices, train
 from .settings import Settings
 
 DEMO_NOTE = (
@@ -44,6 +45,10 @@ NAMES = {  # of the figures, in the order in which they are shown
     "active_f1": "F1, with active disease as positive (as LIMUC's authors)",
 }
 HEADLINE = ("accuracy", "macro_f1", "qwk")
+RECOMMENDED = (
+    "--backbone timm:convnext_tiny.fb_in1k --protocol std-a --mix none --crop-scale 0.6 "
+    "--monitor qwk --epochs 15"
+)
 
 
 _MORE_MEMORY = "Close other programs, or use a machine with more memory."
@@ -75,11 +80,21 @@ def memory_advice(args: Settings) -> str:
     )
 
 
+def command(script: str, *words: Any) -> str:
+    """A command to copy, as it is typed in a clone or with the installed package."""
+    installed = "cloe" if script == "train" else f"python -m cloe.{script}"
+    start = f"python {script}.py" if __package__ == "harness" else installed
+    return f"{start} {shlex.join(map(str, words))}"
+
+
 def print_next_step(args: Settings) -> None:
     if args.fold_count and args.fold is not None:
         return  # the pooled report is the one to read
-    report = "python report.py" if __package__ == "harness" else "python -m cloe.report"
-    print(f"For figures and one page about the run: {report} {args.folder}")
+    trained = args.folder if args.fold_count else args.folder / "model.pt"
+    model = trained if args.training else args.checkpoint
+    predict = command("train", "--stage", "predict", "--checkpoint", model, "--data", "FOLDER")
+    print(f"To apply the model:  {predict}")
+    print(f"To write its report: {command('report', args.folder)}")
 
 
 def divergence(epoch: int, args: Settings) -> FloatingPointError:
@@ -109,38 +124,63 @@ def worth_showing(classes: Sized) -> list[str]:
 
 def format_headline(figures: dict[str, Any]) -> str:
     keys = [key for key in worth_showing(figures["confusion"]) if key in HEADLINE]
-    return ", ".join(f"{key} {show(figures[key])}" for key in keys)
+    return ", ".join(f"{NAMES[key]} {show(figures[key])}" for key in keys)
+
+
+def print_phase(log: list[train.Line], monitor: str) -> None:
+    """One line for the phase that has just ended."""
+    phase = [line for line in log if line["phase"] == log[-1]["phase"]]
+    best = train.best_epoch(phase, "best", monitor)
+    score = show(best["val_qwk"] if monitor == "qwk" else best["val_accuracy"])
+    print(
+        f"Phase {best['phase']}: {len(phase)} epoch(s) on {best['frames']} frames. "
+        f"Best validation {NAMES[monitor]}: {score}, in epoch {best['epoch']}."
+    )
 
 
 def format_selection(results: dict[str, Any]) -> str:
     epoch, phase = results["selected"]["epoch"], results["selected"]["phase"]
     val = format_headline(results["val"])
-    return f"\nSelected: epoch {epoch}, of the {phase} phase. Validation: {val}"
+    return f"Selected: epoch {epoch}, of the {phase} phase. Validation: {val}"
 
 
-def at_chance(test: dict[str, Any]) -> bool:
-    """Whether the QWK's interval reaches zero. Test frames of one class cannot tell."""
-    low = (test["intervals"] or {}).get("qwk", [test["qwk"]])[0]
-    return sum(map(any, test["confusion"])) > 1 and not (low or 0) > 0
-
-
-def advice_at_chance(test: dict[str, Any], args: Settings) -> list[str]:
-    if not at_chance(test):
-        return []
-    name = "QWK" if len(args.classes) > 2 else "kappa"
-    remedy = (
-        "With few frames, try --freeze, as in the README. With thousands, try --mix none "
-        "--crop-scale 0.6 --lr 1e-3 --monitor qwk --patience 10."
-    )
-    if args.weights == "none":
-        remedy = f"It began from random weights, so use pretrained ones. {remedy}"
-    if args.freeze:
-        remedy = "Try more frames, a larger --image-size, or other --weights under --freeze."
-    return [
-        f"the model is not shown to be better than chance: its test {name} of "
-        f"{show_with_interval(test, 'qwk')} cannot be told from zero, or is below it. Do not rely "
-        f"on it. {remedy if args.training else 'Try fine-tuning it on frames like these.'}"
+def warnings_about(test: dict[str, Any], args: Settings) -> list[str]:
+    """Warnings for a model that is at chance, or clearly worse than the baseline."""
+    found = []
+    if baseline.at_chance(test):
+        name = "QWK" if len(args.classes) > 2 else "kappa"
+        found.append(
+            f"the model is not shown to be better than chance: its test {name} of "
+            f"{show_with_interval(test, 'qwk')} cannot be told from zero, or is below it."
+        )
+    answer, constant = baseline.commonest(test["confusion"])
+    worse = [
+        f"{NAMES[key]} is {show(test[key])} against {show(constant[key])}"
+        for key in ("accuracy", "mae")
+        if key in worth_showing(args.classes) and baseline.verdict(test, key) == "worse"
     ]
+    if worse:
+        found.append(
+            "the model is clearly worse than always answering the commonest grade, "
+            f"{args.classes[answer]}: its test {', and its '.join(worse)}."
+        )
+    if found:
+        found[-1] += f" Do not rely on it. {_remedy(args)}"
+    return found
+
+
+def _remedy(args: Settings) -> str:
+    """The README gives the same advice."""
+    if not args.training:
+        return "Try fine-tuning it on frames like these."
+    if args.weights == "none":
+        return "It began from random weights, so pass pretrained --weights."
+    if args.balance:
+        return "--balance lowers the accuracy when some grades are rare, so try without it."
+    if args.stage == "quality":
+        return "Sort more frames into clean and noisy, and train again."
+    start = "Fine-tune instead of --freeze:" if args.freeze else "Add frames, or try"
+    return f"{start} {RECOMMENDED}"
 
 
 def format_raters(raters: dict[str, Any]) -> str:
@@ -153,29 +193,62 @@ def format_raters(raters: dict[str, Any]) -> str:
 
 
 def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
-    """The `test` part of metrics.json, in brief."""
-    lines = [f"Test figures on {test['n']} frames [95% interval, resampling {test['resampled']}]"]
-    figures = flatten(test)
-    keys = [
-        key for key in worth_showing(classes) if key not in ("precision", "recall", "specificity")
+    """The main metrics of the `test` part of metrics.json, beside the baseline's."""
+    answer, constant = baseline.commonest(test["confusion"])
+    lines = [
+        f"Test metrics on {test['n']} frames [95% interval, resampling {test['resampled']}]",
+        f"  {'':21}{'the model':25}always answering {classes[answer]}",
     ]
-    keys += [key for key in figures if key.startswith("auroc_") and len(classes) <= 20]
-    for key in filter(figures.__contains__, keys):
-        lines.append(f"  {key:21} {show_with_interval(test, key)}")
-    for part in filter(test.get, ("clean", "noisy", "procedures")):
-        accuracy, qwk = show(test[part]["accuracy"]), show(test[part]["qwk"])
-        more = f", and {test[part]['ungraded']} ungraded" if part == "procedures" else ""
-        lines.append(f"  {part:21} n {test[part]['n']}, accuracy {accuracy}, qwk {qwk}{more}")
+    for key in worth_showing(classes):
+        if key in (*HEADLINE, "mae"):
+            lines.append(
+                f"  {NAMES[key]:21}{show_with_interval(test, key):25}{show(constant[key])}"
+            )
+    if len(classes) <= 20:  # more are too wide for a terminal, and metrics.json has them
+        lines.append("Confusion matrix (rows: truth, columns: prediction)")
+        width = max(7, *(len(str(label)) + 2 for label in classes))
+        for name, row in [("", classes), *zip(classes, test["confusion"], strict=True)]:
+            lines.append("".join(f"{cell:>{width}}" for cell in [name, *row]))
+    if part := test.get("procedures"):
+        usual = show(baseline.commonest(part["confusion"])[1]["accuracy"])
+        lines.append(
+            f"procedures: {part['n']} graded and {part['ungraded']} ungraded, accuracy "
+            f"{show(part['accuracy'])} (commonest grade: {usual}), QWK {show(part['qwk'])}"
+        )
     if "raters" in test:
-        lines.append(f"  {'raters':21} {format_raters(test['raters'])}")
-        lines.append(f"  {'':21} That holds only if those frames were chosen at random.")
-    if len(classes) > 20:  # too wide for a terminal, and metrics.json has it
-        return "\n".join(lines)
-    lines.append("Confusion matrix (rows: truth, columns: prediction)")
-    width = max(7, *(len(str(label)) + 2 for label in classes))
-    for name, row in [("", classes), *zip(classes, test["confusion"], strict=True)]:
-        lines.append("".join(f"{cell:>{width}}" for cell in [name, *row]))
+        lines.append(f"raters: {format_raters(test['raters'])}")
+        lines.append("  That comparison is fair only if those frames were chosen at random.")
     return "\n".join(lines)
+
+
+# The folds of a cross-validation would each print the same header and the same warnings.
+
+_said: list[set[str]] = []  # holds one set while `without_repeats` is in force
+NUMBER = r"(?<!class )(?<!grade )(?<![\w.])\d+(?:\.\d+)?\b"  # a count or a score in a warning
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    _said.append(set())
+    try:
+        yield
+    finally:
+        _said.pop()
+
+
+def is_new(text: str) -> bool:
+    """False if `without_repeats` has already met this text, with these or other numbers."""
+    said, pattern = _said[-1] if _said else set(), re.sub(NUMBER, "", text)
+    new = pattern not in said
+    said.add(pattern)
+    return new
+
+
+@contextmanager
+def header(part: str) -> Iterator[None]:
+    """Hide what the block prints, if an earlier fold has printed that part of the header."""
+    with nullcontext() if is_new(f"header: {part}") else redirect_stdout(io.StringIO()):
+        yield
 
 
 @contextmanager
@@ -187,7 +260,7 @@ def noted_warnings(quiet: bool) -> Iterator[list[str]]:
     def note(message: Warning | str, category: Any, file: str, *_: Any) -> None:
         if Path(file).parent == harness.parent or Path(file).is_relative_to(harness):
             notes.append(str(message))
-        if not quiet:
+        if not quiet and is_new(str(message)):
             print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():

@@ -57,15 +57,21 @@ def run_once(args: Settings) -> Settings:
 def train_stage(args: Settings, notes: list[str]) -> Settings:
     """Both training stages. Returns a copy of `args` with the classes and the folder filled in."""
     # List the labelled frames. A resumed run takes its own list, with its split and its scores.
-    listed, classed = inputs.training_frames(args)
-    frames, taken_up = devices.on_rank_zero(lambda: resuming.take_up(listed, classed))
+    with terminal.header("data"):
+        listed, classed = inputs.training_frames(args)
+        frames, taken_up = devices.on_rank_zero(lambda: resuming.take_up(listed, classed))
     if devices.on_rank_zero(lambda: taken_up.resuming and runs.is_finished(taken_up.folder)):
         print(f"{taken_up.folder} is already finished.")
         return taken_up
-    # Start from pretrained weights, which come with their own normalisation.
-    model, settled = inputs.first_model(replace(taken_up, quality=find_quality(frames, taken_up)))
-    # Decode every frame once, and put it in the training, validation or test split.
-    readable, store, ready = inputs.decode_and_split(frames, settled, model)
+    with terminal.header("model"):
+        # Start from pretrained weights, which come with their own normalisation.
+        scored = replace(taken_up, quality=find_quality(frames, taken_up))
+        model, settled = inputs.first_model(scored)
+        # Decode every frame once, and put it in the training, validation or test split.
+        readable, store, ready = inputs.decode_and_split(frames, settled, model)
+        # The quality model scores each frame, which divides them into clean and noisy.
+        inputs.add_quality(readable, ready, cloe.PROTOCOLS[ready.protocol].needs_scores, store)
+        print(checks.format_counts(readable, ready.classes, ready.tau))
     return _train_in_folder(model, readable, store, notes, ready)
 
 
@@ -76,9 +82,6 @@ def _train_in_folder(
     notes: list[str],
     args: Settings,
 ) -> Settings:
-    # The quality model scores each frame, which divides them into clean and noisy.
-    inputs.add_quality(frames, args, cloe.PROTOCOLS[args.protocol].needs_scores, store)
-    print(checks.format_counts(frames, args.classes, args.tau))
     if args.stage == "mes":
         checks.check_severity(frames, args.tau)
     scores, curriculum = train.plan(frames, args)
@@ -96,7 +99,6 @@ def _train_in_folder(
         )
         features = store if run.freeze else None
         devices.on_rank_zero(lambda: concluding.conclude(frames, notes, run, features))
-    terminal.print_next_step(run)
     return run
 
 
@@ -128,6 +130,9 @@ def _fit_head(
     plain = replace(args, precision="fp32", compile=False, no_cuda_graph=True)
     training = store.values[data.positions(frames, "train")]
     head = frozen.Head(model, training, continued=bool(args.checkpoint)).to(args.device)
+    if args.rules >= 3 and not (args.checkpoint or args.balance):
+        labels = data.class_indices(frames, args.classes)
+        head.start_at_prior(labels[data.positions(frames, "train")])
     frozen.warm_up(head, store, frames, scores, curriculum, plain)
     state = devices.on_rank_zero(lambda: resuming.first_state(head, frames, store, seen, args))
     _run_epochs(head, store, frozen.unchanged, frames, scores, curriculum, state, plain)
@@ -164,14 +169,17 @@ def _run_epochs(
     args: Settings,
 ) -> None:
     fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
-    qwk = train.print_header(args)
+    qwk = not args.freeze and train.print_header(args)
     with saving.EpochWriter(args) as writer:
         try:
             for _ in train.epochs(
                 model, store, preprocess, frames, scores, curriculum, state, args, fast
             ):
                 writer.write(state)
-                train.print_epoch(state["log"][-1], curriculum, qwk)
+                if not args.freeze:
+                    train.print_epoch(state["log"][-1], curriculum, qwk)
+                elif curriculum.epoch == 0:  # a head's epochs are too quick to follow
+                    terminal.print_phase(state["log"], args.monitor)
         except FloatingPointError:
             raise terminal.divergence(len(state["log"]) + 1, args) from None
 

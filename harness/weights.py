@@ -12,10 +12,18 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from . import checkpoints, models
+from . import checkpoints, dinov2, models
+from .settings import Settings
 
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
 MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
+_ON_THE_HUB = {  # timm's ImageNet weights for the same architectures
+    "convnext_tiny": "convnext_tiny.fb_in1k",
+    "mobilenet_v2": "mobilenetv2_100.ra_in1k",
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "vit_b_16": "vit_base_patch16_224",
+}
 
 
 def pretrained(
@@ -25,6 +33,7 @@ def pretrained(
     weights: str = "imagenet",
     *,
     normalised: bool = False,
+    rules: int = Settings.rules,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A backbone holding `weights` under a new head, and their `source`, `mean` and `std`.
 
@@ -55,8 +64,30 @@ def pretrained(
                 f"--weights takes only the backbone of {weights}, and starts a new head. To "
                 "continue from the whole model, pass it as --checkpoint."
             )
-    count = load_backbone(model, state, weights)
+    try:
+        count = load_backbone(model, state, weights, rules)
+    except ValueError as error:
+        if weights.startswith("hf:timm/") and not backbone.startswith("timm:"):
+            advice = (
+                f"Those are timm's weights: pass --backbone timm:{weights[8:]} and no --weights."
+            )
+            raise ValueError(f"--weights {weights} does not fit {backbone}. {advice}") from error
+        raise
+    if not (normalised or "mean" in config):
+        _warn_of_normalisation(model, backbone, weights)
     return model, _describe(f"{weights} ({count} tensors loaded)", config)
+
+
+def _warn_of_normalisation(model: nn.Module, backbone: str, source: str) -> None:
+    config = getattr(model, "pretrained_cfg", {})
+    mean = list(config.get("mean", models.IMAGENET_MEAN))
+    std = list(config.get("std", models.IMAGENET_STD))
+    if (mean, std) != (models.IMAGENET_MEAN, models.IMAGENET_STD):
+        flags = f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}"
+        warnings.warn(
+            f"--weights {source} states no normalisation, so ImageNet's is used. timm's own "
+            f"weights for {backbone} expect another. If these are timm's weights, pass {flags}"
+        )
 
 
 def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -84,9 +115,10 @@ def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
     try:
         return models.imagenet_weights(backbone)
     except OSError as error:
+        on_hub = f"timm:{_ON_THE_HUB.get(backbone, backbone)}"
         raise OSError(
-            f"{error}\n{OTHER_WEIGHTS} The hub has hf:timm/resnet18.a1_in1k for resnet18 and "
-            "hf:timm/resnet50.a1_in1k for resnet50."
+            f"{error}\nIf the Hugging Face hub can be reached, try --backbone {on_hub} instead.\n"
+            + OTHER_WEIGHTS
         ) from error
 
 
@@ -160,56 +192,25 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
     return online[0] if online else ""
 
 
-def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
+def load_backbone(
+    model: Any, saved: dict[str, Any], source: str, rules: int = Settings.rules
+) -> int:
     """Fill all but the head, by name, from a file's contents. Returns the number of tensors."""
     tensors, wanted = _flatten(saved), models.body(model, model.state_dict())
     if "encoder.layer.0.layer_scale1.lambda1" in tensors:
-        tensors = _from_transformers(tensors, model, source)
+        tensors = dinov2.from_transformers(tensors, model, source)
     prefix = _find_prefix(tensors, wanted, source)
     found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
+    if rules >= 3 and found.keys() & {"register_tokens", "reg_token"} and "reg_token" not in wanted:
+        raise ValueError(
+            f"--weights {source} has register tokens, and this backbone has none. Pass a backbone "
+            "with registers, such as --backbone timm:vit_small_patch14_reg4_dinov2."
+        )
+    if rules >= 3 and dinov2.is_dinov2(model):
+        found = dinov2.fitted(found, model)
     for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
     return models.fill_body(model, found, source)
-
-
-_DINOV2_NAMES = {  # from those of the transformers library to timm's
-    "embeddings.cls_token": "cls_token",
-    "embeddings.position_embeddings": "pos_embed",
-    "embeddings.patch_embeddings.projection": "patch_embed.proj",
-    "encoder.layer.": "blocks.",
-    "attention.attention.query": "attn.qkv",
-    "attention.output.dense": "attn.proj",
-    "layer_scale1.lambda1": "ls1.gamma",
-    "layer_scale2.lambda1": "ls2.gamma",
-    "layernorm": "norm",
-}
-
-
-def _from_transformers(tensors: dict[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
-    """DINOv2 as its authors publish it on the hub, under timm's names and at the model's size."""
-    patches = getattr(model, "patch_embed", None)
-    if getattr(patches, "patch_size", None) != (14, 14) or "embeddings.register_tokens" in tensors:
-        raise ValueError(
-            f"--weights {source} does not fit. DINOv2 without registers goes with --backbone "
-            "timm:vit_small_patch14_dinov2, or likewise with base or large."
-        )
-    if (size := model.patch_embed.img_size[0]) % 14:
-        raise ValueError(f"--image-size {size}: DINOv2 needs a multiple of 14, such as 112 or 224")
-    found = {}
-    for name, value in tensors.items():
-        if ".query." in name:  # timm has one layer for all three
-            parts = [name.replace("query", part) for part in ("query", "key", "value")]
-            value = torch.cat([tensors[part] for part in parts if part in tensors])
-        elif ".key." in name or ".value." in name:
-            continue
-        for theirs, ours in _DINOV2_NAMES.items():
-            name = name.replace(theirs, ours)
-        found[name] = value
-
-    first, grid = found["pos_embed"][:, :1], found["pos_embed"][:, 1:]  # (1, n * n, D)
-    grid = grid.float().mT.unflatten(2, (math.isqrt(grid.shape[1]), -1))  # (1, D, n, n)
-    grid = nn.functional.interpolate(grid, size // 14, mode="bicubic", align_corners=False)
-    return found | {"pos_embed": torch.cat([first, grid.flatten(2).mT], dim=1)}
 
 
 def _resize_positions(embedding: Tensor, tokens: int) -> Tensor:

@@ -30,6 +30,16 @@ SMALL = "--weights none --image-size 32 --batch-size 8 --epochs 2 --device cpu"
 RELEASED_CV = f"--stage mes --data visits.csv {SMALL} --protocol std-a --lr 0.03 --folds 2"
 
 
+def from_hub(repo):
+    """The path of a model's weights. The test is skipped if the hub cannot be reached."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download(repo, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"{repo} cannot be downloaded: {type(error).__name__}")
+
+
 def tiny_model(backbone, num_classes, image_size=32):
     """Quick, but with all that resuming must get right: 4-D weights, batch norm and dropout."""
     return nn.Sequential(

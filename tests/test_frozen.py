@@ -2,18 +2,28 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
-from support import checkpoint, cli, interrupted, picture, read_json, read_log, refusal, rows
+from support import (
+    checkpoint,
+    cli,
+    interrupted,
+    picture,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+    unpack,
+)
 
 import ablate
 import models
 from grader import Grader
-from harness import frozen, weights
+from harness import folds, frozen
 
 COMMON = "--data set.csv --freeze --weights start.pth --image-size 32 --epochs 4"
 FROZEN = f"--stage mes {COMMON}"
@@ -104,35 +114,65 @@ def test_what_a_frozen_run_cannot_do_is_refused(start, capsys):
     assert {run.mix for run in ablate.plan(COMMON.split())[1]} == {"none"}
 
 
-def test_dinov2_under_the_names_of_transformers_gives_timms_own_model():
-    """The names are those in facebook/dinov2-small's model.safetensors."""
-    name = "vit_small_patch14_dinov2"
-    source, theirs = timm.create_model(name, img_size=42), {}
-    for key, value in source.state_dict().items():
-        value.normal_(std=0.1)
-        key = re.sub(r"ls(\d)\.gamma", r"layer_scale\1.lambda1", key)
-        key = key.replace("blocks.", "encoder.layer.").replace(
-            "attn.proj", "attention.output.dense"
-        )
-        key = key.replace("patch_embed.proj", "embeddings.patch_embeddings.projection")
-        key = key.replace("pos_embed", "embeddings.position_embeddings")
-        key = re.sub("^norm", "layernorm", key.replace("cls_token", "embeddings.cls_token"))
-        if "qkv" in key:
-            for part, third in zip(("query", "key", "value"), value.chunk(3), strict=True):
-                theirs[key.replace("attn.qkv", f"attention.attention.{part}")] = third
-        else:
-            theirs[key] = value
-    theirs["embeddings.mask_token"] = torch.zeros(1, 384)
-    torch.save(theirs, "theirs.pth")
-    model, _ = weights.pretrained(f"timm:{name}", 2, 42, "theirs.pth")
-    assert all(model.state_dict()[key].equal(value) for key, value in source.state_dict().items())
+def lopsided():
+    """Frames that say nothing about their grades, which are 80%, 15% and 5% of the data."""
+    grades = [0] * 160 + [1] * 30 + [2] * 10
+    lines = [f"{picture(f'flat/{i}.png')},{grade}" for i, grade in enumerate(grades)]
+    Path("flat.csv").write_text("\n".join(["path,label", *lines]))
+    return f"{FROZEN} --data flat.csv --protocol std-a"
 
-    # From three rows to two, bicubic without aligned corners samples at 0.25 and at 1.75. The rows
-    # 0, 0 and 1 then give the kernel's values at 1.75, and at 0.25 plus 1.25 (the repeated edge).
-    theirs["embeddings.position_embeddings"][0] = torch.tensor([7, *[0] * 6, 1, 1, 1])[:, None]
-    torch.save(theirs, "theirs.pth")
-    model, _ = weights.pretrained(f"timm:{name}", 2, 28, "theirs.pth")
-    low, high = -0.03515625, 0.87890625 - 0.10546875
-    assert model.pos_embed[0, :, 0].tolist() == pytest.approx([7, low, low, high, high])
-    with pytest.raises(ValueError, match="multiple of 14"):
-        weights.pretrained(f"timm:{name}", 2, 32, "theirs.pth")
+
+def test_the_head_starts_at_the_class_prior_unless_balanced_or_continued(start):
+    flags = f"{lopsided()} --lr 1e-12"
+    cli(f"{flags} --out prior")
+    cli(f"{flags} --balance --out even")
+    cli(f"{flags.replace('--weights start.pth', '--checkpoint even/model.pt')} --out continued")
+    counts = np.bincount(
+        [int(r["label"]) for r in rows("prior/frames.csv") if r["split"] == "train"]
+    )
+    for run, want in (("prior", np.log((counts + 1) / (counts + 1).sum())), ("even", [0] * 3)):
+        bias = torch.load(f"{run}/model.pt")["state_dict"]["6.bias"]
+        assert bias.tolist() == pytest.approx(list(want), abs=1e-4)
+    assert torch.load("continued/model.pt")["state_dict"]["6.bias"].abs().max() < 1e-4
+
+
+def test_the_baseline_stands_beside_the_result_and_a_worse_model_is_warned_of(start, capsys):
+    cli(f"{lopsided()} --epochs 30 --out prior")
+    said = capsys.readouterr()
+    assert len((said.out + said.err).splitlines()) <= 50 and len(read_log("prior")) == 30
+    assert re.search(r"accuracy +0\.\d+ \[.*\] +0\.800\n", said.out)
+    assert "--stage predict --checkpoint prior/model.pt" in said.out.splitlines()[-2]
+    results = read_json("prior/metrics.json")
+    assert results["test"]["commonest"] == pytest.approx({"accuracy": 32 / 40, "mae": 10 / 40})
+    assert results["test"]["accuracy"] >= 0.75 and "clearly worse" not in said.err
+    assert f"{len(results['warnings'])} warning(s)" in said.out and "commonest" in results["val"]
+
+    cli(f"{lopsided()} --balance --out even")
+    results = read_json("even/metrics.json")
+    assert "clearly worse than always answering the commonest grade, 0" in results["warnings"][-1]
+    assert results["test"]["intervals"]["accuracy_minus_commonest"][1] < 0
+
+
+def test_a_cross_validation_prints_its_header_and_each_warning_once(start, capsys):
+    table = [f"{row['path']},{row['label']},p{i % 23}" for i, row in enumerate(rows("set.csv"))]
+    Path("t.csv").write_text("\n".join(["path,label,patient", *table]))
+    cli(f"{FROZEN} --data t.csv --protocol std-a --folds 5 --out cv")
+    said = capsys.readouterr()
+    assert said.out.count("reading path") == said.out.count("is frozen") == 1
+    assert said.out.count("Phase all") == 5 and said.err.count("validation has only") == 1
+    assert str(read_json("cv/metrics.json")["warnings"]).count("validation has only") == 1
+    by_fold = [["only 4 left", "no class 1"], ["only 5 left", "no class 2"], ["only 4 left"]]
+    assert folds._merged(by_fold) == [
+        "only 4 or 5 left",
+        "fold 0: no class 1",
+        "fold 1: no class 2",
+    ]
+
+
+def test_half_precision_is_warned_of_in_training_and_in_use(start):
+    cli(f"{FROZEN} --precision bf16 --out run")
+    assert "rounding errors of bf16" in str(read_json("run/metrics.json")["warnings"])
+    unpack("90b451a")
+    for model in (shutil.copy("run/model.pt", "alone.pt"), "frozen-finished/model.pt"):
+        with pytest.warns(match="rounding errors of bf16"):
+            Grader(model, precision="bf16")

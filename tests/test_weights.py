@@ -5,10 +5,14 @@ import shutil
 import urllib.error
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
+import safetensors.torch
+import timm
 import torch
 import torchvision
+from support import from_hub
 
 import models
 
@@ -103,7 +107,9 @@ def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monke
 
     monkeypatch.setenv("TORCH_HOME", "torch")
     monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
-    with pytest.raises(OSError, match=r"(?s)no network.*--weights FILE.*hf:.*--weights none"):
+    with pytest.raises(
+        OSError, match=r"(?s)no network.*--backbone timm:.*--weights FILE.*hf:.*--weights none"
+    ):
         models.pretrained(backbone, 4)
 
     default = torchvision.models.get_model_weights(backbone).DEFAULT
@@ -115,3 +121,64 @@ def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monke
     assert str(default) in about["source"]
     loaded = model.state_dict()
     assert all(loaded[name].equal(state[name]) for name in state if "classifier" not in name)
+
+
+def test_timms_weights_for_torchvisions_backbone_suggest_timms_backbone(monkeypatch):
+    safetensors.torch.save_file({"stem.0.weight": torch.zeros(1)}, "model.safetensors")
+    Path("config.json").write_text("{}")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: name)
+    with pytest.raises(ValueError, match="pass --backbone timm:mobilenetv2_100.ra_in1k and no"):
+        models.pretrained("mobilenet_v2", 4, weights="hf:timm/mobilenetv2_100.ra_in1k")
+
+
+def test_a_file_for_a_timm_backbone_with_another_normalisation_is_warned_of(recwarn):
+    backbone = "timm:vit_tiny_patch16_224"
+    torch.save(models.build(backbone, 2, 32).state_dict(), "vit.pth")
+    models.pretrained(backbone, 2, 32, "vit.pth", normalised=True)
+    assert not recwarn
+    with pytest.warns(match="--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"):
+        models.pretrained(backbone, 2, 32, "vit.pth")
+
+
+DINO = "timm:vit_small_patch14_dinov2"
+
+
+def features(backbone, size, source, images, **options):
+    model, _ = models.pretrained(backbone, 2, size, source, **options)
+    return model.eval().forward_features(images)[:, 0]
+
+
+@torch.no_grad()
+def test_dinov2_from_the_hub_or_from_a_file_gives_the_features_of_transformers():
+    transformers = pytest.importorskip("transformers")
+    from_hub("facebook/dinov2-small")
+    file = from_hub("timm/vit_small_patch14_dinov2.lvd142m")
+    images = torch.randn(2, 3, 112, 112, generator=torch.Generator().manual_seed(0))
+    want = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")(images).pooler_output
+    for source in ("hf:facebook/dinov2-small", file):
+        torch.testing.assert_close(features(DINO, 112, source, images), want, atol=1e-3, rtol=0)
+    assert (features(DINO, 112, file, images, rules=2) - want).abs().max() > 0.1
+    with pytest.raises(ValueError, match="multiple of 14"):
+        models.pretrained(DINO, 2, 32, "hf:facebook/dinov2-small")
+    with pytest.warns(match="--image-size 32 is no multiple"):
+        models.pretrained(DINO, 2, 32, file)
+
+
+def test_registers_load_at_any_size_and_are_never_dropped():
+    name = "vit_small_patch14_reg4_dinov2"
+    state = timm.create_model(name, img_size=42).state_dict()
+    state["pos_embed"][0] = torch.tensor([*[0] * 6, 1, 1, 1])[:, None]
+    metas = dict(state, cls_token=state["cls_token"] - 7, register_tokens=state["reg_token"])
+    metas["pos_embed"] = torch.cat([torch.full((1, 1, 384), 7.0), state["pos_embed"]], dim=1)
+    del metas["reg_token"]
+    # From three rows to two, bicubic without aligned corners samples at 0.25 and at 1.75. The rows
+    # 0, 0 and 1 then give the kernel's values at 1.75, and at 0.25 plus 1.25 (the repeated edge).
+    low, high = -0.03515625, 0.87890625 - 0.10546875
+    model, plain = models.build(f"timm:{name}", 2, 28), models.build(DINO, 2, 28)
+    for layout in (state, metas):
+        models.load_backbone(model, layout, "file")
+        assert model.pos_embed[0, :, 0].tolist() == pytest.approx([low, low, high, high])
+        assert model.reg_token.equal(state["reg_token"])
+        torch.testing.assert_close(model.cls_token, state["cls_token"])
+        with pytest.raises(ValueError, match="has register tokens"):
+            models.load_backbone(plain, layout, "file")
