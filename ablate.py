@@ -6,7 +6,6 @@ or to tabulate finished runs in another way. --compare takes any finished runs, 
 
 import argparse
 import itertools
-import json
 import re
 import statistics
 from collections.abc import Sequence
@@ -22,17 +21,18 @@ if TYPE_CHECKING or not __package__:
         data,
         devices,
         flags,
-        grader,
         inputs,
         metrics,
         models,
+        run_tables,
         runs,
         settings,
         terminal,
         train,
         training,
     )
-    from harness.reading import checks, tables
+    from harness.grading import grader
+    from harness.reading import checks
 else:
     from .harness import (
         cloe,
@@ -40,17 +40,18 @@ else:
         data,
         devices,
         flags,
-        grader,
         inputs,
         metrics,
         models,
+        run_tables,
         runs,
         settings,
         terminal,
         train,
         training,
     )
-    from .harness.reading import checks, tables
+    from .harness.grading import grader
+    from .harness.reading import checks
 
 Args = argparse.Namespace
 escape, paired_difference = comparing.escape, comparing.paired_difference
@@ -77,15 +78,16 @@ def probabilities(run: Args, select: str, split: str, frames: list[data.Frame]) 
     # A version 1 run saved only its selected model's test probabilities.
     classes = runs.read_config(run.out)["classes"]
     if (path.stem, split) == ("model", "test"):
-        return grader.probabilities(tables.read_rows(run.out / "predictions.csv", classes), classes)
+        return run_tables.probabilities(
+            run_tables.read_rows(run.out / "predictions.csv", classes), classes
+        )
     rows = grader.Grader(path, device=run.device)([frame.path for frame in frames])
-    return grader.probabilities(rows, classes)
+    return run_tables.probabilities(rows, classes)
 
 
 def _trainings(run: Args) -> list[Path]:
     """The run's folder, or those of its folds."""
-    count = getattr(run, "fold_count", None) or 0
-    return [run.out / f"fold-{fold}" for fold in range(count)] or [run.out]
+    return runs.fold_folders(run.out, getattr(run, "fold_count", None) or 0) or [run.out]
 
 
 def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
@@ -93,7 +95,7 @@ def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[st
     classes = runs.read_config(run.out)["classes"]
     frames, probs, log = [], [], []
     for out in _trainings(run):
-        own = [f for f in tables.read_frames(out / "frames.csv", classes) if f.split == split]
+        own = [f for f in run_tables.read_frames(out / "frames.csv", classes) if f.split == split]
         probs.append(probabilities(Args(**vars(run) | {"out": out}), select, split, own))
         frames += own
         log += runs.read_log(out)
@@ -158,7 +160,7 @@ def caveats(own: Args, planned: list[Args]) -> list[str]:
     if "median" in own.decide:
         notes.append("Both --decide rules read the same runs, whose validation used argmax.")
     for run in planned:
-        said = json.loads((run.out / "metrics.json").read_bytes())["warnings"]
+        said = runs.read_metrics(run.out)["warnings"]
         notes += [f"Warning from {run.protocol}: {warning}" for warning in said]
     return list(dict.fromkeys(notes))
 
@@ -271,7 +273,7 @@ def _begun(planned: list[Args]) -> dict[Path, list[data.Frame]]:
     """The frames of each run that has begun."""
     firsts = {run.out: _trainings(run)[0] for run in planned}
     return {
-        out: tables.read_frames(first / "frames.csv", config["classes"])
+        out: run_tables.read_frames(first / "frames.csv", config["classes"])
         for out, first in firsts.items()
         if (config := runs.read_config(first)) and runs.has_begun(first)
     }
@@ -333,7 +335,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         text += "".join(f"\n{escape(note)}\n" for note in caveats(own, planned))
         table = own.out / f"table-{own.split}"
         runs.write_text(table.with_suffix(".md"), text)
-        runs.write_text(table.with_suffix(".csv"), tables.format_table(rows))
+        runs.write_text(table.with_suffix(".csv"), run_tables.format_table(rows))
         print(f"\n{text}\nSaved as {table}.md and {table}.csv")
 
 

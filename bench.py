@@ -33,33 +33,15 @@ from torchvision.datasets import ImageFolder
 
 if TYPE_CHECKING or not __package__:
     import demo
-    from harness import (
-        data,
-        devices,
-        grader,
-        models,
-        released,
-        replay,
-        runs,
-        terminal,
-        train,
-        training,
-    )
+    from harness import data, devices, models, replay, runs, settings, terminal, train, training
+    from harness.flags import parse_args
+    from harness.grading import grader
     from harness.reading import cache, decoding, folders
 else:
     from . import demo
-    from .harness import (
-        data,
-        devices,
-        grader,
-        models,
-        released,
-        replay,
-        runs,
-        terminal,
-        train,
-        training,
-    )
+    from .harness import data, devices, models, replay, runs, settings, terminal, train, training
+    from .harness.flags import parse_args
+    from .harness.grading import grader
     from .harness.reading import cache, decoding, folders
 
 Args = argparse.Namespace
@@ -142,7 +124,7 @@ def our_parts(model: nn.Module, args: Args) -> tuple[Any, Any, Any]:
     models.place(model, args.device)
     optimizer = models.make_optimizer(model, args.optimizer, args.lr)
     scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    return replay.accelerate(model, released.Settings.of(args)), optimizer, scaler
+    return replay.accelerate(model, settings.Settings.of(args)), optimizer, scaler
 
 
 def ours(model: nn.Module, args: Args) -> Epoch:
@@ -154,8 +136,7 @@ def ours(model: nn.Module, args: Args) -> Epoch:
     preprocess = data.Preprocess(args.image_size, MEAN, STD)
     targets = F.one_hot(data.class_indices(frames, list(range(GRADES))), GRADES).float()
     shuffle = partial(torch.randperm, len(frames))
-    settings = released.Settings.of(args)
-    return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, settings)
+    return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, args)
 
 
 def ceiling(model: nn.Module, args: Args) -> Epoch:
@@ -164,8 +145,7 @@ def ceiling(model: nn.Module, args: Args) -> Epoch:
     images = images.to(args.device, memory_format=torch.channels_last)
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
-    settings = released.Settings.of(args)
-    step = partial(released.train_step, *parts, images, targets, settings)
+    step = partial(train.step, *parts, train.choose_loss(args), images, targets, train.dtype(args))
     return lambda: [step() for _ in steps][-1].item()
 
 
@@ -227,7 +207,7 @@ def seconds(work: Epoch) -> float:
 def contend(set_up: Callable[..., Epoch], args: Args, pipe: Any) -> None:
     """In a process of its own: report the start-up time, then time an epoch on each request."""
     start = time.perf_counter()
-    released.set_up_device(args)
+    settings.accepts_namespace(devices.set_up_device)(args)
     model = models.build(args.backbone, GRADES, args.image_size).to(args.device)
     epoch = set_up(model, args)
     pipe.send(time.perf_counter() - start)
@@ -301,7 +281,7 @@ def until_training(flags: list[str]) -> str:
     devices.tune_process("--no-malloc-tuning" not in flags)
     with patch.object(train, "train_epoch", stop), redirect_stdout(quiet), redirect_stderr(quiet):
         with suppress(_TrainingBegan):
-            training.run(released.parse_args(flags))
+            training.run(parse_args(flags))
         measure()
     return f"{time.perf_counter() - start:.1f} | {memory[0]}"
 
@@ -364,7 +344,7 @@ def main() -> None:
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames)]
-        args = Args(**vars(released.parse_args(flags)) | {"frames": own.frames})
+        args = Args(**vars(parse_args(flags)) | {"frames": own.frames})
         models.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")

@@ -311,7 +311,11 @@ def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
-        if _pages(file) > 1 and file.format != "MPO":  # MPO: JPEG with a preview
+        pages = 1
+        with suppress(Exception):  # a TIFF's pointer to a next page may lead nowhere
+            pages = getattr(file, "n_frames", 1)
+        file.seek(0)
+        if pages > 1 and file.format != "MPO":  # MPO: JPEG with a preview
             raise ValueError("several pictures in one file are unsupported")
         if side:
             file.draft("RGB", (side, side))  # a JPEG can be decoded at a fraction of its size
@@ -320,14 +324,6 @@ def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
         with Image.open(path) as again:
             again.verify()
     return image
-
-
-def _pages(file: Image.Image) -> int:
-    try:
-        return getattr(file, "n_frames", 1)
-    except Exception:  # a TIFF's pointer to a next page leads nowhere
-        file.seek(0)
-        return 1
 
 
 def upright_rgb(original: Image.Image) -> Image.Image:
@@ -423,6 +419,14 @@ def crop(pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
+def augment(images: Tensor) -> Tensor:
+    """Add your own augmentation here. It gets training crops (B, 3, H, W), from 0 to 1.
+
+    For example: return torchvision.transforms.ColorJitter(0.2, 0.2, 0.2)(images)
+    """
+    return images
+
+
 @dataclass(frozen=True)
 class Preprocess:
     """From stored frames to a model's input. `min_area` asks for training crops."""
@@ -434,7 +438,12 @@ class Preprocess:
     def __call__(self, pixels: Tensor, aspects: Tensor, min_area: float | None = None) -> Tensor:
         boxes = random_boxes(aspects, min_area) if min_area else centre_boxes(aspects, self.size)
         mean, std = send(255 * torch.tensor([self.mean, self.std]), pixels.device)[..., None, None]
-        images = crop(pixels, boxes, self.size).sub_(mean).div_(std)
+        images = crop(pixels, boxes, self.size)  # from 0 to 255
+        if min_area:
+            # Only the change is added, since dividing by 255 and multiplying again would round.
+            plain = images.div(255).clamp_(max=1)
+            images.add_(augment(plain.clone()) - plain, alpha=255)
+        images.sub_(mean).div_(std)
         if images.device.type == "mps":  # its batch norm goes wrong with channels last
             return images.contiguous()
         return images.contiguous(memory_format=torch.channels_last)

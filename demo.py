@@ -16,11 +16,11 @@ from numpy.random import Generator
 from PIL import Image, ImageFilter
 
 if TYPE_CHECKING or not __package__:
-    from harness import data, runs, terminal
-    from harness.reading import checks, decoding, folders, tables
+    from harness import data, run_tables, runs, terminal
+    from harness.reading import checks, decoding, folders
 else:
-    from .harness import data, runs, terminal
-    from .harness.reading import checks, decoding, folders, tables
+    from .harness import data, run_tables, runs, terminal
+    from .harness.reading import checks, decoding, folders
 
 
 def smooth_noise(rng: Generator, cells: int, size: tuple[int, int]) -> Any:
@@ -133,7 +133,7 @@ def write_soiled(args: argparse.Namespace) -> None:
             rows.append({**row, "split": frame.split, "patient": frame.patient, **truth})
         for i in spare:
             copy(i, folder / "quality" / ("noisy" if i in soiled else "clean"))
-        runs.write_text(folder / "frames.csv", tables.format_table(rows))
+        runs.write_text(folder / "frames.csv", run_tables.format_table(rows))
     print(
         f"Wrote {args.out}: {len(rows)} frames, {len(soiled & set(kept))} of them soiled, "
         f"{len(moved)} training labels moved, and {len(spare)} other frames in quality/."

@@ -9,13 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or not __package__:
-    from harness import grader as _grader
-    from harness import procedures as _procedures
-    from harness import released as _released
+    from harness import models as _models
+    from harness.grading import grader as _grader
+    from harness.grading import procedures as _procedures
 else:
-    from .harness import grader as _grader
-    from .harness import procedures as _procedures
-    from .harness import released as _released
+    from .harness import models as _models
+    from .harness.grading import grader as _grader
+    from .harness.grading import procedures as _procedures
 
 Grader, procedures = _grader.Grader, _procedures.procedures
-__getattr__ = partial(_released.forward, globals())
+__getattr__ = partial(_models.forward_name, globals())

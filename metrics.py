@@ -1,7 +1,7 @@
-"""Figures, calibration and intervals for ordered grades, as functions of arrays. Needs only numpy.
+"""Metrics, calibration and intervals for ordered grades, as functions of arrays. Needs only numpy.
 
 Labels are class indices, 0 to K - 1, and `probs` are (N, K), as lists, arrays or tensors. An
-undefined figure is NaN. The paper's own figures (its section 4.3) are those of `overall`.
+undefined metric is NaN. The paper's metrics come first.
 
 >>> round(quadratic_weighted_kappa([0, 1, 3, 3], [0, 3, 1, 3], num_classes=4), 3)
 0.407
@@ -19,39 +19,7 @@ DECISIONS = ("argmax", "median")
 TEMPERATURES = (0.2, 5.0)  # the lowest and the highest
 
 
-def _array(values: Any) -> Array:
-    # tolist() also brings a tensor back from a GPU, without importing torch here.
-    return np.asarray(values.tolist() if hasattr(values, "detach") else values)
-
-
-def _indices(values: Any, num_classes: int) -> Array:
-    labels = _array(values)
-    if labels.ndim != 1 or not np.isin(labels, np.arange(num_classes)).all():
-        raise ValueError(f"labels must be a flat list of class indices, 0 to {num_classes - 1}")
-    return labels.astype(np.int64)
-
-
-def _divide(top: Any, bottom: Any, empty: float = 0.0) -> Array:
-    return np.where(bottom != 0, top / np.where(bottom != 0, bottom, 1), empty)
-
-
-def decide(probs: Any, rule: str = "argmax") -> Array:
-    """Class indices (N,) from probabilities (N, K).
-
-    `argmax` maximises accuracy. `median`, the lowest grade at which the cumulative probability
-    reaches one half, minimises the expected distance from the truth.
-    """
-    if rule not in DECISIONS:
-        raise ValueError(f"the rule must be one of {DECISIONS}, not {rule!r}")
-    probs = _array(probs)
-    return (probs if rule == "argmax" else probs.cumsum(axis=1) >= 0.5).argmax(axis=1)
-
-
-def is_mayo(classes: Sequence[Any]) -> bool:
-    return list(classes) in ([0, 1, 2, 3], [1, 2, 3])
-
-
-# Figures of grades
+# The paper's metrics (its section 4.3)
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, num_classes: int) -> Array:
@@ -64,7 +32,7 @@ def confusion_matrix(y_true: Any, y_pred: Any, num_classes: int) -> Array:
 
 
 def per_class(confusion: Array) -> dict[str, Array]:
-    """One-versus-rest figures (..., K) of matrices (..., K, K). An empty denominator scores 0."""
+    """One-versus-rest metrics (..., K) of matrices (..., K, K). An empty denominator scores 0."""
     hits = confusion.diagonal(axis1=-2, axis2=-1)
     actual, predicted = confusion.sum(-1), confusion.sum(-2)
     negatives = actual.sum(-1, keepdims=True) - actual
@@ -78,7 +46,7 @@ def per_class(confusion: Array) -> dict[str, Array]:
 
 
 def overall(confusion: Array) -> dict[str, Array]:
-    """Figures (...) of matrices (..., K, K). Macro means count all K classes, absent or not."""
+    """Metrics (...) of matrices (..., K, K). Macro means count all K classes, absent or not."""
     grades = np.arange(confusion.shape[-1])
     distance = abs(grades[:, None] - grades)
 
@@ -105,13 +73,56 @@ def quadratic_weighted_kappa(y_true: Any, y_pred: Any, num_classes: int) -> floa
     return float(overall(confusion_matrix(y_true, y_pred, num_classes))["qwk"])
 
 
+def top_k_accuracy(y_true: Any, scores: Any, k: int) -> float:
+    """The share of frames whose class is among the k highest `scores` (N, K)."""
+    ranked = np.argsort(-_array(scores), axis=1, kind="stable")  # ties fall as argmax's do
+    true = _indices(y_true, ranked.shape[1])
+    return float((ranked[:, :k] == true[:, None]).any(axis=1).mean())
+
+
+def decide(probs: Any, rule: str = "argmax") -> Array:
+    """Class indices (N,) from probabilities (N, K).
+
+    `argmax` maximises accuracy. `median`, the lowest grade at which the cumulative probability
+    reaches one half, minimises the expected distance from the truth.
+    """
+    if rule not in DECISIONS:
+        raise ValueError(f"the rule must be one of {DECISIONS}, not {rule!r}")
+    probs = _array(probs)
+    return (probs if rule == "argmax" else probs.cumsum(axis=1) >= 0.5).argmax(axis=1)
+
+
+def _array(values: Any) -> Array:
+    # tolist() also brings a tensor back from a GPU, without importing torch here.
+    return np.asarray(values.tolist() if hasattr(values, "detach") else values)
+
+
+def _indices(values: Any, num_classes: int) -> Array:
+    labels = _array(values)
+    if labels.ndim != 1 or not np.isin(labels, np.arange(num_classes)).all():
+        raise ValueError(f"labels must be a flat list of class indices, 0 to {num_classes - 1}")
+    return labels.astype(np.int64)
+
+
+def _divide(top: Any, bottom: Any, empty: float = 0.0) -> Array:
+    return np.where(bottom != 0, top / np.where(bottom != 0, bottom, 1), empty)
+
+
+# ---- The rest is ours, and not the paper's. The tools report it. ----
+# Remission
+
+
+def is_mayo(classes: Sequence[Any]) -> bool:
+    return list(classes) in ([0, 1, 2, 3], [1, 2, 3])
+
+
 def remission(confusion: Array, grades: Sequence[int]) -> dict[str, float]:
     """Mayo 0-1 against 2-3, with remission as the positive class."""
     return {name: float(value) for name, value in _remission(confusion, grades).items()}
 
 
 def _remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> dict[str, Array]:
-    """Figures (...) of matrices (..., K, K). `positive` is 0 for remission, and else 1."""
+    """Metrics (...) of matrices (..., K, K). `positive` is 0 for remission, and else 1."""
     sides = np.eye(2)[[int(grade >= 2) for grade in grades]]  # (K, 2)
     table = sides.T @ confusion @ sides
     hit, rejected = table[..., positive, positive], table[..., 1 - positive, 1 - positive]
@@ -124,14 +135,7 @@ def _remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> di
     }
 
 
-# Figures of probabilities
-
-
-def top_k_accuracy(y_true: Any, scores: Any, k: int) -> float:
-    """The share of frames whose class is among the k highest `scores` (N, K)."""
-    ranked = np.argsort(-_array(scores), axis=1, kind="stable")  # ties fall as argmax's do
-    true = _indices(y_true, ranked.shape[1])
-    return float((ranked[:, :k] == true[:, None]).any(axis=1).mean())
+# Metrics of probabilities
 
 
 def roc(y_true: Any, probs: Any, grade: int, weights: Any = 1) -> tuple[Array, Array]:
@@ -268,9 +272,9 @@ def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
 def bootstrap(
     y_true: Any, y_pred: Any, num_classes: int, groups: Any = None, rounds: int = 2000
 ) -> dict[str, Array]:
-    """The `overall` figures (rounds,) after resampling whole groups, such as patients.
+    """The `overall` metrics (rounds,) after resampling whole groups, such as patients.
 
-    The draws depend on `groups` alone, so two models' figures are paired round by round.
+    The draws depend on `groups` alone, so two models' metrics are paired round by round.
     """
     true, pred = _indices(y_true, num_classes), _indices(y_pred, num_classes)
     pieces = _resamples(groups, len(true), rounds, num_classes**2)
@@ -278,7 +282,7 @@ def bootstrap(
 
 
 def interval(draws: Array) -> list[float]:
-    """The middle 95% of the draws in which the figure is defined."""
+    """The middle 95% of the draws in which the metric is defined."""
     defined = draws[~np.isnan(draws)]
     low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
     return [float(low), float(high)]
@@ -311,7 +315,7 @@ def summarize(
     clean: Any = None,
     rule: str = "argmax",
 ) -> dict[str, Any]:
-    """Every figure for `probs` (N, K). Per frame, `groups` is a patient and `clean` a bool."""
+    """Every metric for `probs` (N, K). Per frame, `groups` is a patient and `clean` a bool."""
     k, probs = len(classes), _array(probs)
     true, pred = _indices(y_true, k), decide(probs, rule)
     confusion = confusion_matrix(true, pred, k)
@@ -351,14 +355,13 @@ def summarize(
 def summarize_grades(
     y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any
 ) -> dict[str, Any]:
-    """Those of the figures that need no probabilities."""
+    """Those of the metrics that need no probabilities."""
     figures = summarize(y_true, np.eye(len(classes))[_array(y_pred)], classes, groups)
     for name in ("top2", "auroc", "ece", "brier"):
         del figures[name]
-    for name in [
-        name for name in figures["intervals"] or () if name.startswith(("auroc", "brier"))
-    ]:
-        del figures["intervals"][name]
+    for name in list(figures["intervals"] or ()):
+        if name.startswith(("auroc", "brier")):
+            del figures["intervals"][name]
     return figures
 
 

@@ -15,7 +15,7 @@ import math
 import pickle
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -24,8 +24,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-FORMAT_VERSION = 2  # docs/runs.md describes it
+FORMAT_VERSION = 2  # of model.pt
 ABOUT = ("stage", "backbone", "classes", "image_size", "mean", "std", "tau", "demo")
+TORCHVISION = torchvision.models.list_models(torchvision.models)  # its classifiers' names
 MIN_SIZE, MAX_SIZE = 32, 2048
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -54,11 +55,18 @@ RECIPES = {  # the paper's Table 2; resnet18 and seresnet50 are our choices
 OPTIMIZER_RATES = {"adamw": 2.5e-4, "sgd": 2e-3, "lars": 1.6}
 
 
+def recipe_name(backbone: str) -> str:
+    """The row of RECIPES for a backbone: its own, else its family's, else the first."""
+    if backbone.startswith("timm:") or backbone in TORCHVISION:
+        family = [name for name in RECIPES if name in backbone]
+        family += [n for n in reversed(RECIPES) if re.split(r"[_\d]", n)[0] in backbone]
+        backbone = family[0] if family else backbone
+    return backbone if backbone in RECIPES else "convnext_tiny"
+
+
 def recipe(backbone: str, optimizer: str | None = None) -> Recipe:
-    """A backbone's recipe. A timm model takes its family's; another optimizer brings its rate."""
-    family = [name for name in RECIPES if name in backbone]
-    family += [n for n in reversed(RECIPES) if re.split(r"[_\d]", n)[0] in backbone]
-    found = RECIPES[family[0] if family else "convnext_tiny"]
+    """A backbone's recipe. Another optimizer than the recipe's brings its own learning rate."""
+    found = RECIPES[recipe_name(backbone)]
     if optimizer and optimizer != found.optimizer:
         return replace(found, optimizer=optimizer, lr=OPTIMIZER_RATES[optimizer])
     return found
@@ -126,6 +134,11 @@ def make_optimizer(
 
 # Backbones
 
+# Add your own backbone here, and pass its name as --backbone. Its function takes the number of
+# classes, and whether to load pretrained weights. With `import timm` above, for example:
+#     "my_net": lambda k, pretrained: timm.create_model("resnet34", pretrained, num_classes=k),
+OWN_BACKBONES: dict[str, Callable[[int, bool], nn.Module]] = {}
+
 
 class SEBottleneck(torchvision.models.resnet.Bottleneck):
     """ResNet's block, with a squeeze-and-excitation before the residual sum."""
@@ -144,19 +157,44 @@ class SEBottleneck(torchvision.models.resnet.Bottleneck):
 
 def build(backbone: str, num_classes: int, image_size: int = 224) -> nn.Module:
     """A backbone with random weights and a head for `num_classes`."""
-    if backbone.startswith("timm:"):
-        if not (harness := whole_project()):
-            raise ValueError(f"--backbone {backbone} needs the whole project")
-        return harness.weights.timm_model(backbone, num_classes, image_size, pretrained=False)
-    if backbone not in RECIPES:
-        raise ValueError(f"--backbone {backbone}: choose from {', '.join(RECIPES)} or timm:NAME")
+    if backbone in OWN_BACKBONES:
+        return checked(OWN_BACKBONES[backbone](num_classes, False), backbone, image_size)
+    if backbone.startswith("timm:") and (weights := tool("networks.weights")):
+        return weights.timm_model(backbone, num_classes, image_size, pretrained=False)
     if backbone == "seresnet50":
         return torchvision.models.ResNet(SEBottleneck, [3, 4, 6, 3], num_classes)
-    if backbone == "vit_b_16":
-        if image_size % 16:
-            raise ValueError(f"--image-size {image_size}: {backbone} needs a multiple of 16")
-        return torchvision.models.vit_b_16(num_classes=num_classes, image_size=image_size)
-    return calm_head(torchvision.models.get_model(backbone, num_classes=num_classes))
+    if backbone not in TORCHVISION:
+        raise ValueError(
+            f"--backbone {backbone} is unknown. Pass a torchvision name such as resnet50, a name "
+            "in models.OWN_BACKBONES or, with the whole project, timm:NAME."
+        )
+    if backbone in ("googlenet", "inception_v3"):
+        raise ValueError(f"--backbone {backbone} returns auxiliary logits too. Choose another.")
+    sized = {"image_size": image_size} if backbone.startswith("vit_") else {}
+    if sized and image_size % int(patch := backbone.rpartition("_")[2]):
+        raise ValueError(f"--image-size {image_size}: {backbone} needs a multiple of {patch}")
+    model = torchvision.models.get_model(backbone, num_classes=num_classes, **sized)
+    return calm_head(model) if backbone in RECIPES else checked(model, backbone, image_size)
+
+
+def checked(model: nn.Module, backbone: str, image_size: int) -> nn.Module:
+    """The model, if it takes images of this size and gives logits from a last linear layer."""
+    try:
+        logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"{backbone} cannot take --image-size {image_size}: {error}") from error
+    if not (heads(model) and isinstance(logits, Tensor)):
+        raise ValueError(
+            f"--backbone {backbone} does not end in a linear layer that returns plain logits. "
+            "Choose another."
+        )
+    return calm_head(model).train()
+
+
+def normalisation(model: nn.Module) -> tuple[list[float], list[float]]:
+    """The mean and deviation that a model expects: ImageNet's, unless it is timm's and says so."""
+    config = getattr(model, "pretrained_cfg", {})
+    return list(config.get("mean", IMAGENET_MEAN)), list(config.get("std", IMAGENET_STD))
 
 
 def heads(model: Any) -> list[Any]:
@@ -199,7 +237,7 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def find_device(name: str | None) -> torch.device:
+def find_device(name: str | torch.device | None) -> torch.device:
     try:
         device = torch.device(name or best_device())
         torch.empty(0, device=device)
@@ -222,9 +260,11 @@ def place(model: Any, device: torch.device) -> None:
 
 
 def imagenet_weights(backbone: str) -> tuple[str, dict[str, Tensor]]:
-    """The name of torchvision's default weights, and their tensors."""
+    """The name of a backbone's default pretrained weights, and their tensors."""
+    if backbone in OWN_BACKBONES:
+        return backbone, OWN_BACKBONES[backbone](2, True).state_dict()
     default = torchvision.models.get_model_weights(backbone).DEFAULT
-    try:  # through the builder, which alone mends the old key names in DenseNet's file
+    try:  # through the builder, which alone updates the old key names in DenseNet's file
         return str(default), torchvision.models.get_model(backbone, weights=default).state_dict()
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise OSError(
@@ -233,9 +273,9 @@ def imagenet_weights(backbone: str) -> tuple[str, dict[str, Tensor]]:
         ) from error
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_file(path: str | Path) -> dict[str, Any]:
     """Read a dictionary that torch saved, without running any code that it holds."""
-    if not path.is_file():
+    if not Path(path).is_file():
         raise FileNotFoundError(f"{path}: no such file. Check the path.")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm saves its flags
@@ -294,22 +334,22 @@ def save_checkpoint(file: BinaryIO, contents: dict[str, Any]) -> None:
         raise
 
 
-# The whole project
+# What only the tools need
 
 
-def whole_project() -> Any:
-    """The way into the tools, or None if this file was copied without them."""
+def tool(name: str) -> Any:
+    """A module of harness/, or None if this file was copied without that folder."""
     if not Path(__file__).with_name("harness").joinpath("released.py").is_file():
         return None
-    return importlib.import_module(f"{__package__ or ''}.harness.released".lstrip("."))
+    return importlib.import_module(f"{__package__ or ''}.harness.{name}".lstrip("."))
 
 
 def forward_name(module: dict[str, Any], name: str) -> Any:
     """A name that a module once had. harness/released.py says where each went."""
     if name.startswith("_") and name != "__all__":
         raise AttributeError(name)
-    if harness := whole_project():
-        return harness.forward(module, name)
+    if released := tool("released"):
+        return released.forward(module, name)
     message = f"there is no {name} here. If an earlier copy had it, it needs the whole project."
     if name != "__all__":
         warnings.warn(message, stacklevel=3)  # `from ... import` hides the error's own text

@@ -11,13 +11,13 @@ if not all(map(importlib.util.find_spec, ("matplotlib", "sklearn"))):
     sys.exit("error: this needs the report extra: pip install '.[report]'")
 
 if TYPE_CHECKING or not __package__:
-    from harness import released, terminal
+    from harness import models, terminal
     from harness.pages import report
 else:
-    from .harness import released, terminal
+    from .harness import models, terminal
     from .harness.pages import report
 
-__getattr__ = partial(released.forward, globals())
+__getattr__ = partial(models.forward_name, globals())
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The names that runs.py released. They now live in harness/runs.py and harness/terminal.py."""
+"""The names that runs.py released. They now live in harness/."""
 
 from functools import partial
 from typing import TYPE_CHECKING

@@ -18,11 +18,10 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-import cloe
-import data
-import metrics
-import models
-import train
+if __package__:  # the files were copied into a package
+    from . import cloe, data, metrics, models, train
+else:
+    import cloe, data, metrics, models, train  # noqa: E401  # isort: skip
 
 
 @pytest.fixture(autouse=True)
@@ -229,7 +228,7 @@ MILLIONS = {
 }
 
 
-@pytest.mark.parametrize("backbone", models.RECIPES)
+@pytest.mark.parametrize("backbone", MILLIONS)
 def test_parameter_counts_are_the_papers(backbone, monkeypatch):
     monkeypatch.setattr(models, "calm_head", lambda model: model)
     with torch.device("meta"):  # shapes with no values, which is quick
@@ -247,11 +246,28 @@ def test_parameter_counts_are_the_papers(backbone, monkeypatch):
         ("timm:mobilenetv2_100", None, ("sgd", 2e-3, "step", 64)),
         ("timm:resnet101", None, ("sgd", 2e-4, "cosine", 64)),
         ("timm:resnet18.a1_in1k", None, ("adamw", 2.5e-4, "cosine", 32)),
+        ("efficientnet_b0", None, ("sgd", 2e-3, "step", 32)),
+        ("my_resnet", None, ("adamw", 2.5e-4, "cosine", 32)),
         ("timm:regnety_016", None, ("adamw", 2.5e-4, "cosine", 32)),
     ],
 )
 def test_recipes(backbone, optimizer, expected):
     assert models.recipe(backbone, optimizer) == models.Recipe(*expected)
+
+
+@pytest.mark.parametrize(
+    "backbone, reason",
+    [
+        ("squeezenet1_1", "linear layer"),
+        ("googlenet", "auxiliary"),
+        ("vit_b_32", "multiple of 32"),
+        ("alexnet", "cannot take --image-size 48"),
+        ("raft_small", "unknown"),
+    ],
+)
+def test_an_unusable_backbone_is_refused_with_the_reason(backbone, reason):
+    with pytest.raises(ValueError, match=reason):
+        models.build(backbone, 4, image_size=48)
 
 
 def test_schedules():
@@ -424,6 +440,18 @@ def test_the_evaluation_view_equals_torchvisions(shape):
     assert (got[0] - want).abs().mean() < 0.02
 
 
+def test_augment_gets_training_crops_from_0_to_1_and_as_shipped_changes_no_bit(monkeypatch):
+    pixels, aspects = torch.randint(256, (4, 37, 37, 3), dtype=torch.uint8), torch.ones(4)
+    preprocess = data.Preprocess(32, [0.5] * 3, [0.25] * 3)
+    monkeypatch.setattr(data, "random_boxes", lambda aspects, _: data.centre_boxes(aspects, 32))
+    view = preprocess(pixels, aspects)
+    monkeypatch.setattr(data, "augment", lambda images: images)
+    assert preprocess(pixels, aspects, min_area=0.5).equal(view)
+    monkeypatch.setattr(data, "augment", lambda images: images.neg_().add_(1))
+    torch.testing.assert_close(preprocess(pixels, aspects, min_area=0.5), -view)
+    assert preprocess(pixels, aspects).equal(view)
+
+
 # train.py
 
 
@@ -441,6 +469,7 @@ def watch(monkeypatch):
             frame.quality = int(Path(frame.path).stem) / 25
 
     monkeypatch.setattr(train, "score_quality", score)
+    monkeypatch.setattr(data, "augment", lambda images: images)  # a copy may have its own
     layers = lambda k: [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, k)]  # noqa: E731
     monkeypatch.setattr(models, "build", lambda name, k, size: nn.Sequential(*layers(k)))
     steps, real_step = [], train.step
@@ -527,6 +556,7 @@ def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeyp
         f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4 --device cpu".split()
     )
     args.device, args.precision = torch.device("meta"), "fp32"
+    monkeypatch.setattr(data, "augment", lambda images: images)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     monkeypatch.setattr(train, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta))
     pixels = torch.zeros(4, 37, 37, 3, dtype=torch.uint8, device="meta")
@@ -580,7 +610,7 @@ def test_the_monitored_figure_ends_phases_and_selects(
         ("--data broken", "cannot read .*bad.png"),
         ("--protocol cl", "model.pt. Run --stage quality"),
         ("--out run", "run.model.pt exists"),
-        ("--weights run/model.pt", "no plain state dict"),
+        ("--weights run/model.pt", "not a plain state dict"),
         ("--data table.csv", "whole project"),
         ("--quality table.csv", "whole project"),
         ("--resume", "--resume .* whole project"),
@@ -589,7 +619,7 @@ def test_the_monitored_figure_ends_phases_and_selects(
         ("--backbone seresnet50 --weights imagenet", "whole project"),
         ("--backbone timm:resnet18", "whole project"),
         ("--backbone vit --weights imagenet", "whole project"),
-        ("--quality trimmed.pt", "whole project"),
+        ("--quality trimmed.pt", "--trim, so it needs the whole project"),
         ("--quality timm.pt", "whole project"),
     ],
 )
@@ -600,8 +630,40 @@ def test_a_mistake_gets_one_line(flags, words, watch, monkeypatch):
     shutil.copytree("set", "broken")
     Path("broken/train/0/bad.png").write_text("no picture")
     Path("table.csv").touch()
-    torch.save({"stage": "quality", "backbone": "resnet18", "trim": True}, "trimmed.pt")
-    torch.save({"stage": "quality", "backbone": "timm:resnet18"}, "timm.pt")
+    judge = torch.load("run/model.pt") | {"stage": "quality"}
+    torch.save(judge | {"trim": True}, "trimmed.pt")
+    torch.save(judge | {"backbone": "timm:resnet18"}, "timm.pt")
     common = "--plain --stage mes --data set --weights none --image-size 32 --protocol std-a"
     with pytest.raises(SystemExit, match=f"^error: .*{words}.*$"):
         train.main(f"{common} {flags}".split())
+
+
+def test_grade_applies_a_saved_model_with_its_temperature(watch):
+    watch("--protocol std-a")
+    saved = torch.load("run/model.pt")
+    saved["state_dict"] = {"2.weight": torch.eye(2, 3), "2.bias": torch.tensor([0, 1.0])}
+    torch.save(saved | {"mean": [0] * 3, "std": [1, 0.5, 1], "temperature": 2}, "known.pt")
+    grey = torch.tensor([0, 230]) / 255  # so the two logits are grey and 2 * grey + 1
+    probs = train.grade("known.pt", ["set/train/0/00.png", Path("set/test/1/23.png")], "cpu")
+    torch.testing.assert_close(probs[:, 1], ((grey + 1) / 2).sigmoid())
+    assert train.grade("known.pt", [], "cpu").shape == (0, 2)
+
+
+def test_a_training_is_saved_even_if_another_run_took_its_file(watch, monkeypatch, capsys):
+    monkeypatch.setattr(train, "print_epoch", lambda *_: Path("run/model.pt").write_text("theirs"))
+    watch("--protocol std-a")
+    assert Path("run/model.pt").read_text() == "theirs"
+    assert torch.load("run/model-2.pt")["epoch"] == 1 and "model-2.pt" in capsys.readouterr().out
+
+
+def test_running_out_of_memory_is_a_plain_error(watch, monkeypatch):
+    monkeypatch.setattr(train, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(SystemExit, match="out of memory. Lower --batch-size"):
+        watch("--protocol std-a")
+
+
+def test_top_2_accuracy_is_printed(capsys):
+    probs = torch.tensor([[0.5, 0.3, 0.2]]).repeat(4, 1)
+    args = argparse.Namespace(classes=[0, 1, 2], decide="argmax")
+    train.print_test(torch.tensor([0, 1, 1, 2]), probs, args)
+    assert "top2         0.750" in capsys.readouterr().out

@@ -1,27 +1,30 @@
-"""Train CLoE. Read from the top: the flags, a step, an epoch, the curriculum, and the two stages.
+"""Train CLoE, and grade images with the result.
 
     python train.py --stage quality                        # section 3.1: clean or noisy?
     python train.py --stage mes --backbone convnext_tiny   # section 3.2: the grader
 
-With cloe.py, data.py, metrics.py and models.py, this file is the whole method, and runs anywhere.
-In the whole project, harness/ lies beside it, and `main` hands the command over. The harness adds
-tables, videos, checks, resuming and more stages, and trains through the same `epochs`.
-`--plain` runs the stages below even then, which write model.pt alone, under runs/plain.
-On a CPU, the two ways give the same weights.
+Read from the top: the two stages, `grade`, the curriculum loop (`epochs`), an epoch, a step and the
+flags. With cloe.py, data.py, metrics.py and models.py, this file is the whole method.
+
+In the whole project, `main` hands a command without `--plain` to harness/. The harness adds
+tables, videos and resuming around the same `epochs`. On a CPU, both give the same weights.
 """
 
 import argparse
+import itertools
 import math
 import os
 import random
+import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -36,216 +39,337 @@ else:
     from . import cloe, data, metrics, models
 
 Flags = Any  # an argparse.Namespace with the `classes`, or the harness's Settings
-Store = Any  # data.Pixels, or anything else that has its `take`
 Criterion = Callable[[Tensor, Tensor], Tensor]  # from logits (B, K) and targets (B, K) to a loss
 
 EVAL_BATCH = 32  # fixed, so that scoring a model again repeats its arithmetic exactly
+OUT_OF_MEMORY = "out of memory|CPUAllocator"  # how torch words it on a GPU, and on a CPU
 
 
-# The flags
-
-DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
-
-DEFAULTS: dict[str, Any] = {
-    "weights": "imagenet",
-    "image_size": 224,
-    "train_blocks": 2,
-    "tau": 0.5,
-    "epochs": 100,
-    "patience": 5,
-    "select": "best",
-    "monitor": "accuracy",
-    "decide": "argmax",
-    "crop_scale": 0.08,
-    "loss": "ce",
-    "cdw_power": 2.0,
-    "balance": False,
-    "seed": 0,
-}
-STAGE_DEFAULTS = {
-    "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
-    "mes": {"backbone": "convnext_tiny", "protocol": "cl", "mix": "resizemix"},
-}
+# The two stages, and using the model that they save
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+def train_quality(args: Flags) -> None:
+    """Section 3.1: learn to tell clean frames from noisy ones, in one phase and with no mix."""
+    args.classes = data.QUALITY_CLASSES
+    train_model(split_frames(args.data, args.classes), args)
 
 
-def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
-            limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
-        return kind(text)
-
-    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
-    return parse
+def train_grader(args: Flags) -> None:
+    """Section 3.2: learn the grades, in the phases that the quality model's scores define."""
+    frames = split_frames(args.data, None)
+    args.classes = sorted({frame.label for frame in frames if frame.label is not None})
+    if args.quality or cloe.PROTOCOLS[args.protocol].needs_scores:
+        score_quality(frames, args.quality or Path("runs/plain/quality/model.pt"), args.device)
+    train_model(frames, args)
 
 
-def flag_group(
-    parser: argparse.ArgumentParser, title: str, defaults: dict[str, Any] = DEFAULTS
-) -> Callable[..., None]:
-    """A function that adds a flag under `title`, and shows its default in the help."""
-    section = parser.add_argument_group(title)
+def train_model(frames: list[data.Frame], args: Flags) -> None:
+    """What both stages do: decode, train, save the selected weights, and test them."""
+    model = start_model(args)
+    store = data.Pixels([frame.path for frame in frames], args.image_size)
+    preprocess = data.Preprocess(args.image_size, *models.normalisation(model))
+    scores, curriculum = plan(frames, args)
+    args.out.mkdir(parents=True, exist_ok=True)
 
-    def add(flag: str, text: str, **options: Any) -> None:
-        default = defaults.get(flag[2:].replace("-", "_"))
-        shown = "" if default is None or default is False else f" (default: {default})"
-        section.add_argument(flag, help=text + shown, **options)
+    qwk = print_header(args)
+    first = State(log=[], model=model.state_dict())
+    for state in epochs(model, store, preprocess, frames, scores, curriculum, first, args):
+        print_epoch(state["log"][-1], curriculum, qwk)
+    write_model(state, preprocess, args)
 
-    return add
-
-
-def add_method_flags(parser: argparse.ArgumentParser) -> None:
-    count = number(int, 1)
-    add = flag_group(parser, "method")
-    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
-    add("--tau", "the lowest score of a clean frame", type=number(float, 0, 1))
-    add("--epochs", "the most epochs of one phase", type=count)
-    add("--patience", "epochs without gain that end a phase", type=count)
-    add("--select", "the weights to keep", choices=["best", "last-phase"])
-    add("--monitor", "what ends phases and selects", choices=["accuracy", "qwk"])
-    add("--decide", "from probabilities to a grade; model.pt keeps it", choices=metrics.DECISIONS)
-    add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
-    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
-    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"])
-    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10))
-    add("--balance", "draw frames so that grades are equally likely", action="store_true")
-    add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
-    add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
-    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
-    add("--seed", "for weights, order and crops; not for splits", type=number(int, 0))
+    model.load_state_dict(state["selected"])
+    test = data.positions(frames, "test")
+    probs = evaluate(model, store, preprocess, test, args)
+    print_test(data.class_indices(frames, args.classes)[test], probs, args)
 
 
-def stage_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """The values of the flags that were not given: the table's, the stage's and the recipe's."""
-    values = DEFAULTS | STAGE_DEFAULTS[given["stage"]] | {"data": DATASETS[given["stage"]]}
-    recipe = models.recipe(given.get("backbone", values["backbone"]), given.get("optimizer"))
-    return values | asdict(recipe)
+def split_frames(folder: Path, classes: list[data.Label] | None) -> list[data.Frame]:
+    if not folder.exists():
+        raise ValueError(f"there is no {folder}. Unpack the dataset there, or pass --data FOLDER.")
+    frames = data.list_frames(folder, classes)
+    data.draw_splits(frames)
+    data.require_splits(frames)
+    trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
+    if seen := {frame.patient for frame in frames if frame.split == "test"} & trained:
+        warnings.warn(f"{len(seen)} test patient(s) are in training too, so metrics are optimistic")
+    sizes = ", ".join(f"{len(data.positions(frames, split))} {split}" for split in data.SPLITS)
+    print(f"Frames: {sizes}. Known patients: {len({f.patient for f in frames} - {None})}.")
+    return frames
 
 
-def read_flags(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(description="CLoE's two stages, with none of the tools.", allow_abbrev=False)
-    add = flag_group(parser, "what to run")
-    add("--stage", "quality, and then mes", required=True)
-    add("--data", "class folders (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
-    add("--quality", "a quality model (default: runs/plain/quality/model.pt)", type=Path)
-    add("--out", "the folder for model.pt (default: one in runs/plain)", type=Path)
-    add("--backbone", "(default: convnext_tiny; mobilenet_v2 for quality)")
-    add("--weights", "imagenet, none, or a FILE that holds a state dict")
-    add("--image-size", "the input's side", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
-    add("--train-blocks", "a pretrained ViT's last blocks to train", type=number(int, 0))
-    add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
-    add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
-    add_method_flags(parser)
-    parsed, others = parser.parse_known_args([word for word in argv if word != "--plain"])
-
-    if others:
-        raise needs_tools(f"{others[0]} is unknown here (--help). Unless it is a typo, it")
-    if parsed.stage not in DATASETS:
-        raise needs_tools(f"--stage {parsed.stage} is neither quality nor mes. Any other stage")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise needs_tools("torchrun")
-    if parsed.stage == "quality" and (parsed.quality or parsed.protocol not in (None, "std-a")):
-        raise ValueError("--protocol and --quality are for --stage mes")
-
-    given = {name: value for name, value in vars(parsed).items() if value is not None}
-    if parsed.backbone == "vit":
-        given["backbone"] = "vit_b_16"
-    values = vars(parsed) | stage_defaults(given) | given
-    name = "quality" if parsed.stage == "quality" else f"mes-{values['backbone']}"
-    values["out"] = parsed.out or Path("runs/plain", name)
-    values["device"] = models.find_device(parsed.device)
-    values["precision"] = parsed.precision or best_precision(values["device"])
-    return argparse.Namespace(**values)
+def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
+    """Give each frame its probability of being clean."""
+    if not path.exists():
+        raise ValueError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
+    if models.read_file(path).get("stage") != "quality":
+        raise ValueError(f"{path} is not a quality model. Run --stage quality, or pass --quality.")
+    probs = grade(path, [frame.path for frame in frames], device)
+    for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
+        frame.quality = score
 
 
-def needs_tools(what: str) -> ValueError:
-    return ValueError(f"{what} needs the whole project (a clone, or installed), and no --plain.")
+def start_model(args: Flags) -> nn.Module:
+    """The backbone with its first weights, under a new head."""
+    seed(args.seed)
+    model = models.build(args.backbone, len(args.classes), args.image_size)
+    if args.weights != "none":
+        if args.weights == "imagenet":
+            _, weights = models.imagenet_weights(args.backbone)
+        else:
+            weights = models.read_file(args.weights)
+        if "state_dict" in weights:
+            raise needs_tools(f"--weights {args.weights} is not a plain state dict. A checkpoint")
+        models.fill_body(model, weights, args.weights)
+        models.freeze_early_blocks(model, args.train_blocks)
+    models.place(model, args.device)
+    print(f"{args.backbone} gets the recipe of {models.recipe_name(args.backbone)}.")
+    return model
 
 
-def best_precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+def write_model(state: "State", preprocess: data.Preprocess, args: Flags) -> None:
+    best = best_epoch(state["log"], args.select, args.monitor)
+    about = {name: getattr(args, name, None) for name in (*models.ABOUT, "decide")}
+    about |= {"mean": preprocess.mean, "std": preprocess.std, "demo": False}
+    about |= {"phase": best["phase"], "epoch": best["epoch"]}
+    for number in itertools.count(1):  # another run may have taken model.pt in the meantime
+        path = args.out / ("model.pt" if number == 1 else f"model-{number}.pt")
+        with suppress(FileExistsError), open(path, "xb") as file:
+            models.save_checkpoint(file, {**about, "state_dict": state["selected"]})
+            break
+    print(f"\nSaved epoch {best['epoch']}, of the {best['phase']} phase, as {path}")
 
 
-# Several processes. Only the harness starts them, under torchrun. Alone, a process is rank 0 of 1.
+def print_test(labels: Tensor, probs: Tensor, args: Flags) -> None:
+    predicted = metrics.decide(probs, args.decide)
+    confusion = metrics.confusion_matrix(labels, predicted, len(args.classes))
+    results = {**metrics.overall(confusion), "top2": metrics.top_k_accuracy(labels, probs, 2)}
+    print(f"Test metrics on {len(labels)} frames")
+    for name, value in results.items():
+        if len(args.classes) > 2 or name not in ("qwk", "top2"):
+            print(f"  {name:12} {value:.3f}")
+    print(f"The commonest class alone has accuracy {labels.bincount().max() / len(labels):.3f}")
+    print(f"Confusion matrix of {args.classes} (rows: truth, columns: prediction)\n{confusion}")
 
 
-def ranks() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+@torch.no_grad()
+def grade(checkpoint: str | Path, paths: Iterable[str | Path], device: Any = None) -> Tensor:
+    """Class probabilities (N, K) for image files, in the order of the checkpoint's `classes`."""
+    saved = models.read_file(checkpoint)
+    if "classes" not in saved or not 1 <= saved.get("version", 0) <= models.FORMAT_VERSION:
+        raise ValueError(f"{checkpoint} is not a model.pt that this version of CLoE can read.")
+    if saved.get("trim") or saved["backbone"].startswith("timm:"):
+        cause = "--trim" if saved.get("trim") else f"--backbone {saved['backbone']}"
+        raise needs_tools(f"{checkpoint} was trained with {cause}, so it")
+    size, device = saved["image_size"], models.find_device(device)
+    model = models.build(saved["backbone"], len(saved["classes"]), size).eval()
+    model.load_state_dict(saved["state_dict"])
+    models.place(model, device)
+    preprocess = data.Preprocess(size, saved["mean"], saved["std"])
+
+    files = [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]
+    probs = torch.empty(len(files), len(saved["classes"]))
+    for start in data.progress(starts := range(0, len(files), EVAL_BATCH), len(starts), "grading"):
+        store = data.Pixels(files[start : start + EVAL_BATCH], size)  # one batch in memory
+        logits = model(preprocess(*store.take(torch.arange(len(store.pixels)), device)))
+        probs[start : start + EVAL_BATCH] = (logits / saved.get("temperature", 1)).softmax(dim=1)
+    return probs
 
 
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
+# The curriculum loop
 
 
-def smallest_batch(args: Flags) -> int:
-    """The fewest frames that make a batch, since batch norm is unstable on very few values."""
-    per_rank = 8 if args.image_size <= 32 else 2  # at 32 px, the last feature map is one pixel
-    return min(per_rank * ranks()[1], args.batch_size)
-
-
-def my_share(batch: Tensor, args: Flags) -> tuple[Tensor, float]:
-    """This rank's frames of a batch, and the weight that makes up for an uneven division."""
-    rank, world = ranks()
-    if len(batch) < max(smallest_batch(args), 2 * world):
-        return batch, 1.0  # too few to divide, so every rank takes them all
-    mine = batch[rank::world]
-    return mine, len(mine) * world / len(batch)
-
-
-def share_statistics(model: nn.Module) -> None:
-    """Give every rank the batch norm statistics of rank 0, which are the ones that get saved."""
-    if dist.is_initialized():
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
-
-
-# An epoch
-
-
-def seed(*parts: Any) -> None:
-    """Seed torch from several values, such as the run's seed and an epoch."""
-    torch.manual_seed(random.Random(repr(parts)).getrandbits(32))
-
-
-def step(
+def epochs(
     model: nn.Module,
-    optimizer: Optimizer,
-    scaler: GradScaler,
-    criterion: Criterion,
-    images: Tensor,
-    targets: Tensor,
-    dtype: torch.dtype = torch.float32,
-) -> Tensor:
-    """One update, on images (B, 3, H, W) and soft targets (B, K). Returns the loss."""
-    half = dtype != torch.float32
-    # A CUDA graph cannot be recorded with autocast's cache.
-    with torch.autocast(images.device.type, dtype, enabled=half, cache_enabled=False):
-        logits = model(images)
-    loss = criterion(logits, targets)
-    optimizer.zero_grad()
-    scaler.scale(loss).backward()  # the scaler does nothing unless the precision is fp16
-    scaler.step(optimizer)
-    scaler.update()
-    return loss.detach()
+    store: "Store",
+    preprocess: Callable[..., Tensor],
+    frames: list[data.Frame],
+    scores: Tensor,
+    curriculum: cloe.Curriculum,
+    state: "State",
+    args: Flags,
+    wrapped: nn.Module | None = None,
+) -> Iterator["State"]:
+    """Train through the phases from `state`, and yield it, brought up to date, after each epoch.
+
+    `wrapped` is the model as a step should call it, if that is compiled or distributed.
+    """
+    labels = data.class_indices(frames, args.classes)
+    train, val = data.positions(frames, "train"), data.positions(frames, "val")
+    targets = F.one_hot(labels, len(args.classes)).float()
+    if cloe.PROTOCOLS[args.protocol].weighted:
+        targets *= scores[:, None]
+    optimizer, scaler = restore(model, curriculum, state, args)
+    called = model if wrapped is None else wrapped
+
+    while not curriculum.done:
+        start, epoch = time.perf_counter(), len(state["log"]) + 1
+        # The learning rate's schedule starts again in each phase.
+        lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
+        optimizer.param_groups[0]["lr"] = lr
+
+        # Train on this phase's frames. Each epoch has its own seed, so a resumed run repeats it.
+        seed(args.seed, epoch)
+        order = epoch_order(train[curriculum.indices], labels, scores, args)
+        seed(args.seed, epoch, ranks()[0])  # each rank has its own crops
+        loss = train_epoch(called, optimizer, scaler, store, preprocess, order, targets, args)
+        share_statistics(model)
+
+        # Validate on the whole split, clean and noisy alike.
+        probs = evaluate(model, store, preprocess, val, args)
+        if not (math.isfinite(loss) and probs.isfinite().all()):
+            raise divergence(epoch, args)
+        figures = validation_figures(labels[val], probs, args)
+        line = Line(
+            epoch=epoch,
+            phase=curriculum.phase,
+            frames=len(order),
+            loss=loss,
+            lr=lr,
+            val_accuracy=figures["val_accuracy"],
+            val_qwk=figures["val_qwk"],
+            seconds=time.perf_counter() - start,
+        )
+        state["log"].append(line)
+        state["model"] = models.snapshot(model)
+
+        # Keep the best epoch of any phase, or as in the paper of the last (--select).
+        if best_epoch(state["log"], args.select, args.monitor) is line:
+            state["selected"] = state["model"]
+
+        # When a phase stops gaining, the next starts from its best, with a new optimizer.
+        phase_ended = curriculum.step(monitored(line, args.monitor))
+        if curriculum.improved:
+            state["phase_best"] = state["model"]
+        if phase_ended:
+            state["model"] = state["phase_best"]
+            model.load_state_dict(state["model"])
+            optimizer = models.make_optimizer(model, args.optimizer, args.lr)
+
+        state["optimizer"], state["scaler"] = optimizer.state_dict(), scaler.state_dict()
+        yield state
 
 
-def choose_loss(args: Flags) -> Criterion:
-    if args.loss == "cdw-ce":
-        return partial(cloe.cdw_cross_entropy, power=args.cdw_power)
-    return cloe.cross_entropy
+class Line(TypedDict):
+    """One epoch, as the log has it."""
+
+    epoch: int  # from 1, through all phases
+    phase: str
+    frames: int
+    loss: float
+    lr: float
+    val_accuracy: float
+    val_qwk: float
+    seconds: float
 
 
-def dtype(args: Flags) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(args.precision), torch.float32)
+class State(TypedDict, total=False):
+    """All that training needs in order to go on. At the start, it has `log` and `model` alone."""
+
+    log: list[Line]
+    model: dict[str, Tensor]
+    phase_best: dict[str, Tensor]  # the best weights of the latest phase
+    selected: dict[str, Tensor]  # the weights to keep, under --select
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+
+
+class Store(Protocol):
+    """Where batches come from, such as data.Pixels."""
+
+    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+        """The arguments of `preprocess` for the frames at these positions."""
+
+
+def plan(frames: list[data.Frame], args: Flags) -> tuple[Tensor, cloe.Curriculum]:
+    """The quality scores that training follows (all frames,), and the protocol's phases."""
+    protocol = cloe.PROTOCOLS[args.protocol]
+    labels, train = data.class_indices(frames, args.classes), data.positions(frames, "train")
+    # Only std-a, which ignores the scores, can have training frames without one.
+    scores = torch.tensor([frame.quality or 0.0 for frame in frames], dtype=torch.float64)
+    if protocol.shuffled:
+        seed(args.seed, "shuffle")
+        scores[train] = cloe.shuffle_within_grades(scores[train], labels[train])
+    curriculum = cloe.Curriculum(
+        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases, args.monitor
+    )
+    for phase in curriculum.phases:
+        present = labels[train[curriculum.subsets[phase]]]
+        if grades := [args.classes[i] for i in labels[train].unique() if i not in present]:
+            warnings.warn(f"the {phase} phase has no frames of class {data.examples(grades, 9)}")
+    return scores, curriculum
+
+
+def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Flags) -> Tensor:
+    """A phase's frames, in the order in which one epoch trains on them."""
+    draw = cloe.draw_balanced(labels[indices]) if args.balance else torch.randperm(len(indices))
+    order = indices[draw]
+    if cloe.PROTOCOLS[args.protocol].ordered:
+        order = order[scores[order].argsort(descending=True, stable=True)]
+    return order
+
+
+def validation_figures(labels: Tensor, probs: Tensor, args: Flags) -> dict[str, float]:
+    predicted = metrics.decide(probs, args.decide)
+    scores = metrics.overall(metrics.confusion_matrix(labels, predicted, len(args.classes)))
+    return {"val_accuracy": float(scores["accuracy"]), "val_qwk": float(scores["qwk"])}
+
+
+def monitored(line: Line, monitor: str) -> float:
+    """An epoch's metric for --monitor. An undefined QWK counts as lower than any other."""
+    value = line["val_qwk"] if monitor == "qwk" else line["val_accuracy"]
+    return -2.0 if value is None or math.isnan(value) else value
+
+
+def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
+    """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
+    lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
+    return max(lines, key=lambda line: monitored(line, monitor))
+
+
+def restore(
+    model: nn.Module, curriculum: cloe.Curriculum, state: State, args: Flags
+) -> tuple[Optimizer, GradScaler]:
+    """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
+    for line in state["log"]:
+        curriculum.step(monitored(line, args.monitor))
+    model.load_state_dict(state["model"])
+    optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
+    scaler = GradScaler(args.device.type, enabled=args.precision == "fp16")
+    if state.get("scaler"):
+        scaler.load_state_dict(state["scaler"])
+    return optimizer, scaler
+
+
+def divergence(epoch: int, args: Flags) -> FloatingPointError:
+    return FloatingPointError(
+        f"the loss or the output stopped being finite in epoch {epoch}. Start again with a lower "
+        f"--lr than {args.lr:g}, a larger --batch-size or, on a GPU, --precision fp32."
+    )
+
+
+EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
+
+
+def print_epoch(line: Line, curriculum: cloe.Curriculum, qwk: bool = True) -> None:
+    kappa = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
+    print(
+        f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
+        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {f'{kappa:>7}  ' if qwk else ''}"
+        f"{line['seconds']:7.1f}"
+    )
+    if curriculum.epoch == 0:
+        then = "" if curriculum.done else f"; next: {curriculum.phase}, from the best weights"
+        print(f"       phase {line['phase']} ends: {curriculum.reason}{then}")
+
+
+def print_header(args: Flags) -> bool:
+    """Returns whether the epochs show a QWK. With two classes, it adds little to the accuracy."""
+    qwk = len(args.classes) > 2 or args.monitor == "qwk"
+    print(EPOCH_HEADER if qwk else EPOCH_HEADER.replace("  val QWK", ""))
+    return qwk
+
+
+# An epoch, and a step
 
 
 def train_epoch(
@@ -295,316 +419,236 @@ def evaluate(
     return sum_over_ranks(probs).cpu()
 
 
-# The curriculum
+def seed(*parts: Any) -> None:
+    """Seed torch from several values, such as the run's seed and an epoch."""
+    torch.manual_seed(random.Random(repr(parts)).getrandbits(32))
 
 
-class Line(TypedDict):
-    """One epoch, as the log has it."""
-
-    epoch: int  # from 1, through all phases
-    phase: str
-    frames: int
-    loss: float
-    lr: float
-    val_accuracy: float
-    val_qwk: float
-    seconds: float
-
-
-class State(TypedDict, total=False):
-    """All that training needs in order to go on. At the start, it has `log` and `model` alone."""
-
-    log: list[Line]
-    model: dict[str, Tensor]
-    phase_best: dict[str, Tensor]  # the best weights of the latest phase
-    selected: dict[str, Tensor]  # the weights to keep, under --select
-    optimizer: dict[str, Any]
-    scaler: dict[str, Any]
-
-
-def plan(frames: list[data.Frame], args: Flags) -> tuple[Tensor, cloe.Curriculum]:
-    """The quality scores that training follows (all frames,), and the protocol's phases."""
-    protocol = cloe.PROTOCOLS[args.protocol]
-    labels, train = data.class_indices(frames, args.classes), data.positions(frames, "train")
-    # Only std-a, which ignores the scores, can have training frames without one.
-    scores = torch.tensor([frame.quality or 0.0 for frame in frames], dtype=torch.float64)
-    if protocol.shuffled:
-        seed(args.seed, "shuffle")
-        scores[train] = cloe.shuffle_within_grades(scores[train], labels[train])
-    curriculum = cloe.Curriculum(
-        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases, args.monitor
-    )
-    for phase in curriculum.phases:
-        present = labels[train[curriculum.subsets[phase]]]
-        if grades := [args.classes[i] for i in labels[train].unique() if i not in present]:
-            warnings.warn(f"the {phase} phase has no frames of class {data.examples(grades, 9)}")
-    return scores, curriculum
-
-
-def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Flags) -> Tensor:
-    """A phase's frames, in the order in which one epoch trains on them."""
-    draw = cloe.draw_balanced(labels[indices]) if args.balance else torch.randperm(len(indices))
-    order = indices[draw]
-    if cloe.PROTOCOLS[args.protocol].ordered:
-        order = order[scores[order].argsort(descending=True, stable=True)]
-    return order
-
-
-def validation_figures(labels: Tensor, probs: Tensor, args: Flags) -> dict[str, float]:
-    predicted = metrics.decide(probs, args.decide)
-    figures = metrics.overall(metrics.confusion_matrix(labels, predicted, len(args.classes)))
-    return {"val_accuracy": float(figures["accuracy"]), "val_qwk": float(figures["qwk"])}
-
-
-def monitored(line: Line, monitor: str) -> float:
-    """An epoch's figure for --monitor. An undefined QWK counts as lower than any other."""
-    value = line["val_qwk"] if monitor == "qwk" else line["val_accuracy"]
-    return -2.0 if value is None or math.isnan(value) else value
-
-
-def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
-    """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
-    lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
-    return max(lines, key=lambda line: monitored(line, monitor))
-
-
-def latest_is_best(log: list[Line], args: Flags) -> bool:
-    return best_epoch(log, args.select, args.monitor)["epoch"] == log[-1]["epoch"]
-
-
-def restore(
-    model: nn.Module, curriculum: cloe.Curriculum, state: State, args: Flags
-) -> tuple[Optimizer, GradScaler]:
-    """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
-    for line in state["log"]:
-        curriculum.step(monitored(line, args.monitor))
-    model.load_state_dict(state["model"])
-    optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
-    scaler = GradScaler(args.device.type, enabled=args.precision == "fp16")
-    if state.get("scaler"):
-        scaler.load_state_dict(state["scaler"])
-    return optimizer, scaler
-
-
-def epochs(
+def step(
     model: nn.Module,
-    store: Store,
-    preprocess: Callable[..., Tensor],
-    frames: list[data.Frame],
-    scores: Tensor,
-    curriculum: cloe.Curriculum,
-    state: State,
-    args: Flags,
-    wrapped: nn.Module | None = None,
-) -> Iterator[State]:
-    """Train through the phases from `state`, and yield it, brought up to date, after each epoch.
-
-    `wrapped` is the model as a step should call it, if that is compiled or distributed.
-    """
-    labels = data.class_indices(frames, args.classes)
-    train, val = data.positions(frames, "train"), data.positions(frames, "val")
-    targets = F.one_hot(labels, len(args.classes)).float()
-    if cloe.PROTOCOLS[args.protocol].weighted:
-        targets *= scores[:, None]
-    optimizer, scaler = restore(model, curriculum, state, args)
-    called = model if wrapped is None else wrapped
-
-    while not curriculum.done:
-        start, epoch = time.perf_counter(), len(state["log"]) + 1
-        # The learning rate's schedule starts again in each phase.
-        lr = models.learning_rate(args.lr, args.schedule, curriculum.epoch, args.epochs)
-        optimizer.param_groups[0]["lr"] = lr
-
-        # Train on this phase's frames. Each epoch has its own seed, so a resumed run repeats it.
-        seed(args.seed, epoch)
-        order = epoch_order(train[curriculum.indices], labels, scores, args)
-        seed(args.seed, epoch, ranks()[0])  # each rank has its own crops
-        loss = train_epoch(called, optimizer, scaler, store, preprocess, order, targets, args)
-        share_statistics(model)
-
-        # Validate on the whole split, clean and noisy alike.
-        probs = evaluate(model, store, preprocess, val, args)
-        if not (math.isfinite(loss) and probs.isfinite().all()):
-            raise divergence(epoch, args)
-        figures = validation_figures(labels[val], probs, args)
-        line = Line(
-            epoch=epoch,
-            phase=curriculum.phase,
-            frames=len(order),
-            loss=loss,
-            lr=lr,
-            val_accuracy=figures["val_accuracy"],
-            val_qwk=figures["val_qwk"],
-            seconds=time.perf_counter() - start,
-        )
-        state["log"].append(line)
-        state["model"] = models.snapshot(model)
-
-        # Keep the best epoch of any phase, or as in the paper of the last (--select).
-        if latest_is_best(state["log"], args):
-            state["selected"] = state["model"]
-
-        # When a phase stops gaining, the next starts from its best, with a new optimizer.
-        phase_ended = curriculum.step(monitored(line, args.monitor))
-        if curriculum.improved:
-            state["phase_best"] = state["model"]
-        if phase_ended:
-            state["model"] = state["phase_best"]
-            model.load_state_dict(state["model"])
-            optimizer = models.make_optimizer(model, args.optimizer, args.lr)
-
-        state["optimizer"], state["scaler"] = optimizer.state_dict(), scaler.state_dict()
-        yield state
+    optimizer: Optimizer,
+    scaler: GradScaler,
+    criterion: Criterion,
+    images: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """One update, on images (B, 3, H, W) and soft targets (B, K). Returns the loss."""
+    half = dtype != torch.float32
+    # A CUDA graph cannot be recorded with autocast's cache.
+    with torch.autocast(images.device.type, dtype, enabled=half, cache_enabled=False):
+        logits = model(images)
+    loss = criterion(logits, targets)
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()  # the scaler does nothing unless the precision is fp16
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.detach()
 
 
-def divergence(epoch: int, args: Flags) -> FloatingPointError:
-    return FloatingPointError(
-        f"the loss or the output stopped being finite in epoch {epoch}. Start again with a lower "
-        f"--lr than {args.lr:g}, a larger --batch-size or, on a GPU, --precision fp32."
+def choose_loss(args: Flags) -> Criterion:
+    if args.loss == "cdw-ce":
+        return partial(cloe.cdw_cross_entropy, power=args.cdw_power)
+    return cloe.cross_entropy
+
+
+def dtype(args: Flags) -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(args.precision), torch.float32)
+
+
+# The flags
+
+DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
+
+DEFAULTS: dict[str, Any] = {
+    "weights": "imagenet",
+    "image_size": 224,
+    "train_blocks": 2,
+    "tau": 0.5,
+    "epochs": 100,
+    "patience": 5,
+    "select": "best",
+    "monitor": "accuracy",
+    "decide": "argmax",
+    "crop_scale": 0.08,
+    "loss": "ce",
+    "cdw_power": 2.0,
+    "balance": False,
+    "seed": 0,
+    "coverage": 0.9,  # only the tools use it
+}
+STAGE_DEFAULTS = {
+    "quality": {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"},
+    "mes": {"backbone": "convnext_tiny", "protocol": "cl", "mix": "resizemix"},
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee {self.prog} --help.\n")
+
+
+def number(kind: Callable[[str], Any], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not (low <= kind(text) <= high and math.isfinite(kind(text))):
+            limits = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
+    return parse
+
+
+def flag_group(
+    parser: argparse.ArgumentParser, title: str, defaults: dict[str, Any] = DEFAULTS
+) -> Callable[..., None]:
+    """A function that adds a flag under `title`, and shows its default in the help."""
+    section = parser.add_argument_group(title)
+
+    def add(flag: str, text: str, **options: Any) -> None:
+        default = defaults.get(flag[2:].replace("-", "_"))
+        shown = "" if default is None or default is False else f" (default: {default})"
+        section.add_argument(flag, help=text + shown, **options)
+
+    return add
+
+
+def add_method_flags(parser: argparse.ArgumentParser) -> None:
+    count = number(int, 1)
+    add = flag_group(parser, "method")
+    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
+    add("--tau", "the lowest score of a clean frame", type=number(float, 0, 1))
+    add("--epochs", "the most epochs of one phase", type=count)
+    add("--patience", "epochs without gain that end a phase", type=count)
+    add("--select", "the weights to keep", choices=["best", "last-phase"])
+    add(
+        "--monitor",
+        "the validation metric that ends a phase and picks the best epoch",
+        choices=["accuracy", "qwk"],
     )
+    add("--decide", "from probabilities to a grade; model.pt keeps it", choices=metrics.DECISIONS)
+    add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
+    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
+    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"])
+    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10))
+    add("--balance", "draw frames so that grades are equally likely", action="store_true")
+    add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
+    add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
+    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
+    add("--seed", "for weights, order and crops; not for splits", type=number(int, 0))
 
 
-EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
+def stage_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The values of the flags that were not given: the table's, the stage's and the recipe's."""
+    values = DEFAULTS | STAGE_DEFAULTS[given["stage"]] | {"data": DATASETS[given["stage"]]}
+    recipe = models.recipe(given.get("backbone", values["backbone"]), given.get("optimizer"))
+    return values | asdict(recipe)
 
 
-def print_epoch(line: Line, curriculum: cloe.Curriculum, qwk: bool = True) -> None:
-    kappa = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
-    print(
-        f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
-        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {f'{kappa:>7}  ' if qwk else ''}"
-        f"{line['seconds']:7.1f}"
-    )
-    if curriculum.epoch == 0:
-        then = "" if curriculum.done else f"; next: {curriculum.phase}, from the best weights"
-        print(f"       phase {line['phase']} ends: {curriculum.reason}{then}")
+def read_flags(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(description="CLoE's two stages, with none of the tools.", allow_abbrev=False)
+    add = flag_group(parser, "what to run")
+    add("--stage", "quality, and then mes", required=True)
+    add("--data", "class folders (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
+    add("--quality", "a quality model (default: runs/plain/quality/model.pt)", type=Path)
+    add("--out", "the folder for model.pt (default: one in runs/plain)", type=Path)
+    add("--backbone", "a torchvision name (default: convnext_tiny; mobilenet_v2 for quality)")
+    add("--weights", "imagenet, none, or a FILE that holds a state dict")
+    add("--image-size", "the input's side", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
+    add("--train-blocks", "a pretrained ViT's last blocks to train", type=number(int, 0))
+    add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
+    add_method_flags(parser)
+    parsed, others = parser.parse_known_args([word for word in argv if word != "--plain"])
+    refuse_flags(parsed, others)
+
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    if parsed.backbone == "vit":
+        given["backbone"] = "vit_b_16"
+    values = vars(parsed) | stage_defaults(given) | given
+    name = "quality" if parsed.stage == "quality" else f"mes-{values['backbone']}"
+    values["out"] = parsed.out or Path("runs/plain", name)
+    values["device"] = models.find_device(parsed.device)
+    values["precision"] = parsed.precision or best_precision(values["device"])
+    return argparse.Namespace(**values)
 
 
-def print_header(args: Flags) -> bool:
-    """Returns whether the epochs show a QWK, which for two classes says little that is new."""
-    qwk = len(args.classes) > 2 or args.monitor == "qwk"
-    print(EPOCH_HEADER if qwk else EPOCH_HEADER.replace("  val QWK", ""))
-    return qwk
+def best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-# The stages
+# ---- From here on: what only the tools need. The method ends above. ----
+# Only the harness starts several processes, under torchrun. Alone, a process is rank 0 of 1.
 
 
-def train_quality(args: Flags) -> None:
-    """Section 3.1: learn to tell clean frames from noisy ones, in one phase and with no mix."""
-    frames = split_frames(args.data, data.QUALITY_CLASSES)
-    train_model(frames, argparse.Namespace(**vars(args), classes=data.QUALITY_CLASSES))
+def ranks() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def train_grader(args: Flags) -> None:
-    """Section 3.2: learn the grades, in the phases that the quality model's scores define."""
-    frames = split_frames(args.data, None)
-    if args.quality or cloe.PROTOCOLS[args.protocol].needs_scores:
-        score_quality(frames, args.quality or Path("runs/plain/quality/model.pt"), args.device)
-    grades = sorted({frame.label for frame in frames if frame.label is not None})
-    train_model(frames, argparse.Namespace(**vars(args), classes=grades))
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+    return tensor
 
 
-def split_frames(folder: Path, classes: list[data.Label] | None) -> list[data.Frame]:
-    if folder.is_file():
-        raise needs_tools(f"--data {folder} is no folder. A table")
-    if not folder.exists():
-        raise ValueError(f"there is no {folder}. Unpack the dataset there, or pass --data FOLDER.")
-    frames = data.list_frames(folder, classes)
-    data.draw_splits(frames)
-    data.require_splits(frames)
-    trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
-    if seen := {frame.patient for frame in frames if frame.split == "test"} & trained:
-        warnings.warn(f"{len(seen)} test patient(s) are in training too: the figures will flatter")
-    sizes = ", ".join(f"{len(data.positions(frames, split))} {split}" for split in data.SPLITS)
-    print(f"Frames: {sizes}. Known patients: {len({f.patient for f in frames} - {None})}.")
-    return frames
+def smallest_batch(args: Flags) -> int:
+    """The fewest frames that make a batch, since batch norm is unstable on very few values."""
+    per_rank = 8 if args.image_size <= 32 else 2  # at 32 px, the last feature map is one pixel
+    return min(per_rank * ranks()[1], args.batch_size)
 
 
-def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
-    """Give each frame its probability of being clean."""
-    if data.suffix(path) in (".csv", ".tsv", ".txt") or path.is_dir():
-        raise needs_tools(f"--quality {path} is no model.pt. A table or a folder")
-    if not path.exists():
-        raise ValueError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
-    saved = models.read_file(path)
-    if saved.get("stage") != "quality" or saved.get("version", 0) > models.FORMAT_VERSION:
-        raise ValueError(f"{path} is no quality model. Run --stage quality, or pass --quality.")
-    if saved.get("trim") or saved["backbone"] not in models.RECIPES:
-        raise needs_tools(f"{path} was trained with --trim or a timm: backbone, and so")
-    model = models.build(saved["backbone"], 2, saved["image_size"])
-    model.load_state_dict(saved["state_dict"])
-    models.place(model, device)
-    store = data.Pixels([frame.path for frame in frames], saved["image_size"])
-    preprocess = data.Preprocess(saved["image_size"], saved["mean"], saved["std"])
-    judging = argparse.Namespace(classes=data.QUALITY_CLASSES, device=device)
-    probs = evaluate(model, store, preprocess, torch.arange(len(frames)), judging)
-    for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
-        frame.quality = score
+def my_share(batch: Tensor, args: Flags) -> tuple[Tensor, float]:
+    """This rank's frames of a batch, and the weight that makes up for an uneven division."""
+    rank, world = ranks()
+    if len(batch) < max(smallest_batch(args), 2 * world):
+        return batch, 1.0  # too few to divide, so every rank takes them all
+    mine = batch[rank::world]
+    return mine, len(mine) * world / len(batch)
 
 
-def start_model(args: Flags) -> nn.Module:
-    """The backbone with its first weights, under a new head."""
-    on_hub = args.weights.startswith("hf:") or args.weights.endswith(".safetensors")
-    if on_hub or (args.backbone, args.weights) == ("seresnet50", "imagenet"):
-        raise needs_tools(f"loading {args.backbone} from the hub (--weights {args.weights})")
-    if args.backbone.startswith("timm:"):
-        raise needs_tools(f"--backbone {args.backbone}")
-    if args.backbone == "vit_b_16" and args.weights != "none" and args.image_size != 224:
+def share_statistics(model: nn.Module) -> None:
+    """Give every rank the batch norm statistics of rank 0, which are the ones that get saved."""
+    if dist.is_initialized():
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+def refuse_flags(given: argparse.Namespace, unknown: list[str]) -> None:
+    """Stop at a flag that these five files cannot honour."""
+    backbone, weights = given.backbone or "", given.weights or "imagenet"
+    if unknown:
+        raise needs_tools(f"{unknown[0]} is unknown here (see --help). Unless it is a typo, it")
+    if given.stage not in DATASETS:
+        raise needs_tools(f"--stage {given.stage} is neither quality nor mes. Any other stage")
+    if given.stage == "quality" and (given.quality or given.protocol not in (None, "std-a")):
+        raise ValueError("--protocol and --quality are for --stage mes. Leave them out.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise needs_tools("torchrun")
+    if given.data and given.data.is_file():
+        raise needs_tools(f"--data {given.data} is not a folder. A table")
+    if given.quality and (given.quality.is_dir() or data.suffix(given.quality) in (".csv", ".tsv")):
+        raise needs_tools(f"--quality {given.quality} is not a model.pt. A table or a folder")
+    if backbone.startswith("timm:"):
+        raise needs_tools(f"unless you add it to models.OWN_BACKBONES, {backbone}")
+    on_hub = weights.startswith("hf:") or weights.endswith(".safetensors")
+    if on_hub or (backbone, weights) == ("seresnet50", "imagenet"):
+        raise needs_tools(f"--weights {weights} is in the Hugging Face hub's format, and so")
+    is_vit = re.fullmatch(r"vit(_[blh]_\d+)?", backbone)
+    if is_vit and weights != "none" and given.image_size not in (None, 224):
         raise needs_tools("a pretrained ViT at another --image-size than 224")
-    seed(args.seed)
-    model = models.build(args.backbone, len(args.classes), args.image_size)
-    if args.weights != "none":
-        if args.weights == "imagenet":
-            _, weights = models.imagenet_weights(args.backbone)
-        else:
-            weights = models.read_file(Path(args.weights))
-        if "state_dict" in weights:
-            raise needs_tools(f"--weights {args.weights} is no plain state dict. A checkpoint")
-        models.fill_body(model, weights, args.weights)
-        models.freeze_early_blocks(model, args.train_blocks)
-    models.place(model, args.device)
-    return model
 
 
-def train_model(frames: list[data.Frame], args: Flags) -> None:
-    """What both stages do: decode, train, save the selected weights, and test them."""
-    model = start_model(args)
-    store = data.Pixels([frame.path for frame in frames], args.image_size)
-    preprocess = data.Preprocess(args.image_size, models.IMAGENET_MEAN, models.IMAGENET_STD)
-    scores, curriculum = plan(frames, args)
-    args.out.mkdir(parents=True, exist_ok=True)
-
-    qwk = print_header(args)
-    first = State(log=[], model=model.state_dict())
-    for state in epochs(model, store, preprocess, frames, scores, curriculum, first, args):
-        print_epoch(state["log"][-1], curriculum, qwk)
-
-    best = best_epoch(state["log"], args.select, args.monitor)
-    kept = ("stage", "backbone", "classes", "image_size", "tau", "decide")
-    about = {name: getattr(args, name) for name in kept}
-    about |= {"mean": preprocess.mean, "std": preprocess.std, "demo": False}
-    about |= {"phase": best["phase"], "epoch": best["epoch"]}
-    with open(args.out / "model.pt", "xb") as file:
-        models.save_checkpoint(file, {**about, "state_dict": state["selected"]})
-    print(f"\nSaved epoch {best['epoch']}, of the {best['phase']} phase, as {file.name}")
-
-    model.load_state_dict(state["selected"])
-    test = data.positions(frames, "test")
-    predicted = metrics.decide(evaluate(model, store, preprocess, test, args), args.decide)
-    labels = data.class_indices(frames, args.classes)[test]
-    confusion = metrics.confusion_matrix(labels, predicted, len(args.classes))
-    print(f"Test figures on {len(test)} frames")
-    for name, value in metrics.overall(confusion).items():
-        if qwk or name != "qwk":
-            print(f"  {name:12} {value:.3f}")
-    print(f"Confusion matrix of {args.classes} (rows: truth, columns: prediction)\n{confusion}")
+def needs_tools(what: str) -> ValueError:
+    return ValueError(f"{what} needs the whole project (a clone, or installed), and no --plain.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else list(argv)
-    if "--plain" not in words and (harness := models.whole_project()):
-        harness.training.main(words)
-        return
+    if "--plain" not in words and (training := models.tool("training")):
+        return training.main(words)  # the hand-over, in the whole project
     try:
         args = read_flags(words)
         if (args.out / "model.pt").exists():
@@ -614,6 +658,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             (train_quality if args.stage == "quality" else train_grader)(args)
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
+            raise
+        sys.exit("error: out of memory. Lower --batch-size or --image-size.")
 
 
 if not TYPE_CHECKING:

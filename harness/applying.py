@@ -1,112 +1,20 @@
-"""Applying a model: its figures and tables, and the stages `eval`, `predict` and `export`."""
+"""The stages that apply a trained model: `eval`, `predict` and `export`."""
 
 import importlib.util
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import baseline, data, grader, inputs, journal, lineage, metrics, procedures, runs, saving
-from .reading import cache, checks, raters, tables, videos
+from . import data, final_scoring, inputs, lineage, run_tables, runs, saved_grades, saving, scoring
+from .grading import grader
+from .reading import cache, checks, videos
+from .run_tables import ProcedureRow, Row
 from .settings import Settings
-
-Row = grader.Row
-
-
-def known(frame: data.Frame) -> Row:
-    """What the data says about a frame."""
-    return {name: getattr(frame, name) for name in ("label", "quality", "patient", "procedure")}
-
-
-def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
-    """The grader's rows, with what the data says about each frame."""
-    return list(model.stream([frame.path for frame in frames], map(known, frames)))
-
-
-def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str, Any]:
-    """The figures of one split's probabilities."""
-    clean = [frame.quality >= args.tau for frame in frames if frame.quality is not None]
-    labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
-    sides = clean if len(clean) == len(frames) else None
-    rule = args.decide or "argmax"
-    figures = metrics.summarize(labels, probs, args.classes, groups, sides, rule)
-    unit = "procedures" if any(frame.procedure for frame in frames) else "frames"
-    figures["resampled"] = "patients" if any(frame.patient for frame in frames) else unit
-    return baseline.add_to(figures, labels, metrics.decide(probs, rule), groups)
-
-
-def figures(
-    rows: list[Row],
-    args: Settings,
-    listed: Sequence[data.Frame] = (),
-    by_procedure: list[Row] | None = None,
-) -> dict[str, Any]:
-    """All figures of one split, for metrics.json. The `listed` frames give any raters' grades.
-
-    `by_procedure` is what `save_tables` returned for these rows, if it was called.
-    """
-
-    def indices(column: str, rows: list[Row]) -> list[int]:
-        return [args.classes.index(row[column]) for row in rows]
-
-    if by_procedure is None:  # an unreadable frame still gives its procedure a label
-        by_procedure = _procedures(rows, args)
-    rows = [row for row in rows if "error" not in row]
-    frames = tables.frames_of(rows)
-    for frame in frames:
-        if args.classes == data.QUALITY_CLASSES:  # there, the score is the prediction itself
-            frame.quality = None
-        if videos.is_video(frame.path):  # a video shows one patient
-            frame.patient = frame.patient or frame.procedure
-    found = summarize(frames, grader.probabilities(rows, args.classes), args)
-    if "low" in rows[0]:
-        truth, low, high = (indices(column, rows) for column in ("label", "low", "high"))
-        found |= metrics.summarize_intervals(truth, low, high, args.classes)
-    by_path = {frame.path: raters.grades_of(frame) for frame in listed}
-    grades = [by_path.get(frame.path, {}) for frame in frames]
-    answers = [row["prediction"] for row in rows]
-    if agreement := raters.agreement(grades, answers, data.patients(frames), args.classes):
-        found["raters"] = agreement
-
-    if graded := [row for row in by_procedure if row["prediction"] is not None]:
-        groups = [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
-        truth, predicted = indices("label", graded), indices("prediction", graded)
-        scores = metrics.summarize_grades(truth, predicted, args.classes, groups)
-        scores["ungraded"] = len(by_procedure) - len(graded)
-        found["procedures"] = baseline.add_to(scores, truth, predicted, groups)
-    return found
-
-
-def _procedures(rows: list[Row], args: Settings) -> list[Row]:
-    is_quality = args.classes == data.QUALITY_CLASSES
-    return [] if is_quality else procedures.procedures(rows, args.classes, args.share)
-
-
-def origin(model: grader.Grader) -> dict[str, Any]:
-    """The phase and the epoch that a model's weights come from."""
-    return {key: model.about.get(key) for key in ("phase", "epoch")}
-
-
-def save_tables(rows: list[Row], args: Settings) -> list[Row]:
-    """Write predictions.csv and procedures.csv. Returns the rows of the second."""
-    listed = [row for row in rows if "error" not in row or args.stage == "predict"]
-    if by_procedure := _procedures(rows, args):
-        saving.save("procedures.csv", tables.format_table(by_procedure), args)
-        if loose := [row["path"] for row in rows if not row.get("procedure")]:
-            warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
-    saving.save("predictions.csv", tables.format_rows(listed, args.classes), args)
-    return by_procedure
-
-
-def conclude(frames: list[data.Frame], notes: list[str], args: Settings) -> None:
-    """Released from here, and now in concluding.py."""
-    from . import concluding
-
-    concluding.conclude(frames, notes, args)
 
 
 def apply(args: Settings, notes: list[str]) -> Settings:
@@ -114,9 +22,10 @@ def apply(args: Settings, notes: list[str]) -> Settings:
     with ExitStack() as held:
         out = saving.lock_run(held, args)  # first, so that no work is done in vain
         model = _load(args)
+        about: dict[str, Any] = dict(model.about)
         keys = ["classes", "demo", "decide", "coverage", "tau", "trim", "image_size"]
         keys += ["backbone", "mean", "std"] if args.stage == "export" else []
-        run = replace(args, out=out, **{name: model.about[name] for name in keys})
+        run = replace(args, out=out, **{name: about[name] for name in keys})
         noted = {"warnings": notes, **saving.weight_digests(run)}
         if args.stage == "export":
             return _export(model, noted, run)
@@ -184,22 +93,22 @@ def _check_rows(model: grader.Grader, rows: list[Row], args: Settings) -> Settin
 
 
 def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
-    checks.drop_unreadable(tables.frames_of(rows), grader.errors(rows), args.skip_unreadable)
+    checks.drop_unreadable(run_tables.frames_of(rows), grader.errors(rows), args.skip_unreadable)
 
 
 def _score(
     model: grader.Grader, frames: list[data.Frame], noted: dict[str, Any], args: Settings
 ) -> Settings:
-    rows = grade(model, frames)
+    rows = scoring.grade(model, frames)
     run = _check_rows(model, rows, args)
     _refuse_unreadable(rows, run)
     readable = [row for row in rows if "error" not in row]
     facts = [row["facts"] for row in readable]
-    lineage.check_test(Path(model.name), model.about, tables.frames_of(readable), facts)
+    lineage.check_test(Path(model.name), model.about, run_tables.frames_of(readable), facts)
     saving.start_run([], run, **noted)
-    test = figures(rows, run, frames, save_tables(rows, run))
+    test = scoring.figures(rows, run, frames, scoring.save_tables(rows, run))
     print(f"Grades follow --decide {run.decide}.")
-    saving.finish({"selected": origin(model), "test": test}, noted["warnings"], run)
+    saving.finish({"selected": scoring.origin(model), "test": test}, noted["warnings"], run)
     return run
 
 
@@ -211,26 +120,26 @@ def _predict(
         :24
     ]  # their sizes and times
     if runs.is_finished(args.folder):  # which takes --resume
-        rows = tables.read_rows(args.folder / "predictions.csv", args.classes)
-        changes = checks.differences(tables.frames_of(rows), frames)
+        rows = run_tables.read_rows(args.folder / "predictions.csv", args.classes)
+        changes = checks.differences(run_tables.frames_of(rows), frames)
         if not changes and runs.read_config(args.folder).get("files", files) != files:
             changes = ["some of the files have changed since they were graded"]
         runs.refuse_changes(args.folder, changes)
         print(f"{args.folder} is already finished.")
         _refuse_unreadable(rows, args)
         return args
-    rows = journal.grade(frames, partial(grade, model), args)
+    rows = saved_grades.grade(frames, partial(scoring.grade, model), args)
     run = _check_rows(model, rows, args)
-    by_procedure = save_tables(rows, run)
+    by_procedure = scoring.save_tables(rows, run)
     config = saving.make_config(run) | noted | {"files": files}
     saving.save("config.json", runs.to_json(config, indent=2), run)
-    (run.folder / journal.NAME).unlink()
+    (run.folder / saved_grades.NAME).unlink()
     _print_prediction(rows, by_procedure, run)
     _refuse_unreadable(rows, run)  # only now, so that the others are saved
     return run
 
 
-def _print_prediction(rows: list[Row], by_procedure: list[Row], args: Settings) -> None:
+def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], args: Settings) -> None:
     _print_counts(rows, "frame", args)
     print(f"Wrote {args.folder / 'predictions.csv'}")
     if by_procedure:
@@ -242,7 +151,7 @@ def _print_prediction(rows: list[Row], by_procedure: list[Row], args: Settings) 
         print("For one grade for each procedure, pass a table with `path` and `procedure`.")
 
 
-def _print_counts(rows: list[Row], unit: str, args: Settings) -> None:
+def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, args: Settings) -> None:
     counts = Counter(row.get("prediction") for row in rows if row.get("review") != "blank")
     for label in filter(counts.get, args.classes):
         print(f"{counts[label]:7} {unit}(s) predicted as {label}")
@@ -258,3 +167,8 @@ def _export(model: grader.Grader, noted: dict[str, Any], args: Settings) -> Sett
     print(f"Wrote {args.folder / 'model.onnx'}")
     print("It takes `frames`, uint8 RGB (N, H, W, 3), and gives `probabilities` (N, K).")
     return args
+
+
+# Released from here.
+grade, summarize, figures = scoring.grade, scoring.summarize, scoring.figures
+save_tables, conclude = scoring.save_tables, final_scoring.conclude

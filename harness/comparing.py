@@ -1,6 +1,5 @@
 """Paired differences between finished runs that tested the same frames."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
@@ -10,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from . import data, metrics, procedures, runs, terminal
-from .reading import checks, tables, videos
+from . import data, metrics, run_tables, runs, terminal
+from .grading import procedures
+from .reading import checks, videos
+from .run_tables import Row
 
-Row = dict[str, Any]
 _ENDS = ("diff", "low", "high")
 
 
@@ -41,7 +41,7 @@ def paired_difference(
     return float(by_seed.mean()), low, high
 
 
-def format_difference(row: Row, figure: str) -> str:
+def format_difference(row: dict[str, Any], figure: str) -> str:
     found = [row[f"{figure}_{name}"] for name in _ENDS]
     if row["accuracy_diff"] is None:
         return "baseline"
@@ -62,7 +62,7 @@ def markdown_table(lines: list[list[str]]) -> str:
 
 def compare(folders: Sequence[Path], out: Path) -> None:
     """Print and write each run's figures, and its difference from the first."""
-    results = [_results(folder) for folder in folders]
+    results = [runs.read_metrics(folder) for folder in folders]
     classes = results[0]["classes"]
     for folder, got in zip(folders, results, strict=True):
         if got["classes"] != classes:
@@ -81,7 +81,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
 
     table = []
     for folder, (name, _), score in zip(folders, chosen, scores, strict=True):
-        row: Row = {"run": str(folder), "n": len(units)}
+        row: dict[str, Any] = {"run": str(folder), "n": len(units)}
         for figure in terminal.HEADLINE:
             first = score is scores[0]
             ends = [None] * 3 if first else paired_difference([score], scores[:1], figure)
@@ -90,17 +90,8 @@ def compare(folders: Sequence[Path], out: Path) -> None:
         table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
     text = _format(table) + "".join(f"\n{escape(note)}\n" for note in _caveats(folders, results))
     runs.write_text(out / "compare.md", text)
-    runs.write_text(out / "compare.csv", tables.format_table(table))
+    runs.write_text(out / "compare.csv", run_tables.format_table(table))
     print(f"{text}\nSaved as {out / 'compare.md'} and {out / 'compare.csv'}")
-
-
-def _results(folder: Path) -> dict[str, Any]:
-    if not (runs.read_config(folder) and (folder / "metrics.json").exists()):
-        raise ValueError(
-            f"there is no {folder / 'metrics.json'}. Pass the folders of finished training runs, "
-            "cross-validations or evals."
-        )
-    return json.loads((folder / "metrics.json").read_bytes())
 
 
 def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
@@ -110,13 +101,13 @@ def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
         files["held_out"] = "held-out.csv"
     patients = {}
     if (folder / "frames.csv").exists():  # version 1 gave the patients only there
-        listed = tables.read_frames(folder / "frames.csv", results["classes"])
+        listed = run_tables.read_frames(folder / "frames.csv", results["classes"])
         patients = {frame.path: frame.patient for frame in listed}
-    sets = {}
+    sets: dict[str, list[Any]] = {}
     for name, file in files.items():
         rows = [
             {"patient": patients.get(row["path"]), **row, "path": _name(row)}
-            for row in tables.read_rows(folder / file, results["classes"])
+            for row in run_tables.read_rows(folder / file, results["classes"])
         ]
         sets[name] = sorted(rows, key=lambda row: row["path"])
     return sets
@@ -139,7 +130,7 @@ def _matching(
             name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
             chosen.append((name, sets[name]))
             if changes := checks.differences(
-                tables.frames_of(wanted), tables.frames_of(sets[name])
+                run_tables.frames_of(wanted), run_tables.frames_of(sets[name])
             ):
                 problem = (
                     f"{folder} tested {len(sets[name])} frames ({name}) and {folders[0]} tested "
@@ -158,13 +149,13 @@ def _distance(first: list[Row], second: list[Row]) -> int:
 
 
 def _unit(rows: Sequence[Row]) -> data.Frame:
-    frames = tables.frames_of(rows)
+    frames = run_tables.frames_of(rows)
     patient = next(filter(None, (frame.patient for frame in frames)), None)
     procedure = next(filter(None, (frame.procedure for frame in frames)), None)
     return replace(frames[0], patient=patient, procedure=procedure)
 
 
-def _format(table: list[Row]) -> str:
+def _format(table: list[dict[str, Any]]) -> str:
     names = [terminal.NAMES[figure] for figure in terminal.HEADLINE]
     lines = [["run", "frames", *names, *(f"{name} difference" for name in names)]]
     for row in table:

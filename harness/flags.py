@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, data, frozen, inputs, models, runs, train
+from . import data, inputs, models, runs, train
+from .networks import checkpoints, frozen
 from .reading import tables, videos
 from .settings import Settings
 
@@ -113,7 +114,7 @@ def make_parser() -> train.Parser:
     add("--skip-unreadable", "leave out bad files, and rows with no label", action="store_true")
 
     add = group("model")
-    backbones = f"{', '.join(models.RECIPES)} or timm:NAME"
+    backbones = "a torchvision name such as resnet50, seresnet50, or timm:NAME"
     add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
     add("--freeze", "train the head alone, on features computed once", action="store_true")

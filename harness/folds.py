@@ -1,6 +1,5 @@
 """Cross-validation: a run for each fold, and then their out-of-fold predictions pooled."""
 
-import json
 import re
 import statistics
 import warnings
@@ -11,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from . import (
-    applying,
-    concluding,
     data,
     devices,
-    grader,
+    final_scoring,
     inputs,
     metrics,
+    run_tables,
     runs,
     saving,
+    scoring,
     settings,
     terminal,
 )
-from .reading import tables, videos
+from .reading import videos
+from .run_tables import Row
 from .settings import Settings
 
 SPREAD = (*terminal.HEADLINE, "mae", "brier")
@@ -42,7 +42,7 @@ def cross_validate(args: Settings, run: Callable[[Settings], Settings]) -> Setti
         for fold in range(args.fold_count) if args.fold is None else [args.fold]:
             print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
             first = every and args.overwrite and fold == 0
-            out = top / f"fold-{fold}"
+            out = runs.fold_folders(top, args.fold_count)[fold]
             found = run(replace(args, fold=fold, out=out, replaces_folds=first, rules=rules))
         pooled = replace(found, fold=None, out=top)
         devices.on_rank_zero(lambda: pool(pooled))
@@ -58,30 +58,30 @@ def _take_top(held: ExitStack, top: Path, args: Settings) -> int:
 
 
 def pool(args: Settings) -> None:
-    folders = [args.folder / f"fold-{fold}" for fold in range(args.fold_count or 0)]
+    folders = runs.fold_folders(args.folder, args.fold_count)
     if waiting := [folder.name for folder in folders if not runs.is_finished(folder)]:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
     config = settings.recorded(folders[0])
-    frames = tables.read_frames(folders[0] / "frames.csv", args.classes)
+    frames = run_tables.read_frames(folders[0] / "frames.csv", args.classes)
     saving.check_folds(folders[0], config, frames)
 
     rows = [
         row | {"fold": fold, "review": row.get("review", "")}
         for fold, folder in enumerate(folders)
-        for row in tables.read_rows(folder / "predictions.csv", args.classes)
+        for row in run_tables.read_rows(folder / "predictions.csv", args.classes)
     ]
     rows.sort(key=lambda row: videos.file_and_time(str(row["path"])))
     if [row["path"] for row in rows] != [frame.path for frame in frames]:
         raise ValueError(
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
         )
-    by_procedure = applying.save_tables(rows, args)
+    by_procedure = scoring.save_tables(rows, args)
     saving.save(
-        "suspects.csv", tables.format_rows(suspects(rows, args.classes), args.classes), args
+        "suspects.csv", run_tables.format_rows(suspects(rows, args.classes), args.classes), args
     )
 
-    results = [json.loads((folder / "metrics.json").read_bytes()) for folder in folders]
+    results = [runs.read_metrics(folder) for folder in folders]
     by_fold = [
         {"fold": fold, **got["selected"], **{key: got["test"][key] for key in ("n", *SPREAD)}}
         for fold, got in enumerate(results)
@@ -93,7 +93,7 @@ def pool(args: Settings) -> None:
             mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])
             print(f"  {terminal.NAMES[key]:21}{mean} +/- {sd}")
     listed = inputs.list_again(args)  # for the raters' grades, and for a named test split
-    test = applying.figures(rows, args, listed, by_procedure)
+    test = scoring.figures(rows, args, listed, by_procedure)
     pooled = {"test": test, "folds": by_fold, "spread": spread}
     with terminal.noted_warnings(quiet=False) as notes:
         scorer = config["quality"] and Path(config["quality"])  # a resumed run has set it aside
@@ -104,20 +104,20 @@ def pool(args: Settings) -> None:
 
 def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
     try:
-        rows = concluding.held_out(listed, args)
+        rows = final_scoring.held_out(listed, args)
     except (ValueError, OSError) as error:  # which must not cost the pooled figures
         warnings.warn(f"the named test split is not scored: {error}\nThen add --resume.")
         return {}
     if not rows:
         return {}
-    saving.save("held-out.csv", tables.format_rows(rows, args.classes), args)
-    return {"held_out": applying.figures(rows, args, listed)}
+    saving.save("held-out.csv", run_tables.format_rows(rows, args.classes), args)
+    return {"held_out": scoring.figures(rows, args, listed)}
 
 
-def suspects(rows: list[applying.Row], classes: list[Any]) -> list[applying.Row]:
+def suspects(rows: list[Row], classes: list[Any]) -> list[Row]:
     """The rows with their labels' `doubt`, the most doubted first."""
-    labels = data.class_indices(tables.frames_of(rows), classes)
-    doubts = metrics.doubt(labels, grader.probabilities(rows, classes)).tolist()
+    labels = data.class_indices(run_tables.frames_of(rows), classes)
+    doubts = metrics.doubt(labels, run_tables.probabilities(rows, classes)).tolist()
     doubted = [row | {"doubt": doubt} for row, doubt in zip(rows, doubts, strict=True)]
     return sorted(doubted, key=lambda row: -row["doubt"])
 

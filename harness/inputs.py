@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import checkpoints, data, devices, frozen, grader, models, runs, train, weights
+from . import data, devices, models, runs, train
+from .grading import grader
+from .networks import checkpoints, frozen, weights
 from .reading import cache, checks, decoding, folders, folds, tables, videos
 from .reading.videos import VIDEO_SUFFIXES
 from .settings import Settings
@@ -127,8 +129,8 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     train.seed(args.seed)
     restored = args.resuming and not args.freeze  # from last.pt, which has no frozen backbone
     if args.checkpoint and not restored:
-        model, about = checkpoints.load_model(args.checkpoint)
-        about["source"] = f"{args.checkpoint} (head included)"
+        model, saved = checkpoints.load_model(args.checkpoint)
+        about: dict[str, Any] = {**saved, "source": f"{args.checkpoint} (head included)"}
         warn_of_demo(args.checkpoint, about["demo"] and not args.demo)
     else:
         start = "none" if restored else args.weights
@@ -156,6 +158,8 @@ def first_model(args: Settings) -> tuple[nn.Module, Settings]:
     where = f"on {args.device} in {args.precision}"
     print(f"{args.backbone} at {args.image_size} px {where}, weights: {source}")
     digest = None
+    if not args.freeze and args.backbone not in models.RECIPES:
+        print(f"{args.backbone} gets the recipe of {models.recipe_name(args.backbone)}.")
     if args.freeze:
         frozen.check_head(model, args)
         frozen.warn_of_precision(args.precision)
@@ -172,7 +176,7 @@ def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
         warnings.warn(f"{checkpoint} is a demo model, trained on synthetic frames")
 
 
-def _make_store(paths: list[str], model: nn.Module | None, args: Settings) -> train.Store:
+def _make_store(paths: list[str], model: nn.Module | None, args: Settings) -> cache.Store:
     if model is None or not args.freeze:
         return cache.Images(paths, args.image_size, args.trim)
     return frozen.Features(model, [frame.path for frame in list_again(args)], paths, args)
@@ -180,7 +184,7 @@ def _make_store(paths: list[str], model: nn.Module | None, args: Settings) -> tr
 
 def decode_and_split(
     frames: list[data.Frame], args: Settings, model: nn.Module | None = None
-) -> tuple[list[data.Frame], train.Store, Settings]:
+) -> tuple[list[data.Frame], cache.Store, Settings]:
     """The readable frames in their splits, their pixels, and the settings with `skipped`.
 
     Under --freeze, the `model`'s features take the pixels' place.
@@ -211,7 +215,7 @@ def is_table(path: Path | None) -> bool:
 
 
 def add_quality(
-    frames: list[data.Frame], args: Settings, required: bool, store: train.Store = None
+    frames: list[data.Frame], args: Settings, required: bool, store: cache.Store | None = None
 ) -> None:
     """Fill in the scores from --quality. If `required`, every training frame must have one.
 
@@ -238,7 +242,7 @@ def add_quality(
 
 
 def model_scores(
-    frames: list[data.Frame], args: Settings, store: train.Store = None
+    frames: list[data.Frame], args: Settings, store: cache.Store | None = None
 ) -> list[float | None]:
     """P(clean) from a quality model. It is cached, since every run of a study asks again."""
     assert args.quality

@@ -1,7 +1,7 @@
 """What a model and its ancestors have seen, so that nobody tests it on those frames unawares."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checkpoints, cloe, data, runs
-from .reading import checks, decoding, tables
+from . import cloe, data, run_tables, runs
+from .networks import checkpoints
+from .reading import checks, decoding
 from .settings import Settings
 
 # Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
@@ -23,12 +24,12 @@ def _run_frames(checkpoint: Path) -> list[data.Frame]:
     for model in runs.model_files(checkpoint):
         config, table = runs.read_config(model.parent), model.with_name("frames.csv")
         if config and table.exists():
-            frames += tables.read_frames(table, config["classes"])
+            frames += run_tables.read_frames(table, config["classes"])
     return frames
 
 
 def _seen_by(
-    checkpoint: Path, about: dict[str, Any], listed: list[data.Frame]
+    checkpoint: Path, about: Mapping[str, Any], listed: list[data.Frame]
 ) -> dict[str, set[int]]:
     if about.get("seen"):
         return {split: set(digests.tolist()) for split, digests in about["seen"].items()}
@@ -50,7 +51,7 @@ def _seen_by(
 
 def check_test(
     checkpoint: Path,
-    about: dict[str, Any],
+    about: Mapping[str, Any],
     test: Sequence[data.Frame],
     facts: Sequence[decoding.Facts],
 ) -> dict[str, set[int]]:

@@ -11,19 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import (
-    applying,
-    cloe,
-    data,
-    devices,
-    grader,
-    inputs,
-    models,
-    resuming,
-    saving,
-    training,
-    weights,
-)
+from . import applying, cloe, data, devices, inputs, models, resuming, run_tables, saving, training
 from . import train as reference
 from .devices import on_rank_zero, ranks, seed, sum_over_ranks, tune_process
 from .flags import (
@@ -39,7 +27,9 @@ from .flags import (
     number,
     parse_args,
 )
+from .grading import grader
 from .inputs import write_demo
+from .networks import checkpoints
 from .saving import best_epoch
 from .settings import Settings, accepts_namespace
 from .terminal import DEMO_NOTE
@@ -48,7 +38,8 @@ from .terminal import DEMO_NOTE
 _MOVED = {
     "data": {
         "reading.tables": """Columns Rows COLUMNS MISSING PAPERWORK_SUFFIXES SEPARATORS read_table
-            read_scores format_table read_rows frames_of read_frames format_frames format_rows
+            read_scores""",
+        "run_tables": """format_table read_rows frames_of read_frames format_frames format_rows
             format_predictions""",
         "reading.folders": "find_frames",
         "reading.folds": "apply_fold draw_folds",
@@ -65,9 +56,9 @@ _MOVED = {
         "reading.cache": "CACHE_GB cache_path Images",
     },
     "models": {
-        "weights": "OTHER_WEIGHTS MOMENTUM_COPY pretrained load_backbone",
-        "checkpoints": """ADDED read_tensors read_checkpoint read_model check_entries load_model
-            fold_batch_norm""",
+        "networks.weights": "OTHER_WEIGHTS MOMENTUM_COPY pretrained load_backbone",
+        "networks.checkpoints": """ADDED read_tensors read_checkpoint read_model check_entries
+            load_model fold_batch_norm""",
     },
     "runs": {
         "runs": """FIGURES FILES TRAINING_STAGES INCIDENTAL atomic write_text to_json read_config
@@ -77,11 +68,12 @@ _MOVED = {
             noted_warnings plain_errors""",
     },
     "grader": {
-        "grader": "Row File BATCH Grader warn_of_pictures errors probabilities",
-        "procedures": "FEW_FRAMES frame_name is_usable procedures",
+        "run_tables": "Row probabilities",
+        "grading.grader": "File BATCH Grader warn_of_pictures errors",
+        "grading.procedures": "FEW_FRAMES frame_name is_usable procedures",
     },
     "report": {
-        "results": "Inapplicable Run read_run",
+        "pages.results": "Inapplicable Run read_run",
         "pages.markup": "printable text table",
         "pages.figures": """FEW_CLASSES TSNE_FRAMES MOST_VIDEOS COLOURS PLOT_STYLE decode as_seen
             of_fold grade_colours label_ticks curves confusion roc reliability quality_scores
@@ -137,11 +129,11 @@ summarize = accepts_namespace(applying.summarize)
 
 
 def predict(
-    model: nn.Module, about: dict[str, Any], paths: Sequence[str], device: torch.device
+    model: nn.Module, about: checkpoints.About, paths: Sequence[str], device: torch.device
 ) -> tuple[Tensor, dict[str, str]]:
     """Stream files through a model. Gives (readable files, K), and the others with reasons."""
     rows = list(grader.Grader((model, about), device=device).stream(paths))
-    probs = grader.probabilities(rows, about["classes"])
+    probs = run_tables.probabilities(rows, about["classes"])
     return torch.from_numpy(probs).float(), grader.errors(rows)
 
 

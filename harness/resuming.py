@@ -7,8 +7,9 @@ from typing import cast
 import torch
 from torch import nn
 
-from . import checkpoints, data, lineage, runs, settings, train
-from .reading import decoding, raters, tables
+from . import data, lineage, run_tables, runs, settings, train
+from .networks import checkpoints
+from .reading import cache, decoding, raters
 from .saving import State
 from .settings import Settings
 
@@ -35,7 +36,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
     )
     changes = runs.changed_settings(config, vars(begun))
 
-    own = tables.read_frames(out / "frames.csv", config["classes"])
+    own = run_tables.read_frames(out / "frames.csv", config["classes"])
     now = {frame.path: frame for frame in listed}
     if gone := [frame.path for frame in own if frame.path not in now]:
         changes.append(f"--data lacks {data.examples(gone)} (link moved data to its old path)")
@@ -67,7 +68,7 @@ def _was_edited(then: data.Frame, now: data.Frame) -> bool:
 def first_state(
     model: nn.Module,
     frames: list[data.Frame],
-    store: train.Store,
+    store: cache.Store,
     seen: lineage.Seen,
     args: Settings,
 ) -> State:

@@ -1,5 +1,6 @@
 """A run's folder: its lock, and files that are written whole or not at all."""
 
+import hashlib
 import json
 import math
 import os
@@ -89,6 +90,23 @@ def read_config(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def read_metrics(folder: Path) -> dict[str, Any]:
+    """A finished run's metrics.json."""
+    file = folder / "metrics.json"
+    try:
+        results = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise ValueError(
+            f"there is no {file}. Pass the folder of a finished training run, cross-validation or "
+            "eval. --resume finishes a run that was interrupted."
+        ) from None
+    except ValueError:
+        results = None
+    if not (isinstance(results, dict) and results.keys() >= {"classes", "warnings", "test"}):
+        raise ValueError(f"{file} is empty or damaged. Restore it, or repeat that run.")
+    return results
+
+
 def read_log(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
 
@@ -99,9 +117,19 @@ def is_finished(folder: Path) -> bool:
     return (folder / "metrics.json").exists()
 
 
-def fold_folders(top: Path) -> list[Path]:
-    """Those that a cross-validation made in `top`, finished or not."""
-    return [fold for fold in sorted(top.glob("fold-*")) if read_config(fold).get("fold_count")]
+def fold_folders(top: Path, count: int | None = None) -> list[Path]:
+    """The folders of a cross-validation's `count` folds. With no count, of those that have begun.
+
+    A user's copy of a fold, such as fold-0-keep, is never among them.
+    """
+    if count is not None:
+        return [top / f"fold-{number}" for number in range(count)]
+    configs = {folder: read_config(folder) for folder in sorted(top.glob("fold-*"))}
+    return [
+        folder
+        for folder, config in configs.items()
+        if config.get("fold_count") and folder.name == f"fold-{config['fold']}"
+    ]
 
 
 def is_cross_validation(folder: Path) -> bool:
@@ -114,6 +142,14 @@ def model_files(path: Path) -> list[Path]:
     if is_cross_validation(path):
         return [fold / "model.pt" for fold in fold_folders(path)]
     return [path] if path.is_file() else []
+
+
+def digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+
+
+def files_digest(files: list[Path]) -> int:
+    return digest(b"".join(file.read_bytes() for file in files))
 
 
 def inputs_of(config: dict[str, Any]) -> list[Path]:

@@ -18,8 +18,9 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import checkpoints, data, lineage, models, runs, settings, terminal, train
-from .reading import checks, decoding, tables
+from . import data, lineage, models, run_tables, runs, settings, terminal, train
+from .networks import checkpoints
+from .reading import checks, decoding
 from .settings import Settings
 
 Line = train.Line
@@ -72,7 +73,7 @@ def start_run(
         config |= weight_digests(args)
     if begins and args.fold_count:
         _join_folds(args.folder.parent, config, frames, facts, args)
-    table = tables.format_frames(frames) if begins else None
+    table = run_tables.format_frames(frames) if begins else None
     runs.start(args.folder, config, table, resume=args.resume and args.stage in runs.RESUMABLE)
     if begins and args.fold_count and facts:
         save("digests.json", runs.to_json([frame.digest for frame in facts]), args)
@@ -91,11 +92,7 @@ def weight_digests(args: Settings) -> dict[str, int]:
     """Of the models that the flags name, since a file can be replaced under its name."""
     flags = ("checkpoint", "weights") if args.training else ("checkpoint", "quality")
     files = {flag: runs.model_files(Path(getattr(args, flag) or "-")) for flag in flags}
-    return {f"{flag}_digest": files_digest(found) for flag, found in files.items() if found}
-
-
-def files_digest(files: list[Path]) -> int:
-    return decoding.digest(b"".join(file.read_bytes() for file in files))
+    return {f"{flag}_digest": runs.files_digest(found) for flag, found in files.items() if found}
 
 
 def _join_folds(
@@ -128,7 +125,7 @@ def check_folds(
         theirs = settings.recorded(table.parent)
         changes = runs.changed_settings(theirs, config | {"fold": theirs.get("fold")})
         if not changes:
-            before = tables.read_frames(table, config["classes"])
+            before = run_tables.read_frames(table, config["classes"])
             retrimmed = theirs.get("rules") == 1 and theirs["trim"]  # which moves some scores
             columns = ["patient", "procedure"] + ["quality"] * (not retrimmed)
             changes = checks.differences(before, frames, *columns)
@@ -229,7 +226,8 @@ class EpochWriter:
     def _write(self, state: State) -> None:
         log = state["log"]
         # A frozen run has only its head here, and writes its whole model at the end.
-        if train.latest_is_best(log, self.args) and not self.args.freeze:
+        is_best = best_epoch(log, self.args.select, self.args.monitor) is log[-1]
+        if is_best and not self.args.freeze:
             save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
         save("last.pt", state, self.args)
         save("log.jsonl", "".join(map(runs.to_json, log)), self.args)

@@ -279,9 +279,7 @@ def plain_errors(out_of_memory: str = _MORE_MEMORY) -> Iterator[None]:
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search(
-            "out of memory|CPUAllocator", str(error)
-        ):
+        if isinstance(error, RuntimeError) and not re.search(train.OUT_OF_MEMORY, str(error)):
             raise
         sys.exit(f"error: out of memory. {error}\n{out_of_memory}")
     except KeyboardInterrupt:

@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from . import (
     applying,
     cloe,
-    concluding,
     data,
     devices,
+    final_scoring,
     flags,
     folds,
-    frozen,
     inputs,
     lineage,
     replay,
     resuming,
+    reviewing,
     runs,
     saving,
     terminal,
     train,
 )
-from .pages import review
+from .networks import frozen
 from .reading import cache, checks
 from .settings import Settings, accepts_namespace
 
@@ -49,7 +49,7 @@ def run_once(args: Settings) -> Settings:
         if args.out:
             devices.on_rank_zero(lambda: saving.check_out(args.folder, args))
         if args.stage == "review":
-            return review.review(args, notes)
+            return reviewing.make_page(args, notes)
         return train_stage(args, notes) if args.training else applying.apply(args, notes)
 
 
@@ -78,7 +78,7 @@ def train_stage(args: Settings, notes: list[str]) -> Settings:
 def _train_in_folder(
     model: nn.Module,
     frames: list[data.Frame],
-    store: train.Store,
+    store: cache.Store,
     notes: list[str],
     args: Settings,
 ) -> Settings:
@@ -94,11 +94,12 @@ def _train_in_folder(
         devices.on_rank_zero(lambda: saving.start_run(frames, run, store.facts, warnings=notes))
 
         # Train. Then calibrate the selected weights, and score them on the test frames.
-        (_fit_head if run.freeze else _fit_whole)(
-            model, store, frames, scores, curriculum, seen, run
-        )
-        features = store if run.freeze else None
-        devices.on_rank_zero(lambda: concluding.conclude(frames, notes, run, features))
+        features = store if isinstance(store, frozen.Features) else None
+        if features:
+            _fit_head(model, features, frames, scores, curriculum, seen, run)
+        elif isinstance(store, cache.Images):
+            _fit_whole(model, store, frames, scores, curriculum, seen, run)
+        devices.on_rank_zero(lambda: final_scoring.conclude(frames, notes, run, features))
     return run
 
 

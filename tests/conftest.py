@@ -1,4 +1,6 @@
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 from support import graded, tiny_model
 
 import models
@@ -15,3 +17,14 @@ def tiny(isolated, monkeypatch):
     """A tiny model for every backbone, and 60 frames in set/ and set.csv."""
     monkeypatch.setattr(models, "build", tiny_model)
     graded("set")
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Build a report's figures, but render them only in tests that are marked `renders`."""
+
+    def blank(figure, file, **_):
+        Image.new("RGB", (8, 8)).save(file, "PNG")
+
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr(Figure, "savefig", blank)

@@ -1,7 +1,9 @@
-"""Helpers for the tests. As a script, it is train.py with a tiny model and an optional mishap."""
+"""Helpers for the tests. As a script, it is train.py with a tiny model."""
 
 import csv
+import io
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -197,8 +199,27 @@ def arrange(mishap):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 
+def _train_until(mishap, flags, folder, cache):
+    os.chdir(folder)
+    os.environ["CLOE_CACHE"] = cache
+    sys.stdout = io.StringIO()
+    sys.stderr = open("stderr", "w", buffering=1)  # noqa: SIM115
+    models.build = tiny_model
+    arrange(mishap)
+    cli(flags)
+
+
+def broken_run(flags, mishap):
+    """Train in another process until the mishap. Returns its exit code and its error output."""
+    context = multiprocessing.get_context("forkserver")  # which imports torch only once
+    context.set_forkserver_preload(["torchvision"])
+    where = os.getcwd(), os.environ["CLOE_CACHE"]
+    process = context.Process(target=_train_until, args=(mishap, flags, *where))
+    process.start()
+    process.join()
+    return process.exitcode, Path("stderr").read_text()
+
+
 if __name__ == "__main__":
     models.build = tiny_model
-    if "MISHAP" in os.environ:
-        arrange(os.environ["MISHAP"])
     train.main()

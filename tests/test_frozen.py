@@ -23,7 +23,8 @@ from support import (
 import ablate
 import models
 from grader import Grader
-from harness import folds, frozen
+from harness import folds
+from harness.networks import frozen
 
 COMMON = "--data set.csv --freeze --weights start.pth --image-size 32 --epochs 4"
 FROZEN = f"--stage mes {COMMON}"

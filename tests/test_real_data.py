@@ -12,7 +12,7 @@ import torch
 from support import SHARED, SMALL, cli, needs_shared, read_json, read_log
 
 import data
-from harness import weights
+from harness.networks import weights
 
 pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:images outside", "ignore:left out")]
 LISTS = SHARED / "data/lists"

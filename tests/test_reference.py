@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, SMALL, cli, graded, read_log, same_weights
+from support import ROOT, SMALL, cli, graded, read_log, rows, same_weights
 
 import data
 import loader
@@ -31,17 +31,70 @@ def python(*words):
     return done.stdout + done.stderr
 
 
-def test_the_copied_files_run_both_commands_alone_and_inside_a_package():
+def test_the_copied_files_run_alone_and_their_model_opens_in_the_tools():
+    graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
+    copy(FIVE, "alone")
+    flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
+    assert "Test metrics on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
+    paths = sorted(Path("datasets").rglob("*.png"))
+    want = [row["quality"] for row in Grader("runs/plain/quality/model.pt", device="cpu")(paths)]
+    got = train.grade("runs/plain/quality/model.pt", paths, "cpu")
+    assert got[:, 1].tolist() == pytest.approx(want, abs=1e-5)
+
+
+def edit(file, old, new):
+    text = Path(file).read_text(encoding="utf-8")
+    assert text.count(old) == 1
+    Path(file).write_text(text.replace(old, new), encoding="utf-8")
+
+
+USE = f"""
+import pytest
+from mylab.uc import train
+
+flags = "{SMALL.removeprefix("--weights none")} --epochs 1".split()
+train.main(["--stage", "quality", "--backbone", "my_resnet", *flags])
+train.main(["--stage", "mes", "--backbone", "efficientnet_b0", "--weights", "none", *flags])
+model, image = "runs/plain/mes-efficientnet_b0/model.pt", "datasets/limuc/Mayo 0/0-00.png"
+print("graded", train.grade(model, [image]).shape)
+raise SystemExit(pytest.main(["mylab/uc/test_cloe.py", "-k", "docstrings or grade_applies"]))
+"""
+OWN = """{"my_resnet": lambda k, pretrained: mine(k, pretrained)}
+
+
+def mine(k, pretrained):
+    model = nn.Sequential(nn.Conv2d(3, 4, 32), nn.Flatten(), nn.Linear(4, k))
+    if pretrained:
+        nn.init.constant_(model[0].bias, 7)
+    return model
+"""
+
+
+def test_a_copy_in_a_package_takes_each_documented_edit():
     graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
     graded("datasets/limuc", (10, 10, 10), ["Mayo 0", "Mayo 1", "other"])
-    copy(FIVE, "alone")
-    copy(FIVE, "theirs/cloe")
-    flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
-    assert "Test figures on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
-    said = python("-m", "theirs.cloe.train", "--stage", "mes", *flags, "--tau", "0")
-    assert "other (10)" in said and "phase clean ends" in said and "accuracy" in said
-    grader = Grader("runs/plain/mes-mobilenet_v2/model.pt", "runs/plain/quality/model.pt", "cpu")
-    assert grader("datasets/limuc/Mayo 0/0-00.png").keys() >= {"p_0", "p_1", "quality"}
+    copy([*FIVE, "test_cloe.py"], "mylab/uc")
+    for package in ("mylab", "mylab/uc"):
+        Path(package, "__init__.py").touch()
+    edit("mylab/uc/models.py", "nn.Module]] = {}", f"nn.Module]] = {OWN}")
+    spy = "print('augmented', bool(0 <= images.min() <= images.max() <= 1), file=sys.stderr)"
+    edit("mylab/uc/data.py", '"""\n    return images\n', f'"""\n    {spy}\n    return images\n')
+    said = python("-c", USE)
+    assert "my_resnet gets the recipe of convnext_tiny" in said
+    assert "efficientnet_b0 gets the recipe of efficientnet_b4" in said
+    assert "augmented True" in said and "augmented False" not in said
+    assert "other (10)" in said and "phase all ends" in said and "5 passed" in said
+    assert "graded torch.Size([1, 2])" in said
+    bias = torch.load("runs/plain/quality/model.pt")["state_dict"]["0.bias"]
+    assert bias.tolist() == pytest.approx([7] * 4, abs=0.01)
+
+
+def test_the_tools_train_and_apply_any_torchvision_backbone(capsys):
+    graded("set", (6, 6))
+    cli(f"--stage mes --data set --protocol std-a {SMALL} --backbone shufflenet_v2_x0_5 --out run")
+    assert "gets the recipe of convnext_tiny" in capsys.readouterr().out
+    (want, *_), model = rows("run/predictions.csv"), "run/model.pt"
+    assert train.grade(model, want["path"])[0, 1] == pytest.approx(float(want["p_1"]), abs=1e-5)
 
 
 def test_each_other_file_works_alone_and_says_where_a_moved_name_went():

@@ -24,7 +24,7 @@ from support import RELEASED_CV, ROOT, SMALL, cli, read_json, read_log, rows, un
 import models
 import report
 import train
-from harness import journal
+from harness import saved_grades
 
 RELEASED = (ROOT / "tests/released.txt").read_text().splitlines()
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
@@ -172,7 +172,7 @@ def test_a_released_prediction_keeps_what_it_had_graded(third_release, monkeypat
     key = f"{hashlib.sha256(stats.encode()).hexdigest()[:24]}-v2-{number}"
     Path("predict/unfinished.jsonl").write_text(json.dumps([key, saved]))
 
-    monkeypatch.setattr(journal, "_PIECE", 16)
+    monkeypatch.setattr(saved_grades, "_PIECE", 16)
     flags = "--stage predict --checkpoint frozen-finished/model.pt --data uneven.csv"
     cli(f"{flags} --out predict --resume")
     said = capsys.readouterr().out

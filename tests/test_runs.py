@@ -17,6 +17,7 @@ from PIL import Image
 from support import (
     ROOT,
     SMALL,
+    broken_run,
     checkpoint,
     cli,
     contents,
@@ -436,9 +437,8 @@ def test_eval_names_the_patients_that_a_model_knows(tiny):
     ],
 )
 def test_resume_gives_exactly_the_unbroken_run(mishap, epochs_kept, tiny):
-    command = [sys.executable, SCRIPT, *f"{MES} --out run --resume".split()]
-    broken = subprocess.run(command, env={**os.environ, "MISHAP": mishap}, capture_output=True)
-    assert broken.returncode and b"Traceback" not in broken.stderr, broken.stderr
+    code, errors = broken_run(f"{MES} --out run --resume", mishap)
+    assert code and "Traceback" not in errors, errors
     last = Path("run/last.pt")
     kept = len(torch.load(last)["log"]) if last.exists() else 0
     sudden = mishap.startswith(("SIGKILL:step", "SIGTERM"))  # it may cut a pending write short

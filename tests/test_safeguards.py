@@ -34,7 +34,7 @@ import report
 import runs
 import train
 from grader import Grader, procedures
-from harness import journal
+from harness import saved_grades
 from harness.reading import checks
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
@@ -75,7 +75,7 @@ def test_a_broken_prediction_resumes_to_the_same_tables(tiny, monkeypatch, capsy
     lines = [f"{row['path']},v{i // 7}" for i, row in enumerate(rows("set.csv"))]
     Path("t.csv").write_text("\n".join(["path,procedure", *lines]))
     flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv"
-    monkeypatch.setattr(journal, "_PIECE", 16)
+    monkeypatch.setattr(saved_grades, "_PIECE", 16)
     calls, real = [], Grader.stream
 
     def stream(self, images, known):

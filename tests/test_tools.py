@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -44,6 +45,7 @@ def page(run):
     return report.write_report(Path(run)).read_text(encoding="utf-8")
 
 
+@pytest.mark.renders
 def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     names = ["<b>mild", "$x^$", "a&b"]
     graded("set", names=names)
@@ -217,9 +219,10 @@ def test_the_benchmark_runs_every_contender():
     assert set(names) == {"conventional", "timm", "ours", "ceiling"}
 
 
-def test_the_benchmark_of_start_up_stops_before_the_first_epoch():
+def test_the_benchmark_of_start_up_stops_before_the_first_epoch(monkeypatch):
     graded("set", (20, 20))
     flags = "--stage mes --data set --protocol std-a --weights none --backbone resnet18 --out run"
-    seconds, _ = bench.until_training([*flags.split(), "--no-malloc-tuning"]).split(" | ")
-    assert float(seconds) >= 0
+    clock = iter([100.0, 103.5])
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert bench.until_training([*flags.split(), "--no-malloc-tuning"]).startswith("3.5 | ")
     assert Path("run/frames.csv").exists() and not Path("run/model.pt").exists()

@@ -4,7 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-from .. import data, ensemble, grader, metrics, models, procedures, runs, terminal
-from ..reading import decoding, tables
-from ..results import Inapplicable, Run
+from .. import data, metrics, models, run_tables, runs, terminal
+from ..grading import ensemble, grader, procedures
+from ..reading import decoding
 from .markup import printable, table, text
+from .results import Inapplicable, Run
 
 FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
 TSNE_FRAMES = 1000
@@ -245,7 +246,7 @@ def mistakes(run: Run) -> tuple[Figure, str]:
     wrong = [row for row in run.rows if row["prediction"] != row["label"]]
     if not wrong:
         raise ValueError("no test frame was misclassified")
-    sure = [(row[f"p_{row['prediction']}"], row) for row in wrong]
+    sure = [(cast(float, row.get(f"p_{row['prediction']}")), row) for row in wrong]
     pictures = [
         (procedures.frame_name(row), f"{row['label']} → {row['prediction']}\np = {p:.2f}")
         for p, row in sorted(sure, key=lambda pair: -pair[0])[:12]
@@ -259,7 +260,7 @@ def suspects(run: Run) -> tuple[Figure, str]:
         raise Inapplicable("only a cross-validation predicts every frame")
     pictures = [
         (row["path"], f"{row['label']} → {row['prediction']}\ndoubt {float(row['doubt']):.2f}")
-        for row in tables.read_rows(run.folder / "suspects.csv", run.classes)[:12]
+        for row in run_tables.read_rows(run.folder / "suspects.csv", run.classes)[:12]
     ]
     figure, files = by_sixes(pictures, run)
     return figure, text(

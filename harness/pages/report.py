@@ -13,11 +13,10 @@ from matplotlib.figure import Figure
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import runs, settings, terminal
-from ..reading import tables
-from ..results import Inapplicable, Run, read_run
+from .. import run_tables, runs, settings, terminal
 from . import figures
 from .markup import table, text
+from .results import Inapplicable, Run, read_run
 
 PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
@@ -158,7 +157,7 @@ def fold_table(run: Run) -> str:
 
 def procedure_table(run: Run) -> str:
     columns = ["procedure", "patient", "label", "prediction", "usable", "frames", "review"]
-    rows = tables.read_rows(run.folder / "procedures.csv", run.classes, key="procedure")
+    rows = run_tables.read_rows(run.folder / "procedures.csv", run.classes, key="procedure")
     columns = [name for name in columns if any(name in row for row in rows)]
     cells = [[row.get(name, "") for name in columns] for row in rows]
     return table(columns, cells) + text(

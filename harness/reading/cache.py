@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data, runs
+from .. import data, runs, train
 from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
@@ -60,6 +61,13 @@ def make_room(keep: Path, needed: int) -> None:
         if unwanted:
             with suppress(OSError):
                 file.unlink()
+
+
+class Store(train.Store, Protocol):
+    """A source of batches that also says what decoding found."""
+
+    facts: list[decoding.Facts]  # of the readable frames
+    unreadable: dict[str, str]  # the others, with the reasons
 
 
 class Images:

@@ -1,6 +1,5 @@
 """From a file or a picture in memory to stored pixels, and what they show about the frame."""
 
-import hashlib
 import io
 import os
 import warnings
@@ -18,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from .. import data
+from ..runs import digest
 from . import trimming, videos
 
 T = TypeVar("T")
@@ -108,10 +108,6 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     dark = bool(pixels.max() <= 20)
     decoded.facts = Facts(aspect, pixel_digest, file_digest, dark, dark or not box, dead)
     return decoded
-
-
-def digest(contents: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
 
 
 def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:

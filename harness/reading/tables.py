@@ -1,4 +1,4 @@
-"""CSV tables: other people's, of frames and of quality scores, and those that our runs write."""
+"""Other people's CSV tables, of frames and of quality scores."""
 
 import csv
 import io
@@ -12,10 +12,7 @@ from typing import Any, TypeVar
 from unicodedata import normalize
 from warnings import warn
 
-import numpy as np
-from torch import Tensor
-
-from .. import data
+from .. import data, run_tables
 from . import videos
 
 examples = data.examples
@@ -153,7 +150,7 @@ def _read_rows(
                 f"{where}: the cells do not match the header. Put quotes around values that hold "
                 "the separator, and close every quote."
             )
-        row = {name: _unguard(cells[i]) for name, i in columns.items()}
+        row = {name: run_tables.unguard(cells[i]) for name, i in columns.items()}
         for name in row:
             # "none" can be the name of a grade, and "Nat" of a rater.
             if not name.startswith(("path", "label", "rater")) and re.fullmatch(MISSING, row[name]):
@@ -279,101 +276,3 @@ def read_scores(
             if abs(earlier - score) > 1e-4:  # links to one file may differ by rounding
                 raise ValueError(f"{where}: conflicts with line {first} about {path}. Keep one.")
     return [scores.get(videos.real_frame(frame.path), (0, None))[1] for frame in frames]
-
-
-# Our own tables
-
-
-def format_table(rows: Sequence[dict[str, Any]]) -> str:
-    """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
-    text = io.StringIO()
-    # Python before 3.13 would leave a lone carriage return unquoted.
-    odd = any("\r" in str(cell) for row in rows for cell in row.values())
-    writer = csv.writer(text, lineterminator="\r\n" if odd else "\n")
-    for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
-            for cell in cells
-        )
-    return text.getvalue()
-
-
-def _unguard(cell: str) -> str:
-    return re.sub(r"^'(?='*[=+@-])", "", cell)
-
-
-def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> list[dict[str, Any]]:
-    """A table that a run wrote, exactly as it was written. Only `key` must not be empty."""
-    by_name = {str(label): label for label in classes}
-
-    def value(column: str, cell: str) -> Any:
-        if column in ("label", "prediction", "low", "high"):
-            return by_name[cell]
-        is_number = column in ("quality", "expected_grade", "seconds") or column.startswith("p_")
-        return float(cell) if is_number else int(cell) if column == "fold" else cell
-
-    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
-        try:
-            rows = [
-                {column: value(column, _unguard(cell)) for column, cell in row.items() if cell}
-                for row in csv.DictReader(file)
-            ]
-            if not rows or not all(key in row for row in rows):
-                raise ValueError(f"a {key} is missing")
-        except (KeyError, ValueError, TypeError, csv.Error) as error:
-            raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
-    return rows
-
-
-def frames_of(rows: Iterable[dict[str, Any]]) -> list[data.Frame]:
-    return [
-        data.Frame(**{name: row[name] for name in data.Frame.__slots__ if name in row})
-        for row in rows
-    ]
-
-
-def read_frames(path: Path, classes: Sequence[data.Label]) -> list[data.Frame]:
-    """A run's frames.csv."""
-    return frames_of(read_rows(path, classes))
-
-
-def format_frames(frames: Sequence[data.Frame]) -> str:
-    """frames.csv. It has a `procedure` column only if some frame has one."""
-    rows = [{name: getattr(frame, name) for name in data.Frame.__slots__} for frame in frames]
-    if not any(frame.procedure for frame in frames):
-        for row in rows:
-            del row["procedure"]
-    return format_table(rows)
-
-
-def format_rows(rows: Sequence[dict[str, Any]], classes: Sequence[data.Label]) -> str:
-    """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
-    columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
-    columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
-    columns += ["low", "high", "review", "doubt"]
-    known = [name for name in columns if any(row.get(name) is not None for row in rows)]
-    return format_table([{name: row.get(name) for name in known} for row in rows])
-
-
-def format_predictions(
-    frames: Sequence[data.Frame],
-    probs: Tensor,
-    classes: Sequence[data.Label],
-    unreadable: dict[str, str] | None = None,
-) -> str:
-    """`format_rows` for probabilities (N, K) of the frames that are not in `unreadable`."""
-    grades = [label if isinstance(label, int) else i for i, label in enumerate(classes)]
-    results = iter(probs.tolist())
-    rows = []
-    for frame in frames:
-        row: dict[str, Any] = {"path": frame.path, "label": frame.label}
-        if error := (unreadable or {}).get(frame.path):
-            rows.append({**row, "error": error})
-            continue
-        p = next(results)
-        row["prediction"] = classes[p.index(max(p))]
-        row |= {f"p_{label}": value for label, value in zip(classes, p, strict=True)}
-        row["expected_grade"] = float(np.dot(p, grades))
-        row["quality"] = p[1] if list(classes) == data.QUALITY_CLASSES else frame.quality
-        rows.append(row)
-    return format_rows(rows, classes)

@@ -7,21 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import (
-    applying,
-    checkpoints,
-    data,
-    ensemble,
-    frozen,
-    grader,
-    inputs,
-    lineage,
-    metrics,
-    runs,
-    saving,
-    terminal,
-)
+from . import data, inputs, lineage, metrics, run_tables, runs, saving, scoring, terminal
+from .grading import ensemble, grader
+from .networks import checkpoints, frozen
 from .reading import checks, decoding
+from .run_tables import Row
 from .settings import Settings
 
 # The logits (N, K) of some frames, and what decoding found.
@@ -35,12 +25,12 @@ def conclude(
     features: frozen.Features | None = None,
 ) -> None:
     """Finish a run. With the frames' `features`, the backbone need not run again."""
-    graded: dict[str, list[grader.Row]] = {}
+    graded: dict[str, list[Row]] = {}
     selected = {}
     paths = [args.folder / "model.pt", args.folder / "model-last-phase.pt"]
     for path in filter(Path.exists, paths):
         model = grader.Grader(path, device=args.device)
-        selected[path.stem] = applying.origin(model)
+        selected[path.stem] = scoring.origin(model)
         for split in ("val", "test"):
             positions = data.positions(frames, split).tolist()
             chosen = [frames[i] for i in positions]
@@ -51,22 +41,24 @@ def conclude(
             if split == "val" and args.stage == "mes":
                 _calibrate(model, outputs[0], data.class_indices(chosen, args.classes), args)
             graded[f"{path.stem}-{split}"] = _rows(model, outputs, chosen)
-    probs: Any = {name: grader.probabilities(rows, args.classes) for name, rows in graded.items()}
+    probs: Any = {
+        name: run_tables.probabilities(rows, args.classes) for name, rows in graded.items()
+    }
     with runs.atomic(args.folder / "probabilities.npz") as file:
         np.savez(file, **probs)
 
     if args.stage == "quality":
         checks.check_spread([row["quality"] for row in graded["model-test"]])
-    by_procedure = applying.save_tables(graded["model-test"], args)
+    by_procedure = scoring.save_tables(graded["model-test"], args)
     results: dict[str, Any] = {
         "selected": selected["model"],
-        "val": applying.figures(graded["model-val"], args, frames),
-        "test": applying.figures(graded["model-test"], args, frames, by_procedure),
+        "val": scoring.figures(graded["model-val"], args, frames),
+        "test": scoring.figures(graded["model-test"], args, frames, by_procedure),
     }
     if args.stage == "quality" and grader.near_chance(results["test"]):  # to warn its users
         saving.save("model.pt", checkpoints.read_model(paths[0]) | {"near_chance": True}, args)
     if args.fold_count:  # the mean of the folds checks that it has this very model
-        results["model_digest"] = saving.files_digest(paths[:1])
+        results["model_digest"] = runs.files_digest(paths[:1])
     print(terminal.format_selection(results))
     saving.finish(results, notes, args)
     (args.folder / "last.pt").unlink()
@@ -95,8 +87,8 @@ def _from_features(model: grader.Grader, store: frozen.Features, positions: list
     return logits, [store.facts[i] for i in positions]
 
 
-def _rows(model: grader.Grader, outputs: _Outputs, frames: list[data.Frame]) -> list[grader.Row]:
-    return model._rows(*outputs, ({"path": f.path, **applying.known(f)} for f in frames))
+def _rows(model: grader.Grader, outputs: _Outputs, frames: list[data.Frame]) -> list[Row]:
+    return model._rows(*outputs, ({"path": f.path, **scoring.known(f)} for f in frames))
 
 
 def _calibrate(model: grader.Grader, logits: Tensor, labels: Tensor, args: Settings) -> None:
@@ -104,12 +96,12 @@ def _calibrate(model: grader.Grader, logits: Tensor, labels: Tensor, args: Setti
     probs = np.array(model._calibrated(logits))
     temperature = metrics.fit_temperature(labels, probs)
     scores = metrics.conformal_scores(labels, metrics.temper(probs, temperature))
-    fitted = {"temperature": temperature, "conformal": torch.from_numpy(scores)}
+    fitted = checkpoints.About(temperature=temperature, conformal=torch.from_numpy(scores))
     model.about |= fitted
     saving.save(Path(model.name).name, checkpoints.read_model(model.name) | fitted, args)
 
 
-def held_out(listed: list[data.Frame], args: Settings) -> list[grader.Row]:
+def held_out(listed: list[data.Frame], args: Settings) -> list[Row]:
     """The rows that a cross-validation's mean gives the named test split, if there is one."""
     frames = [frame for frame in listed if frame.split == "test"]
     if not frames:

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import cloe, data, models, runs, train
-from .reading import cache, decoding
-from .settings import Settings
+from .. import cloe, data, models, runs, train
+from ..reading import cache, decoding
+from ..settings import Settings
 
 DEFAULTS: dict[str, Any] = {
     "optimizer": "adamw",

@@ -1,14 +1,15 @@
 """A finished run, read back from its folder."""
 
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import checkpoints, data, ensemble, grader, procedures, runs, saving
-from .reading import tables
+from .. import data, run_tables, runs
+from ..grading import ensemble, grader, procedures
+from ..networks import checkpoints
+from ..run_tables import Row
 
 
 class Inapplicable(ValueError):
@@ -23,7 +24,7 @@ class Run:
     test: list[data.Frame]
     probs: Any  # (test frames, K)
     scored: list[data.Frame]  # the frames that have a quality score
-    rows: list[dict[str, Any]] = field(default_factory=list)  # of predictions.csv, as in `test`
+    rows: list[Row] = field(default_factory=list)  # of predictions.csv, as in `test`
 
     @property
     def classes(self) -> list[Any]:
@@ -33,7 +34,7 @@ class Run:
     def trainings(self) -> list[Path]:
         """The folders that hold a log and a model: the run's own, its folds', or none."""
         if "folds" in self.results:
-            return [self.folder / f"fold-{fold['fold']}" for fold in self.results["folds"]]
+            return runs.fold_folders(self.folder, len(self.results["folds"]))
         return [self.folder] if self.config["stage"] in runs.TRAINING_STAGES else []
 
     def require_labels(self) -> None:
@@ -48,17 +49,17 @@ class Run:
         self.require_labels()
         return data.class_indices(self.test, self.classes).numpy()
 
-    def model(self) -> tuple[torch.nn.Module, dict[str, Any]]:
+    def model(self) -> tuple[torch.nn.Module, checkpoints.About]:
         """The model that graded the frames. For a cross-validation, it is fold 0's."""
         if self.trainings:
             return checkpoints.load_model(self.trainings[0] / "model.pt")
         path = Path(self.config["checkpoint"])
         loaded = ensemble.load(path)
         if "checkpoint_digest" in self.config:
-            same = self.config["checkpoint_digest"] == saving.files_digest(runs.model_files(path))
+            same = self.config["checkpoint_digest"] == runs.files_digest(runs.model_files(path))
         else:  # version 1 kept no digest, so see whether the model repeats its answers
             again = grader.Grader(path)([frame.path for frame in self.test[:32]])
-            same = abs(grader.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
+            same = abs(run_tables.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
         if not same:
             raise ValueError(f"{path} has been replaced since it was scored")
         return loaded
@@ -78,9 +79,9 @@ def read_run(folder: Path) -> Run:
             "cross-validation, eval or predict. --resume finishes a run that was broken off."
         )
     try:
-        results = config if predicted else json.loads((folder / "metrics.json").read_bytes())
+        results = config if predicted else runs.read_metrics(folder)
         classes = results["classes"]
-        rows = tables.read_rows(folder / "predictions.csv", classes)
+        rows = run_tables.read_rows(folder / "predictions.csv", classes)
         if predicted:
             unread = [f"Unreadable: {path}: {why}" for path, why in grader.errors(rows).items()]
             warnings = config.get("warnings", []) + unread
@@ -88,11 +89,11 @@ def read_run(folder: Path) -> Run:
         rows = [row for row in rows if "error" not in row]
         test = frames = [
             replace(frame, path=procedures.frame_name(row))
-            for frame, row in zip(tables.frames_of(rows), rows, strict=True)
+            for frame, row in zip(run_tables.frames_of(rows), rows, strict=True)
         ]
         if config["stage"] == "mes" and "folds" not in results:  # it scored its other frames too
-            frames = tables.read_frames(folder / "frames.csv", classes)
-        probs = grader.probabilities(rows, classes)
+            frames = run_tables.read_frames(folder / "frames.csv", classes)
+        probs = run_tables.probabilities(rows, classes)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
     blank = {procedures.frame_name(row) for row in rows if row.get("review") == "blank"}

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import astuple
 from itertools import groupby
 
-from . import data, grader
+from . import data
+from .grading import grader
 from .reading import cache, decoding, videos
+from .run_tables import Row
 from .settings import Settings
 
 NAME = "unfinished.jsonl"
@@ -33,9 +35,9 @@ def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
 
 def grade(
     frames: list[data.Frame],
-    work: Callable[[list[data.Frame]], list[grader.Row]],
+    work: Callable[[list[data.Frame]], list[Row]],
     args: Settings,
-) -> list[grader.Row]:
+) -> list[Row]:
     """The rows of all frames. `work` grades the pieces that the run's folder does not yet hold."""
     path = args.folder / NAME
     saved = {}
@@ -46,7 +48,7 @@ def grade(
     if saved:
         print(f"Resuming {args.folder}, which holds {sum(map(len, saved.values()))} frames.")
 
-    done: list[grader.Row] = []
+    done: list[Row] = []
     with open(path, "a", encoding="ascii") as file:
         for number, piece in enumerate(pieces := list(_pieces(frames)), 1):
             # A piece whose files or columns have changed since is graded again.

@@ -1,15 +1,13 @@
 """A finished cross-validation as one model: the mean of its folds' calibrated probabilities."""
 
-import json
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import checkpoints, data, frozen, metrics, models, runs, saving, settings
-from .reading import tables
+from .. import data, metrics, models, run_tables, runs, saving, settings
+from ..networks import checkpoints, frozen
 
 
 class Mean(nn.Module):
@@ -33,7 +31,7 @@ class Mean(nn.Module):
         return tempered.softmax(dim=2).mean(dim=1).clamp(min=math.exp(-80)).log()
 
 
-def load(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
+def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
     """`checkpoints.load_model`, which here also takes a cross-validation's folder."""
     if not runs.is_cross_validation(Path(path)):
         return checkpoints.load_model(path)
@@ -51,17 +49,17 @@ def load(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
     if about["stage"] == "mes":
         classes = about["classes"]
         rows = [
-            row for fold in folds for row in tables.read_rows(fold / "predictions.csv", classes)
+            row for fold in folds for row in run_tables.read_rows(fold / "predictions.csv", classes)
         ]
-        labels = data.class_indices(tables.frames_of(rows), classes)
-        probs = [[row[f"p_{label}"] for label in classes] for row in rows]
+        labels = data.class_indices(run_tables.frames_of(rows), classes)
+        probs = run_tables.probabilities(rows, classes)
         about["conformal"] = torch.from_numpy(metrics.conformal_scores(labels, probs))
     return Mean(members, [fold["temperature"] for fold in abouts]).eval(), about
 
 
 def _finished_folds(top: Path) -> list[Path]:
     config = settings.recorded(top)
-    folds = [top / f"fold-{number}" for number in range(config["fold_count"])]
+    folds = runs.fold_folders(top, config["fold_count"])
     for number, fold in enumerate(folds):
         if not runs.is_finished(fold):
             raise ValueError(f"{fold} is not finished, so {top} is no model yet. Use --resume.")
@@ -70,15 +68,15 @@ def _finished_folds(top: Path) -> list[Path]:
                 raise ValueError(f"{fold / name} is missing, and the mean needs it. Restore it.")
         if changes := runs.changed_settings(config | {"fold": number}, settings.recorded(fold)):
             raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")
-    frames = tables.read_frames(folds[0] / "frames.csv", config["classes"])
+    frames = run_tables.read_frames(folds[0] / "frames.csv", config["classes"])
     saving.check_folds(folds[0], settings.recorded(folds[0]), frames)
     return folds
 
 
-def _load_fold(fold: Path) -> tuple[nn.Module, dict[str, Any]]:
+def _load_fold(fold: Path) -> tuple[nn.Module, checkpoints.About]:
     model, about = checkpoints.load_model(fold / "model.pt")
-    results = json.loads((fold / "metrics.json").read_bytes())
-    if results.get("model_digest") not in (None, saving.files_digest([fold / "model.pt"])):
+    results = runs.read_metrics(fold)
+    if results.get("model_digest") not in (None, runs.files_digest([fold / "model.pt"])):
         raise _replaced(fold)
     written = runs.read_config(fold) | results["selected"]  # older folders have no digest
     keys = (*models.ABOUT, "trim", "phase", "epoch")
@@ -87,7 +85,7 @@ def _load_fold(fold: Path) -> tuple[nn.Module, dict[str, Any]]:
     return model, about
 
 
-def _check_models(folds: list[Path], abouts: list[dict[str, Any]]) -> None:
+def _check_models(folds: list[Path], abouts: list[checkpoints.About]) -> None:
     """No two folds have seen the same frames, so a model that repeats another is a copy."""
     seen = [torch.cat(list(about["seen"].values())).tolist() for about in abouts]
     for number, fold in enumerate(folds):

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from . import metrics
-from .grader import Row
-from .reading import videos
+from .. import metrics, run_tables
+from ..reading import videos
+from ..run_tables import Row
 
 FEW_FRAMES = 10  # with fewer usable frames than this, a procedure needs review
 
@@ -21,7 +21,9 @@ def is_usable(row: Row) -> bool:
     return not row.get("error") and row.get("review") not in ("blank", "quality")
 
 
-def procedures(rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1) -> list[Row]:
+def procedures(
+    rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1
+) -> list[run_tables.ProcedureRow]:
     """The rows of procedures.csv, from those of the frames."""
     if not 0 <= share <= 1:
         raise ValueError(f"share must be from 0 to 1, not {share}")
@@ -35,7 +37,7 @@ def procedures(rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1) 
     ]
 
 
-def _procedure(rows: list[Row], classes: list[Any], share: float) -> Row:
+def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.ProcedureRow:
     graded = [row for row in rows if not row.get("error")]
     usable = [row for row in graded if is_usable(row)]
     labels = [row["label"] for row in rows if row.get("label") is not None]

@@ -12,8 +12,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from . import checkpoints, dinov2, models
-from .settings import Settings
+from .. import models
+from ..settings import Settings
+from . import checkpoints, dinov2
 
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
 MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
@@ -52,6 +53,7 @@ def pretrained(
     config: dict[str, Any] = {}  # what the weights say about themselves
     if weights == "imagenet":
         weights, state = _imagenet_weights(backbone)
+        config = getattr(model, "pretrained_cfg", {})  # one of OWN_BACKBONES may be timm's
     elif weights.startswith("hf:"):
         state, config = _hub_weights(weights.removeprefix("hf:"), normalised)
     else:
@@ -79,9 +81,7 @@ def pretrained(
 
 
 def _warn_of_normalisation(model: nn.Module, backbone: str, source: str) -> None:
-    config = getattr(model, "pretrained_cfg", {})
-    mean = list(config.get("mean", models.IMAGENET_MEAN))
-    std = list(config.get("std", models.IMAGENET_STD))
+    mean, std = models.normalisation(model)
     if (mean, std) != (models.IMAGENET_MEAN, models.IMAGENET_STD):
         flags = f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}"
         warnings.warn(

@@ -7,14 +7,41 @@ import zipfile
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from torch import Tensor, nn
 
-from . import models
+from .. import models, runs
+
+
+class About(TypedDict, total=False):
+    """The entries of a model.pt. docs/files.md says what each means."""
+
+    format: str
+    version: int
+    stage: str
+    backbone: str
+    classes: list[Any]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+    tau: float
+    demo: bool
+    phase: str | None  # None, like the epoch, for the mean of a cross-validation's folds
+    epoch: int | None
+    state_dict: dict[str, Tensor]  # `load_model` takes it out
+    seen: Any  # lineage.Seen, or None
+    decide: str
+    trim: bool
+    temperature: float
+    coverage: float
+    conformal: Tensor | None
+    near_chance: bool
+    freeze: bool
+
 
 # Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
-ADDED: dict[str, Any] = {
+ADDED: About = {
     "seen": None,
     "decide": "argmax",
     "trim": False,
@@ -74,11 +101,11 @@ def read_checkpoint(path: Path, keys: Iterable[str]) -> dict[str, Any]:
     return saved
 
 
-def read_model(path: str | Path) -> dict[str, Any]:
+def read_model(path: str | Path) -> About:
     """The entries of a run's model.pt."""
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
-        found = min(folder.glob("fold-*/model.pt"), default=folder / "model.pt")
+        found = [*runs.fold_folders(folder), folder][0] / "model.pt"
         example = found if found.exists() else "a training run's model.pt"
         raise ValueError(f"{path} is not a trained model. Pass one, such as {example}.")
     about = read_checkpoint(Path(path), [*models.ABOUT, "state_dict"])
@@ -91,7 +118,7 @@ def read_model(path: str | Path) -> dict[str, Any]:
         value.shape[:1] == (len(about["classes"]),) for value in about["state_dict"].values()
     ):
         raise ValueError(f"{path}: its tensors do not fit its classes. Restore the file.")
-    return about
+    return cast(About, about)
 
 
 def check_entries(
@@ -117,11 +144,12 @@ def check_entries(
         flat = isinstance(values, Tensor) and values.ndim == 1
         return flat and bool((values.diff() >= 0).all() and values.isfinite().all())
 
+    backbones = [*models.RECIPES, *models.OWN_BACKBONES, *models.TORCHVISION]
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "stage": ("quality or mes", lambda v: v in ("quality", "mes")),
         "backbone": (
-            "a --backbone",
-            lambda v: isinstance(v, str) and (v in models.RECIPES or v[:5] == "timm:"),
+            "a torchvision name, timm:NAME or a name in models.OWN_BACKBONES",
+            lambda v: isinstance(v, str) and (v in backbones or v[:5] == "timm:"),
         ),
         "classes": ("two or more different grades", labels),
         "image_size": (
@@ -166,7 +194,7 @@ def _offline(backbone: str, path: str | Path) -> str:
     return f"timm:local-dir:{Path(config).parent}"
 
 
-def load_model(path: str | Path) -> tuple[nn.Module, dict[str, Any]]:
+def load_model(path: str | Path) -> tuple[nn.Module, About]:
     """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
     about = read_model(path)
     model = models.build(

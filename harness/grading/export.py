@@ -5,20 +5,18 @@ import json
 import logging
 import warnings
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from . import data
-
-if TYPE_CHECKING:
-    from .grader import Grader
+from .. import data
 
 
-def to_onnx(grader: "Grader") -> bytes:
+def to_onnx(grader: Any) -> bytes:
+    """`grader` is a Grader, whose method of this name calls this."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("this needs onnxscript, from the export extra: pip install '.[export]'")
     if sum(param.nbytes for param in grader.model.parameters()) > 2e9:
@@ -53,7 +51,7 @@ def to_onnx(grader: "Grader") -> bytes:
 class _WithPreprocessing(nn.Module):
     """`data.squeeze`, `data.Preprocess` and the model, in operations that ONNX has."""
 
-    def __init__(self, grader: "Grader") -> None:
+    def __init__(self, grader: Any) -> None:
         super().__init__()
         model: Any = deepcopy(grader.model)
         self.model = model.to("cpu", memory_format=torch.contiguous_format)

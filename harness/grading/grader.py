@@ -1,7 +1,6 @@
 """From a checkpoint to grades. Every stage and tool grades through here."""
 
 import io
-import json
 import math
 import os
 import warnings
@@ -12,13 +11,14 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from . import baseline, checkpoints, data, ensemble, export, frozen, metrics, models, runs, train
-from .reading import decoding, videos
+from .. import baseline, data, metrics, models, runs, train
+from ..networks import checkpoints, frozen
+from ..reading import decoding, videos
+from ..run_tables import Row
+from . import ensemble, export
 
-Row = dict[str, Any]  # its keys are the columns of predictions.csv
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +37,7 @@ class Grader:
 
     def __init__(
         self,
-        checkpoint: File | tuple[nn.Module, dict[str, Any]],
+        checkpoint: File | tuple[nn.Module, checkpoints.About],
         quality: File | None = None,
         device: str | torch.device | None = None,
         *,
@@ -64,7 +64,7 @@ class Grader:
         if precision not in _DTYPES:
             raise ValueError(f"precision must be one of {', '.join(_DTYPES)}, not {precision!r}")
         self._dtype = _DTYPES[precision]
-        self.about: dict[str, Any] = checkpoints.ADDED | about | given
+        self.about = cast(checkpoints.About, {**checkpoints.ADDED, **about, **given})
         self.fps = fps
         if self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze"):
             frozen.warn_of_precision(precision)
@@ -77,7 +77,7 @@ class Grader:
             )
         self.classes = list(self.about["classes"])
         self.device = torch.device(device or models.best_device())
-        self.preprocess = data.Preprocess(*(self.about[k] for k in ("image_size", "mean", "std")))
+        self.preprocess = data.Preprocess(about["image_size"], about["mean"], about["std"])
         models.place(self.model, self.device)
         self.judge = None
         if quality:
@@ -229,7 +229,7 @@ class Grader:
         """A frame's columns, in the order of predictions.csv."""
         grades = [label if isinstance(label, int) else i for i, label in enumerate(self.classes)]
         predicted = metrics.decide([probs], self.about["decide"])
-        row: Row = {name: known[name] for name in ("path", "label") if name in known}
+        row: dict[str, Any] = {name: known.get(name) for name in ("path", "label") if name in known}
         row["prediction"] = self.classes[predicted.item()]
         row |= {f"p_{label}": p for label, p in zip(self.classes, probs, strict=True)}
         row["expected_grade"] = float(np.dot(probs, grades))
@@ -247,7 +247,7 @@ class Grader:
             uncertain = metrics.is_uncertain(low, high, self.classes)
         noisy = "quality" in row and row["quality"] < self.about["tau"]
         reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
-        return row | {"review": next(filter(reasons.get, reasons), "")}
+        return cast(Row, row | {"review": next(filter(reasons.get, reasons), "")})
 
     def to_onnx(self) -> bytes:
         """The model with its preprocessing: uint8 RGB `frames` (N, H, W, 3) to `probabilities`."""
@@ -280,9 +280,9 @@ def _folder_of(model: str) -> Path:
 
 
 def _run_was_near_chance(model: str) -> bool:
-    file = _folder_of(model) / "metrics.json"
-    ours = runs.read_config(file.parent).get("stage") == "quality" and file.exists()
-    return ours and near_chance(json.loads(file.read_bytes())["test"])
+    folder = _folder_of(model)
+    ours = runs.read_config(folder).get("stage") == "quality" and runs.is_finished(folder)
+    return ours and near_chance(runs.read_metrics(folder)["test"])
 
 
 def warn_of_pictures(rows: Sequence[Row]) -> None:
@@ -298,9 +298,3 @@ def warn_of_pictures(rows: Sequence[Row]) -> None:
 def errors(rows: Iterable[Row]) -> dict[str, str]:
     """The unreadable files among the rows, with their reasons."""
     return {row["path"]: row["error"] for row in rows if "error" in row}
-
-
-def probabilities(rows: Iterable[Row], classes: Sequence[Any]) -> NDArray[np.float64]:
-    """The graded rows' probabilities (N, K)."""
-    table = [[row[f"p_{label}"] for label in classes] for row in rows if not row.get("error")]
-    return np.array(table, dtype=float).reshape(-1, len(classes))

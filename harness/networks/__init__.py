@@ -1,0 +1,1 @@
+"""Pretrained weights, checkpoints, and the head that trains on a frozen backbone."""

@@ -1,0 +1,140 @@
+"""The tables that a run writes and reads back: frames.csv, predictions.csv and their kin."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from . import data
+
+
+class Row(TypedDict, total=False):
+    """A frame's row of predictions.csv. It also has p_<class>: see `probabilities`."""
+
+    path: str
+    label: Any  # a grade, here and below, and never a class index
+    prediction: Any
+    expected_grade: float
+    quality: Any  # P(clean), or None
+    error: str  # why the frame cannot be read. Such a row has no prediction.
+    patient: Any  # text, or None
+    procedure: Any
+    seconds: float  # if the frame was sampled from the video at `path`
+    fold: int
+    low: Any
+    high: Any
+    review: str
+    doubt: float
+    facts: Any  # decoding.Facts, which is never written
+
+
+# A row of procedures.csv: procedure, patient, label, prediction, frames, usable, share_<class>,
+# worst_frame and review.
+ProcedureRow = dict[str, Any]
+
+
+def probabilities(rows: Iterable[Mapping[str, Any]], classes: Sequence[Any]) -> NDArray[np.float64]:
+    """The graded rows' probabilities (N, K)."""
+    table = [[row[f"p_{label}"] for label in classes] for row in rows if not row.get("error")]
+    return np.array(table, dtype=float).reshape(-1, len(classes))
+
+
+def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
+    text = io.StringIO()
+    # Python before 3.13 would leave a lone carriage return unquoted.
+    odd = any("\r" in str(cell) for row in rows for cell in row.values())
+    writer = csv.writer(text, lineterminator="\r\n" if odd else "\n")
+    for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
+            for cell in cells
+        )
+    return text.getvalue()
+
+
+def unguard(cell: str) -> str:
+    return re.sub(r"^'(?='*[=+@-])", "", cell)
+
+
+def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> list[Any]:
+    """A table that a run wrote, exactly as it was written. Only `key` must not be empty."""
+    by_name = {str(label): label for label in classes}
+
+    def value(column: str, cell: str) -> Any:
+        if column in ("label", "prediction", "low", "high"):
+            return by_name[cell]
+        is_number = column in ("quality", "expected_grade", "seconds") or column.startswith("p_")
+        return float(cell) if is_number else int(cell) if column == "fold" else cell
+
+    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
+        try:
+            rows = [
+                {column: value(column, unguard(cell)) for column, cell in row.items() if cell}
+                for row in csv.DictReader(file)
+            ]
+            if not rows or not all(key in row for row in rows):
+                raise ValueError(f"a {key} is missing")
+        except (KeyError, ValueError, TypeError, csv.Error) as error:
+            raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
+    return rows
+
+
+def frames_of(rows: Iterable[Mapping[str, Any]]) -> list[data.Frame]:
+    return [
+        data.Frame(**{name: row[name] for name in data.Frame.__slots__ if name in row})
+        for row in rows
+    ]
+
+
+def read_frames(path: Path, classes: Sequence[data.Label]) -> list[data.Frame]:
+    """A run's frames.csv."""
+    return frames_of(read_rows(path, classes))
+
+
+def format_frames(frames: Sequence[data.Frame]) -> str:
+    """frames.csv. It has a `procedure` column only if some frame has one."""
+    rows = [{name: getattr(frame, name) for name in data.Frame.__slots__} for frame in frames]
+    if not any(frame.procedure for frame in frames):
+        for row in rows:
+            del row["procedure"]
+    return format_table(rows)
+
+
+def format_rows(rows: Sequence[Mapping[str, Any]], classes: Sequence[data.Label]) -> str:
+    """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
+    columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
+    columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
+    columns += ["low", "high", "review", "doubt"]
+    known = [name for name in columns if any(row.get(name) is not None for row in rows)]
+    return format_table([{name: row.get(name) for name in known} for row in rows])
+
+
+def format_predictions(
+    frames: Sequence[data.Frame],
+    probs: Tensor,
+    classes: Sequence[data.Label],
+    unreadable: dict[str, str] | None = None,
+) -> str:
+    """`format_rows` for probabilities (N, K) of the frames that are not in `unreadable`."""
+    grades = [label if isinstance(label, int) else i for i, label in enumerate(classes)]
+    results = iter(probs.tolist())
+    rows = []
+    for frame in frames:
+        row: dict[str, Any] = {"path": frame.path, "label": frame.label}
+        if error := (unreadable or {}).get(frame.path):
+            rows.append({**row, "error": error})
+            continue
+        p = next(results)
+        row["prediction"] = classes[p.index(max(p))]
+        row |= {f"p_{label}": value for label, value in zip(classes, p, strict=True)}
+        row["expected_grade"] = float(np.dot(p, grades))
+        row["quality"] = p[1] if list(classes) == data.QUALITY_CLASSES else frame.quality
+        rows.append(row)
+    return format_rows(rows, classes)
