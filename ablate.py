@@ -21,18 +21,17 @@ if TYPE_CHECKING or not __package__:
         data,
         devices,
         flags,
-        inputs,
         metrics,
         models,
         run_tables,
         runs,
+        same_run,
         settings,
         terminal,
         train,
         training,
     )
     from harness.grading import grader
-    from harness.reading import checks
 else:
     from .harness import (
         cloe,
@@ -40,18 +39,17 @@ else:
         data,
         devices,
         flags,
-        inputs,
         metrics,
         models,
         run_tables,
         runs,
+        same_run,
         settings,
         terminal,
         train,
         training,
     )
     from .harness.grading import grader
-    from .harness.reading import checks
 
 Args = argparse.Namespace
 escape, paired_difference = comparing.escape, comparing.paired_difference
@@ -269,42 +267,21 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
     return own, list(planned.values())
 
 
-def _begun(planned: list[Args]) -> dict[Path, list[data.Frame]]:
-    """The frames of each run that has begun."""
-    firsts = {run.out: _trainings(run)[0] for run in planned}
-    return {
-        out: run_tables.read_frames(first / "frames.csv", config["classes"])
-        for out, first in firsts.items()
-        if (config := runs.read_config(first)) and runs.has_begun(first)
-    }
+def _begun(planned: list[Args]) -> list[Args]:
+    return [run for run in planned if runs.has_begun(_trainings(run)[0])]
 
 
-def _refuse_unpaired(first: Path, other: Path, changes: list[str]) -> None:
-    if changes:
-        raise ValueError(
-            f"{other} cannot be paired with {first}: {'; '.join(changes)}.\n"
-            "Restore the data, or start the study again in another --out."
-        )
-
-
-def _continue_study(planned: list[Args]) -> None:
-    """Before any training, see that further runs would get the frames of the earlier ones."""
+def _train_paired(run: Args, planned: list[Args]) -> None:
+    """Train or finish a run that must have the frames, scores and rules of the study's others."""
     begun = _begun(planned)
-    for run in planned if begun else ():
-        run.rules = min(settings.recorded(out)["rules"] for out in begun)
-    if begun and (new := [run for run in planned if run.out not in begun]):
-        first, frames = next(iter(begun.items()))
-        skipped = runs.read_config(first)["skipped"]
-        now = inputs.list_again(settings.Settings.of(new[0]))
-        now = [frame for frame in now if frame.path not in skipped]
-        now = [frame for frame in now if not (new[0].fold_count and frame.split == "test")]
-        _refuse_unpaired(first, new[0].out, checks.differences(frames, now, "patient"))
-
-
-def _check_pairing(planned: list[Args]) -> None:
-    (first, frames), *others = _begun(planned).items()
-    for other, theirs in others:
-        _refuse_unpaired(first, other, checks.differences(frames, theirs, "patient", "split"))
+    if begun:
+        run.rules = min(settings.recorded(other.out)["rules"] for other in begun)
+    others = [other for other in begun if other is not run]
+    run.peers = tuple(other.out for other in others)  # a new run is compared before it trains
+    training.run(run)
+    ours = same_run.read(_trainings(run)[0])
+    for other in others:
+        same_run.check_paired(_trainings(other)[0], run.out, ours)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -316,14 +293,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     with terminal.plain_errors(terminal.memory_advice(settings.Settings.of(planned[0]))):
         for backbone in {run.backbone for run in planned}:
             models.build(backbone, 2, planned[0].image_size)  # a wrong name stops us now
-        _continue_study(planned)
         scores: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         # Seed by seed, so that an early stop leaves whole comparisons.
         order = sorted(planned, key=lambda run: run.seed)
         for i, run in enumerate(order, 1):
             print(f"\nRun {i} of {len(planned)}: {run.out}")
-            training.run(run)
-            _check_pairing([order[0], run])
+            _train_paired(run, planned)
             phased = len(cloe.PROTOCOLS[run.protocol].phases) > 1  # else the two rules agree
             rules = itertools.product(own.select if phased else own.select[:1], own.decide)
             for select, decide in dict.fromkeys(rules):

@@ -1,4 +1,4 @@
-"""Time CLoE beside the loops that people write themselves. Runs on Linux and macOS.
+"""Time CLoE beside the loops that people write themselves.
 
 train    epochs of the conventional loop, timm's, ours, and the ceiling: our step with no loading
 predict  the conventional inference loop, Grader, and onnxruntime on the exported model
@@ -11,7 +11,7 @@ import io
 import multiprocessing
 import os
 import platform
-import resource
+import shutil
 import statistics
 import sys
 import tempfile
@@ -213,8 +213,17 @@ def contend(set_up: Callable[..., Epoch], args: Args, pipe: Any) -> None:
     pipe.send(time.perf_counter() - start)
     while pipe.recv():
         pipe.send(seconds(epoch))
+    pipe.send(_peak_memory())
+
+
+def _peak_memory() -> str:
+    """Of this process, in GB."""
+    if sys.platform == "win32":
+        return "n/a"
+    import resource
+
     unit = 1e9 if sys.platform == "darwin" else 1e6
-    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit)
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit:.1f}"
 
 
 def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -> None:
@@ -242,7 +251,7 @@ def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -
             ratio = median / statistics.median(rates["conventional"][1:])
             print(
                 f"| {name} | {median:.1f} | {min(timed):.1f} to {max(timed):.1f} | {ratio:.2f} "
-                f"| {start_up[name]:.1f} | {pipes[name].recv():.1f} |"
+                f"| {start_up[name]:.1f} | {pipes[name].recv()} |"
             )
         for process in processes:
             process.join()
@@ -317,7 +326,8 @@ def link_frames(source: Path | None, count: int, scratch: Path) -> Path:
         path = paths[i % len(paths)]
         link = scratch / "frames" / str(i % GRADES) / f"patient_{i // 20}_{i}{path.suffix}"
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(path)
+        # Windows lets only administrators make links.
+        (shutil.copyfile if sys.platform == "win32" else os.symlink)(path, link)
     return scratch / "frames"
 
 

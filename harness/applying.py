@@ -10,9 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import data, final_scoring, inputs, lineage, run_tables, runs, saved_grades, saving, scoring
+from . import (
+    data,
+    final_scoring,
+    inputs,
+    lineage,
+    run_tables,
+    runs,
+    same_run,
+    saved_grades,
+    saving,
+    scoring,
+)
 from .grading import grader
-from .reading import cache, checks, videos
+from .reading import cache, checks, playback, videos
 from .run_tables import ProcedureRow, Row
 from .settings import Settings
 
@@ -66,7 +77,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         )
         frames = stills
     elif len(stills) < len(frames) or any(videos.timed(frame.path) for frame in frames):
-        videos.library()  # its absence must not be found only after an older run is removed
+        playback.library()  # its absence must not be found only after an older run is removed
 
     labels = {frame.label for frame in frames} - {None}
     if args.stage == "eval":
@@ -115,28 +126,55 @@ def _score(
 def _predict(
     model: grader.Grader, frames: list[data.Frame], noted: dict[str, Any], args: Settings
 ) -> Settings:
+    if runs.read_config(args.folder) and not args.resume:
+        _check_before_replacing(model, frames, args)
     saving.start_run([], args, **noted)
-    files = cache.cache_path([frame.path for frame in frames], "").name[
-        :24
-    ]  # their sizes and times
+    paths = [frame.path for frame in frames]
+    # The first changes with the files' sizes and times, and the second with a sample of contents.
+    files = {"files": cache.cache_path(paths, "").name[:24], "sample": cache.sample_digest(paths)}
     if runs.is_finished(args.folder):  # which takes --resume
-        rows = run_tables.read_rows(args.folder / "predictions.csv", args.classes)
-        changes = checks.differences(run_tables.frames_of(rows), frames)
-        if not changes and runs.read_config(args.folder).get("files", files) != files:
-            changes = ["some of the files have changed since they were graded"]
-        runs.refuse_changes(args.folder, changes)
-        print(f"{args.folder} is already finished.")
-        _refuse_unreadable(rows, args)
+        _check_finished(model, frames, files, args)
         return args
-    rows = saved_grades.grade(frames, partial(scoring.grade, model), args)
+    scored = bool(model.judge) or args.classes == data.QUALITY_CLASSES
+    rows = saved_grades.grade(frames, partial(scoring.grade, model), scored, args)
     run = _check_rows(model, rows, args)
     by_procedure = scoring.save_tables(rows, run)
-    config = saving.make_config(run) | noted | {"files": files}
+    config = saving.make_config(run) | noted | files
     saving.save("config.json", runs.to_json(config, indent=2), run)
     (run.folder / saved_grades.NAME).unlink()
     _print_prediction(rows, by_procedure, run)
     _refuse_unreadable(rows, run)  # only now, so that the others are saved
     return run
+
+
+def _check_before_replacing(model: grader.Grader, frames: list[data.Frame], args: Settings) -> None:
+    """--overwrite removes the old tables, so first see that there is something to put there."""
+    inputs.missing_files(frames, args)
+    errors = {}
+    for row in model.stream(frame.path for frame in frames):
+        if "error" not in row:
+            return
+        errors[row["path"]] = row["error"]
+    checks.drop_unreadable(frames, errors, skip=False)
+
+
+def _check_finished(
+    model: grader.Grader, frames: list[data.Frame], files: dict[str, Any], args: Settings
+) -> None:
+    """Say that a prediction is finished only if this command would give the same tables."""
+    config = runs.read_config(args.folder)
+    rows = run_tables.read_rows(args.folder / "predictions.csv", args.classes)
+    before = same_run.Description(frames=run_tables.frames_of(rows))
+    now = same_run.Description(frames=videos.as_procedures(frames))
+    from_model = ["quality"] if model.judge or args.classes == data.QUALITY_CLASSES else []
+    changes = same_run.differences(before, now, "split", *from_model)
+    if not changes and any(config.get(key, value) != value for key, value in files.items()):
+        changes = ["some of the files have changed since they were graded"]
+    if config["precision"] not in (None, args.precision):
+        changes.append(f"precision was {config['precision']}, and is now {args.precision}")
+    runs.refuse_changes(args.folder, changes)
+    print(f"{args.folder} is already finished.")
+    _refuse_unreadable(rows, args)
 
 
 def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], args: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from . import data, metrics, run_tables, runs, terminal
+from . import data, metrics, run_tables, runs, same_run, terminal
 from .grading import procedures
-from .reading import checks, videos
+from .reading import videos
 from .run_tables import Row
 
 _ENDS = ("diff", "low", "high")
@@ -109,6 +110,11 @@ def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
             {"patient": patients.get(row["path"]), **row, "path": _name(row)}
             for row in run_tables.read_rows(folder / file, results["classes"])
         ]
+        if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
+            raise ValueError(
+                f"{folder / file} repeats the row of {data.examples(twice)}, so it is not as its "
+                "run wrote it. Restore it."
+            )
         sets[name] = sorted(rows, key=lambda row: row["path"])
     return sets
 
@@ -125,13 +131,12 @@ def _matching(
     """Of each run, the set that all have tested, with its name."""
     refusals = []
     for wanted_name, wanted in offers[0].items():
-        chosen = []
+        chosen, ours = [], same_run.Description(frames=run_tables.frames_of(wanted))
         for folder, sets in zip(folders, offers, strict=True):
             name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
             chosen.append((name, sets[name]))
-            if changes := checks.differences(
-                run_tables.frames_of(wanted), run_tables.frames_of(sets[name])
-            ):
+            theirs = same_run.Description(frames=run_tables.frames_of(sets[name]))
+            if changes := same_run.differences(ours, theirs, "patient", "procedure", "quality"):
                 problem = (
                     f"{folder} tested {len(sets[name])} frames ({name}) and {folders[0]} tested "
                     f"{len(wanted)} ({wanted_name}), but not the same: {'; '.join(changes)}."

@@ -105,7 +105,8 @@ def make_parser() -> train.Parser:
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
     add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
     add("--grades", "further raters' tables", nargs="+", action="extend", type=Path, metavar="FILE")
-    add("--images", "where a table's paths start (default: the table's folder)", type=Path)
+    add("--images", "the folder that a table's files are in, or have moved to", type=Path)
+    add("--procedure-labels", "each label is for a whole video or procedure", action="store_true")
     add("--split-by", "what a split keeps whole", choices=["patient", "image"])
     add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
     add("--folds", "N, to cross-validate; or LIMUC's fold folder, or a table of folds", type=Path)
@@ -200,6 +201,11 @@ def _check(args: Args) -> None:
     for flag in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, flag)) and not videos.exists(path):
             raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
+    if args.weights not in (None, "imagenet", "none") and Path(args.weights).is_dir():
+        raise ValueError(
+            f"--weights {args.weights} is a folder. Pass the file of weights in it, such as "
+            "model.safetensors or model.pt."
+        )
     for path in args.grades or ():
         if not (inputs.is_table(path) and path.exists()):
             raise ValueError(f"--grades {path}: no such table. Pass the path of a CSV file.")

@@ -17,6 +17,7 @@ from . import (
     metrics,
     run_tables,
     runs,
+    same_run,
     saving,
     scoring,
     settings,
@@ -62,20 +63,23 @@ def pool(args: Settings) -> None:
     if waiting := [folder.name for folder in folders if not runs.is_finished(folder)]:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
-    config = settings.recorded(folders[0])
-    frames = run_tables.read_frames(folders[0] / "frames.csv", args.classes)
-    saving.check_folds(folders[0], config, frames)
-
+    first = same_run.read(folders[0])
+    same_run.check_folds(folders[0], first)
     rows = [
-        row | {"fold": fold, "review": row.get("review", "")}
+        row | Row(fold=fold, review=row.get("review", ""))
         for fold, folder in enumerate(folders)
-        for row in run_tables.read_rows(folder / "predictions.csv", args.classes)
+        for row in same_run.tested_rows(folder)
     ]
-    rows.sort(key=lambda row: videos.file_and_time(str(row["path"])))
-    if [row["path"] for row in rows] != [frame.path for frame in frames]:
+    rows.sort(key=lambda row: videos.file_and_time(row["path"]))
+    if [row["path"] for row in rows] != [frame.path for frame in first.frames or ()]:
         raise ValueError(
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
         )
+    # The named test split comes first, since its refusal must leave every file as it was.
+    listed = inputs.list_again(args)  # this also gives the raters' grades
+    with terminal.noted_warnings(quiet=False) as notes:
+        scorer = first.settings["quality"]  # a resumed run has set it aside
+        held_out = _held_out(listed, replace(args, quality=scorer and Path(scorer)))
     by_procedure = scoring.save_tables(rows, args)
     saving.save(
         "suspects.csv", run_tables.format_rows(suspects(rows, args.classes), args.classes), args
@@ -92,20 +96,24 @@ def pool(args: Settings) -> None:
         if key in terminal.worth_showing(args.classes):
             mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])
             print(f"  {terminal.NAMES[key]:21}{mean} +/- {sd}")
-    listed = inputs.list_again(args)  # for the raters' grades, and for a named test split
     test = scoring.figures(rows, args, listed, by_procedure)
-    pooled = {"test": test, "folds": by_fold, "spread": spread}
-    with terminal.noted_warnings(quiet=False) as notes:
-        scorer = config["quality"] and Path(config["quality"])  # a resumed run has set it aside
-        pooled |= _held_out(listed, replace(args, quality=scorer))
+    pooled = {"test": test, "folds": by_fold, "spread": spread, **held_out}
     print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     saving.finish(pooled, _merged([got["warnings"] for got in results]) + notes, args)
 
 
 def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
+    table = args.folder / "held-out.csv"
+    if table.exists():
+        before = same_run.Description(frames=run_tables.read_frames(table, args.classes))
+        now = same_run.Description(frames=[frame for frame in listed if frame.split == "test"])
+        changes = same_run.differences(before, now, "added", "split", "quality")
+        runs.refuse_changes(args.folder, [f"in the named test split, {text}" for text in changes])
     try:
         rows = final_scoring.held_out(listed, args)
-    except (ValueError, OSError) as error:  # which must not cost the pooled figures
+    except (ValueError, OSError) as error:
+        if table.exists():  # so the pooled metrics are saved already, beside those of this split
+            raise
         warnings.warn(f"the named test split is not scored: {error}\nThen add --resume.")
         return {}
     if not rows:

@@ -32,9 +32,14 @@ def write_demo(folder: Path) -> None:
 
 
 def table_flags(table: Path, args: Settings) -> dict[str, Any]:
-    """--columns and --images describe the --data table. If there is none, they describe others."""
+    """--columns and --images describe the --data table. If there is none, they describe others.
+
+    For absolute paths that lead nowhere, --images serves every table.
+    """
     other = is_table(args.data) and not table.samefile(args.data)
-    return {} if other else {"columns": args.columns, "images": args.images}
+    if other:
+        return {"moved_to": args.images} if args.images else {}
+    return {"columns": args.columns, "images": args.images}
 
 
 def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
@@ -47,6 +52,8 @@ def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
         skip_unlabelled=args.skip_unreadable,
         suffixes=VIDEO_SUFFIXES if videos else (),
         grades=[(table, table_flags(table, args)) for table in args.grades or ()],
+        procedure_labels=args.procedure_labels,
+        loose_raters=args.rules >= 3,
         **table_flags(args.data, args),
     )
     if labelled:
@@ -101,7 +108,9 @@ def _warn_of_older_rules(frames: list[data.Frame], args: Settings) -> None:
 
 
 def _as_drawn(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
-    """Copies of the frames, with what a draw is to know of them."""
+    """Copies of the frames, whose patients and procedures say what a split must keep whole."""
+    if args.rules >= 3:
+        return folds.linked(frames)
     return [replace(f, procedure=None if args.rules == 1 else f.procedure) for f in frames]
 
 
@@ -252,9 +261,10 @@ def model_scores(
     paths = [frame.path for frame in frames]
     purpose = f"scores-{'trimmed' if args.trim else 'whole'}.npz"
     judges = map(os.path.abspath, runs.model_files(args.quality))
-    saved_as = cache.cache_path([*judges, *paths], purpose)
+    saved_as, sample = cache.file_for([*judges, *paths], purpose), cache.sample_digest(paths)
     with suppress(Exception), np.load(saved_as) as saved:  # absent, or fails its checksum
-        return saved["scores"].tolist()
+        if saved["sample"] == sample:
+            return saved["scores"].tolist()
     scores: list[Any] = []
     if isinstance(store, cache.Images) and judge._decodes_as(store.size, store.trim):
         batches = torch.arange(len(paths)).split(grader.BATCH)
@@ -266,5 +276,5 @@ def model_scores(
         checks.drop_unreadable(frames, grader.errors(rows), skip=False)
         scores = [row["quality"] for row in rows]
     with runs.atomic(saved_as) as file:
-        np.savez(file, scores=scores)
+        np.savez(file, scores=scores, sample=sample)
     return scores

@@ -1,7 +1,7 @@
 """What a model and its ancestors have seen, so that nobody tests it on those frames unawares."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from . import cloe, data, run_tables, runs
 from .networks import checkpoints
-from .reading import checks, decoding
+from .reading import checks, decoding, videos
 from .settings import Settings
 
-# Digests of the frames in "train" and in "val": of their files, and of their decoded pixels.
+# Digests of the frames in "train" and in "val": of their files, their videos and their pixels.
 Seen = dict[str, Tensor]
 
 
@@ -49,6 +49,12 @@ def _seen_by(
     return seen
 
 
+def _videos(frames: Iterable[data.Frame]) -> dict[str, int]:
+    """The fingerprints of the frames' videos, by path."""
+    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
+    return {clip: digest for clip in clips if (digest := videos.fingerprint(clip))}
+
+
 def check_test(
     checkpoint: Path,
     about: Mapping[str, Any],
@@ -63,8 +69,15 @@ def check_test(
         pairs = zip(test, facts, strict=True)
         if known := [f.path for f, got in pairs if seen[split] & {got.digest, got.file_digest}]:
             warnings.warn(
-                f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the figures "
-                f"flatter it: {data.examples(known)}"
+                f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the metrics "
+                f"are optimistic: {data.examples(known)}"
+            )
+        # An older checkpoint has no digests of videos, but its run may still list them.
+        used = seen[split] | set(_videos([f for f in listed if f.split == split]).values())
+        if clips := [clip for clip, digest in _videos(test).items() if digest in used]:
+            warnings.warn(
+                f"{checkpoint} {use} frames of {len(clips)} of the test videos, so the metrics are "
+                f"optimistic: {data.examples(clips)}"
             )
     patients = {checks.loose_id(f.patient) for f in listed if f.split == "train" and f.patient}
     if shared := [f.patient for f in test if f.patient and checks.loose_id(f.patient) in patients]:
@@ -92,21 +105,7 @@ def record(
             )
     trained = [train[i] for phase in curriculum.phases for i in curriculum.subsets[phase]]
     for split, positions in (("train", trained), ("val", val)):
+        seen[split].update(_videos(frames[i] for i in positions).values())
         for i in positions:
             seen[split] |= {store.facts[i].digest, store.facts[i].file_digest}
     return {"train": torch.tensor(sorted(seen["train"])), "val": torch.tensor(sorted(seen["val"]))}
-
-
-def changed(
-    frames: Sequence[data.Frame],
-    facts: Sequence[decoding.Facts],
-    seen: Seen | None,
-    splits: Sequence[str],
-) -> list[str]:
-    """The frames of some splits that a record should know, and does not."""
-    known = set(torch.cat(list(seen.values())).tolist()) if seen else set()
-    return [
-        frame.path
-        for frame, got in zip(frames, facts, strict=True)
-        if known and frame.split in splits and not known & {got.digest, got.file_digest}
-    ]

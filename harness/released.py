@@ -11,7 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import applying, cloe, data, devices, inputs, models, resuming, run_tables, saving, training
+from . import (
+    applying,
+    cloe,
+    data,
+    devices,
+    inputs,
+    models,
+    resuming,
+    run_tables,
+    same_run,
+    saving,
+    training,
+)
 from . import train as reference
 from .devices import on_rank_zero, ranks, seed, sum_over_ranks, tune_process
 from .flags import (
@@ -63,7 +75,9 @@ _MOVED = {
     "runs": {
         "runs": """FIGURES FILES TRAINING_STAGES INCIDENTAL atomic write_text to_json read_config
             read_log is_finished newest_quality_model default_folder check lock has_begun
-            changed_settings refuse_changes clear start""",
+            refuse_changes clear""",
+        "saving": "start",
+        "released": "changed_settings",
         "terminal": """show flatten show_with_interval format_selection format_figures
             noted_warnings plain_errors""",
     },
@@ -149,3 +163,8 @@ def train_step(
     """`train.step`, with the loss and the precision read from `args`."""
     criterion, dtype = reference.choose_loss(args), reference.dtype(args)
     return reference.step(model, optimizer, scaler, criterion, images, weight * targets, dtype)
+
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """What runs.py once had, and same_run.py now does."""
+    return same_run.differences(same_run.Description(before), same_run.Description(now))

@@ -71,7 +71,7 @@ def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forw
         problem = "its loss or gradients differ from the eager step's"
     except Exception as error:  # a model can defeat recording in any way
         problem = "recording failed: " + str(error).partition("\n")[0]
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if _is_stuck(images.device):
         raise ValueError(
             f"the GPU is stuck in a CUDA graph, since {problem}\n"
             "Run the command again with --no-cuda-graph, and with --resume to keep its folder."
@@ -79,6 +79,19 @@ def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forw
     _free_memory()  # the eager step needs what the graph held
     warnings.warn(f"training without a CUDA graph, as with --no-cuda-graph, since {problem}")
     return None
+
+
+def _is_stuck(device: torch.device) -> bool:
+    """A failed recording can leave the stream or the random generator unusable.
+
+    torch.cuda.is_current_stream_capturing() cannot tell: it is False once a capture is invalid.
+    """
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.rand(1, device=device).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _record_if_faithful(record: Recorder, model: nn.Module, images: Tensor) -> Forward | None:

@@ -2,14 +2,14 @@
 
 import warnings
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from . import data, lineage, run_tables, runs, settings, train
+from . import data, lineage, models, run_tables, runs, same_run, settings, train
 from .networks import checkpoints
-from .reading import cache, decoding, raters
+from .reading import cache, raters
 from .saving import State
 from .settings import Settings
 
@@ -34,20 +34,22 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         backbone_digest=config["backbone_digest"],
         rules=config["rules"],
     )
-    changes = runs.changed_settings(config, vars(begun))
-
     own = run_tables.read_frames(out / "frames.csv", config["classes"])
-    now = {frame.path: frame for frame in listed}
-    if gone := [frame.path for frame in own if frame.path not in now]:
-        changes.append(f"--data lacks {data.examples(gone)} (link moved data to its old path)")
-    elif relabelled := [frame.path for frame in own if frame.label != now[frame.path].label]:
-        changes.append(f"the label differs for {data.examples(relabelled)}")
-    runs.refuse_changes(out, changes)
+    before, now = same_run.Description(config, own), same_run.Description(vars(begun), listed)
+    kept = ("added", "split", "patient", "procedure", "quality")  # the run's own stay in force
+    runs.refuse_changes(out, same_run.differences(before, now, *kept))
+    return _own_frames(own, listed, config, begun), begun
 
-    print(f"{out} keeps the split and the quality scores in its frames.csv.")
+
+def _own_frames(
+    own: list[data.Frame], listed: list[data.Frame], config: dict[str, Any], args: Settings
+) -> list[data.Frame]:
+    """The run's own frames, with their raters' grades. Warns of later changes to the data."""
+    now = {frame.path: frame for frame in listed}
+    print(f"{args.folder} keeps the split and the quality scores in its frames.csv.")
     if args.precision != config["precision"]:
         warnings.warn(f"the run began in {config['precision']}, and continues in {args.precision}")
-    if added := now.keys() - {frame.path for frame in own} - set(begun.skipped):
+    if added := now.keys() - {frame.path for frame in own} - set(args.skipped):
         warnings.warn(
             f"frames added since the run began are left out: {data.examples(sorted(added))}"
         )
@@ -55,7 +57,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         warnings.warn(
             f"later changes of split, patient or score are not used: {data.examples(edited)}"
         )
-    return [raters.rated(f, raters.grades_of(now[f.path])) for f in own], begun
+    return [raters.rated(f, raters.grades_of(now[f.path])) for f in own]
 
 
 def _was_edited(then: data.Frame, now: data.Frame) -> bool:
@@ -73,54 +75,42 @@ def first_state(
     args: Settings,
 ) -> State:
     """The contents of last.pt, or else the state before the first epoch."""
-    digests = [facts.digest for facts in store.facts]
-    state = State(log=[], model=model.state_dict(), digests=torch.tensor(digests), seen=seen)
-    if args.resuming and args.rules == 1 and args.trim:
-        state.update(_read_retrimmed(frames, store.facts, state, args))
-    else:
-        state.update(read_last(frames, digests, args))
-    if state["log"]:
+    digests = torch.tensor([facts.digest for facts in store.facts])
+    # A copy on the CPU: under torchrun, a GPU's tensors would arrive on that GPU for every rank.
+    state = State(log=[], model=models.snapshot(model), digests=digests, seen=seen)
+    if saved := _read_last(same_run.describe({}, frames, store.facts), args):
+        count = int((saved["digests"] != digests).sum())
+        if count and args.rules == 1 and args.trim:
+            warnings.warn(
+                f"--trim now keeps glare, and the run goes on with new pixels in {count} frame(s)"
+            )
+        state.update(saved)
+        if count:  # the model will have seen both the old pixels and the new ones
+            both = {k: torch.cat([v, seen[k]]).unique() for k, v in state["seen"].items()}
+            state.update(State(digests=digests, seen=both))
         print(f"Resuming {args.folder} after epoch {len(state['log'])}.")
     return state
 
 
 def read_last(frames: list[data.Frame], digests: list[int], args: Settings) -> State:
     """The state to resume from, or nothing if no epoch has been saved yet."""
+    return _read_last(
+        same_run.Description({}, frames, same_run.listed_pixels(frames, digests)), args
+    )
+
+
+def _read_last(now: same_run.Description, args: Settings) -> State:
     if not (args.folder / "last.pt").exists():
         return {}
-    state = _read(args)
-    pairs = zip(frames, digests, state["digests"].tolist(), strict=True)
-    _refuse_pixels([frame.path for frame, now, before in pairs if now != before], args)
-    return state
-
-
-def _read_retrimmed(
-    frames: list[data.Frame], facts: list[decoding.Facts], fresh: State, args: Settings
-) -> State:
-    """`read_last`, for a run begun under an older rule of trimming. Its files must be as then."""
-    state = _read(args)
-    splits = ("val",) if args.protocol == "std-c" else ("train", "val")
-    _refuse_pixels(lineage.changed(frames, facts, state["seen"], splits), args)
-    if count := int((state["digests"] != fresh["digests"]).sum()):
-        warnings.warn(
-            f"--trim now keeps glare, and the run goes on with new pixels in {count} frame(s)"
-        )
-    state["digests"] = fresh["digests"]
-    state["seen"] = {k: torch.cat([v, fresh["seen"][k]]).unique() for k, v in state["seen"].items()}
-    return state
-
-
-def _read(args: Settings) -> State:
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
-    return cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
-
-
-def _refuse_pixels(changed: list[str], args: Settings) -> None:
-    if changed:
-        raise ValueError(
-            f"cannot resume {args.folder}: the pixels differ in {data.examples(changed)}. "
-            "Restore the images, or start again with --overwrite."
-        )
+    state = cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
+    if args.resuming and args.rules == 1 and args.trim:  # only the files can still be compared
+        pixels = same_run.seen_pixels(now.frames or (), state["seen"], args.protocol)
+    else:
+        pixels = same_run.listed_pixels(now.frames or (), state["digests"].tolist())
+    before = same_run.Description(settings.recorded(args.folder), pixels=pixels)
+    runs.refuse_changes(args.folder, same_run.differences(before, now))
+    return state
 
 
 restore = train.restore  # released from here

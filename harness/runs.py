@@ -39,7 +39,7 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames"),
+    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames", "peers"),
 }
 
 _NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
@@ -168,7 +168,7 @@ def spare_inputs(out: Path, files: Iterable[Path], inputs: Iterable[Path]) -> No
         )
 
 
-def _files(folders: Iterable[Path]) -> list[Path]:
+def files_in(folders: Iterable[Path]) -> list[Path]:
     return [folder / name for folder in folders for name in FILES]
 
 
@@ -198,8 +198,8 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out {out} is a file. Pass a folder.")
     if overwrite:
-        spare_inputs(out, _files([out, *fold_folders(out)]), inputs)
-    present = [file for file in _files([out]) if file.exists()]
+        spare_inputs(out, files_in([out, *fold_folders(out)]), inputs)
+    present = [file for file in files_in([out]) if file.exists()]
     if not present:
         return
     earlier = read_config(out).get("stage")
@@ -278,17 +278,6 @@ def has_begun(out: Path) -> bool:
     return True
 
 
-def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    before, now = (json.loads(to_json(config)) for config in (before, now))
-    return [
-        f"the contents of --{key.removesuffix('_digest').replace('backbone', 'weights')} differ"
-        if key.endswith("_digest")
-        else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
-        for key in sorted((before.keys() & now.keys()) - INCIDENTAL)
-        if before[key] != now[key]
-    ]
-
-
 def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
@@ -310,22 +299,3 @@ def clear_folds(top: Path, held: Path | None = None) -> None:
         for fold in folds:
             clear(fold)
             _remove_if_empty(fold)
-
-
-def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
-    """In a locked folder, begin a run, or check that it is the run to be resumed."""
-    for name in FILES:
-        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
-            stale.unlink()
-    if resume and has_begun(out):
-        changes = changed_settings(read_config(out), config)
-        if table and table.encode(errors="surrogateescape") != (out / "frames.csv").read_bytes():
-            changes.append("the frames differ from those in frames.csv")
-        refuse_changes(out, changes)
-        return
-    spare_inputs(out, _files([out, *fold_folders(out)]), inputs_of(config))
-    clear_folds(out)
-    clear(out)
-    write_text(out / "config.json", to_json(config, indent=2))
-    if table:
-        write_text(out / "frames.csv", table)

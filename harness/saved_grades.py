@@ -22,23 +22,30 @@ def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
 
     The cuts depend on the list alone, so a resumed run has the batches of an unbroken one.
     """
-
-    def video_of(frame: data.Frame) -> str | None:
-        file, _ = videos.file_and_time(frame.path)
-        return file if videos.is_video(file) else None
-
-    for video, group in groupby(frames, video_of):
+    for video, group in groupby(frames, lambda frame: videos.video_of(frame.path)):
         members = list(group)
         size = len(members) if video else _PIECE
         yield from (members[at : at + size] for at in range(0, len(members), size))
 
 
+def _still_hold(rows: list[Row], scored: bool) -> bool:
+    # An earlier release could save pieces with and without quality scores in one file.
+    stale = cache.is_stale(
+        [row["path"] for row in rows], [row["facts"].file_digest for row in rows]
+    )
+    return not stale and ("quality" in rows[0]) == scored
+
+
 def grade(
     frames: list[data.Frame],
     work: Callable[[list[data.Frame]], list[Row]],
+    scored: bool,
     args: Settings,
 ) -> list[Row]:
-    """The rows of all frames. `work` grades the pieces that the run's folder does not yet hold."""
+    """The rows of all frames. `work` grades the pieces that the run's folder does not yet hold.
+
+    `scored` says that `work` gives every frame a quality score.
+    """
     path = args.folder / NAME
     saved = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -56,8 +63,9 @@ def grade(
             key = cache.cache_path(
                 [frame.path for frame in piece], str(decoding.digest(about))
             ).name
-            if key in saved:
-                done += [row | {"facts": decoding.Facts(*row["facts"])} for row in saved[key]]
+            rows = [row | {"facts": decoding.Facts(*row["facts"])} for row in saved.get(key, [])]
+            if rows and _still_hold(rows, scored or piece[0].quality is not None):
+                done += rows
                 continue
             if len(pieces) > 1:
                 print(f"Grading part {number} of {len(pieces)}, from {piece[0].path}")

@@ -1,6 +1,5 @@
 """What a run saves. docs/runs.md describes the files."""
 
-import json
 import platform
 import sys
 import time
@@ -18,9 +17,8 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import data, lineage, models, run_tables, runs, settings, terminal, train
-from .networks import checkpoints
-from .reading import checks, decoding
+from . import data, models, run_tables, runs, same_run, settings, terminal, train
+from .reading import decoding
 from .settings import Settings
 
 Line = train.Line
@@ -71,16 +69,41 @@ def start_run(
     begins = args.training and not args.resuming
     if begins:
         config |= weight_digests(args)
-    if begins and args.fold_count:
-        _join_folds(args.folder.parent, config, frames, facts, args)
+        ours = same_run.describe(config, frames, facts)
+        for peer in args.peers:
+            other = peer / args.folder.name if args.fold_count else peer
+            if runs.has_begun(other):
+                same_run.check_paired(other, args.folder, ours, beginning=True)
+        if args.fold_count:
+            _join_folds(args.folder.parent, ours, args)
     table = run_tables.format_frames(frames) if begins else None
-    runs.start(args.folder, config, table, resume=args.resume and args.stage in runs.RESUMABLE)
-    if begins and args.fold_count and facts:
+    start(args.folder, config, table, resume=args.resume and args.stage in runs.RESUMABLE)
+    if begins and facts:
         save("digests.json", runs.to_json([frame.digest for frame in facts]), args)
 
 
+def start(out: Path, config: dict[str, Any], table: str | None, resume: bool) -> None:
+    """In a locked folder, begin a run, or check that it is the run to be resumed."""
+    for name in runs.FILES:
+        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
+            stale.unlink()
+    if resume and runs.has_begun(out):
+        before = same_run.Description(settings.recorded(out))
+        changes = same_run.differences(before, same_run.Description(config))
+        if table and table.encode(errors="surrogateescape") != (out / "frames.csv").read_bytes():
+            changes.append("the frames differ from those in frames.csv")
+        runs.refuse_changes(out, changes)
+        return
+    runs.spare_inputs(out, runs.files_in([out, *runs.fold_folders(out)]), runs.inputs_of(config))
+    runs.clear_folds(out)
+    runs.clear(out)
+    runs.write_text(out / "config.json", runs.to_json(config, indent=2))
+    if table:
+        runs.write_text(out / "frames.csv", table)
+
+
 def make_config(args: Settings) -> dict[str, Any]:
-    values = {name: value for name, value in vars(args).items() if name != "given"}
+    values = {name: value for name, value in vars(args).items() if name not in ("given", "peers")}
     if args.stage == "export":  # this file is handed on, so what did not apply is null
         values = dict.fromkeys(values) | settings.applied(values)
     versions = {lib.__name__: lib.__version__ for lib in (torch, torchvision, np, PIL)}
@@ -95,67 +118,21 @@ def weight_digests(args: Settings) -> dict[str, int]:
     return {f"{flag}_digest": runs.files_digest(found) for flag, found in files.items() if found}
 
 
-def _join_folds(
-    top: Path,
-    config: dict[str, Any],
-    frames: list[data.Frame],
-    facts: Sequence[decoding.Facts],
-    args: Settings,
-) -> None:
+def _join_folds(top: Path, ours: same_run.Description, args: Settings) -> None:
     """Before a fold begins, see that the others are like it, and drop what was pooled from them."""
     pooled = runs.FILES[:-1]  # config.json is replaced, since other folds may be reading it
-    runs.spare_inputs(top, [top / name for name in pooled], runs.inputs_of(config))
+    runs.spare_inputs(top, [top / name for name in pooled], runs.inputs_of(ours.settings))
     if args.replaces_folds:
         runs.clear_folds(top, held=args.folder)
-    check_folds(args.folder, config, frames, facts)
+    same_run.check_folds(args.folder, ours, beginning=True)
     runs.clear(top, pooled)
-    runs.write_text(
-        top / "config.json", runs.to_json(config | {"fold": None, "out": top}, indent=2)
-    )
+    config = ours.settings | {"fold": None, "out": top}
+    runs.write_text(top / "config.json", runs.to_json(config, indent=2))
 
 
-def check_folds(
-    fold: Path,
-    config: dict[str, Any],
-    frames: list[data.Frame],
-    facts: Sequence[decoding.Facts] = (),
-) -> None:
-    """Refuse a fold whose settings, frames, scores or pixels differ from those beside it."""
-    for table in sorted(set(fold.parent.glob("fold-*/frames.csv")) - {fold / "frames.csv"}):
-        theirs = settings.recorded(table.parent)
-        changes = runs.changed_settings(theirs, config | {"fold": theirs.get("fold")})
-        if not changes:
-            before = run_tables.read_frames(table, config["classes"])
-            retrimmed = theirs.get("rules") == 1 and theirs["trim"]  # which moves some scores
-            columns = ["patient", "procedure"] + ["quality"] * (not retrimmed)
-            changes = checks.differences(before, frames, *columns)
-        if not changes and (redrawn := _other_pixels(fold, facts, table.parent, before)):
-            changes = [f"the pixels differ in {data.examples(redrawn)}"]
-        if changes:
-            raise ValueError(
-                f"{fold} differs from {table.parent}: {'; '.join(changes)}.\n"
-                "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
-            )
-
-
-def _other_pixels(
-    fold: Path, facts: Sequence[decoding.Facts], other: Path, frames: list[data.Frame]
-) -> list[str]:
-    """The frames of the `other` fold that showed something else than they do in this one."""
-
-    def digests(folder: Path) -> list[int]:
-        file = folder / "digests.json"
-        return json.loads(file.read_bytes()) if file.exists() else []
-
-    ours, theirs = [frame.digest for frame in facts] or digests(fold), digests(other)
-    if ours and theirs:
-        return [frame.path for frame, a, b in zip(frames, ours, theirs, strict=True) if a != b]
-    # Older folds kept no such list, but their models know the files that they have seen.
-    if not facts or not (other / "model.pt").exists():
-        return []
-    seen = checkpoints.read_tensors(other / "model.pt").get("seen")
-    whole = runs.read_config(other)["protocol"] != "std-c"
-    return lineage.changed(frames, facts, seen, ("train", "val") if whole else ("val",))
+def check_folds(fold: Path, config: dict[str, Any], frames: list[data.Frame]) -> None:
+    """Released from here, and now in same_run.py."""
+    same_run.check_folds(fold, same_run.Description(config, frames))
 
 
 def save(name: str, contents: str | Mapping[str, Any], args: Settings) -> None:

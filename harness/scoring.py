@@ -6,7 +6,7 @@ from typing import Any
 
 from . import baseline, data, metrics, run_tables, saving
 from .grading import grader, procedures
-from .reading import raters, videos
+from .reading import folds, raters, videos
 from .run_tables import ProcedureRow, Row
 from .settings import Settings
 
@@ -26,7 +26,7 @@ def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
 def summarize(frames: list[data.Frame], probs: Any, args: Settings) -> dict[str, Any]:
     """The metrics of one split's probabilities."""
     clean = [frame.quality >= args.tau for frame in frames if frame.quality is not None]
-    labels, groups = data.class_indices(frames, args.classes), data.patients(frames)
+    labels, groups = data.class_indices(frames, args.classes), data.patients(folds.linked(frames))
     sides = clean if len(clean) == len(frames) else None
     rule = args.decide or "argmax"
     figures = metrics.summarize(labels, probs, args.classes, groups, sides, rule)

@@ -88,7 +88,8 @@ class Settings:
     given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
     # A study keeps the rules under which it began, so that its folds and seeds stay alike.
     # 2: a split keeps procedures whole, and trimming keeps glare.
-    # 3: a frozen head starts at the class prior, and all DINOv2 weights are resized in one way.
+    # 3: a split keeps videos whole, a frozen head starts at the class prior, DINOv2's weights are
+    #    all resized in one way, and raters' names match whatever their case.
     rules: int = 3
 
     # Later flags come last, so that positional arguments keep their meaning.
@@ -96,6 +97,8 @@ class Settings:
     grades: list[Path] | None = None
     frames: int = 200
     backbone_digest: int | None = None  # of a frozen backbone's weights; it has no flag
+    peers: tuple[Path, ...] = ()  # ablate.py's other runs, with which this one must pair
+    procedure_labels: bool = False
 
     @classmethod
     def of(cls, args: Any) -> "Settings":

@@ -134,7 +134,10 @@ def _fit_head(
     if args.rules >= 3 and not (args.checkpoint or args.balance):
         labels = data.class_indices(frames, args.classes)
         head.start_at_prior(labels[data.positions(frames, "train")])
-    frozen.warm_up(head, store, frames, scores, curriculum, plain)
+    # Under torchrun each rank has a share of every batch, so the gradients must be averaged.
+    shared = replay.accelerate(head, plain) if args.rules >= 3 else head
+    frozen.warm_up(shared, store, frames, scores, curriculum, plain)
+    del shared  # the loop wraps the head again
     state = devices.on_rank_zero(lambda: resuming.first_state(head, frames, store, seen, args))
     _run_epochs(head, store, frozen.unchanged, frames, scores, curriculum, state, plain)
     state["phase_best"] = frozen.whole_weights(model, state["phase_best"])

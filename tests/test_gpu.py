@@ -119,11 +119,13 @@ def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, 
 
 
 def test_an_invalidated_recording_stops_the_run(tiny, stand_ins, monkeypatch, capsys):
+    def stuck(*_, **__):
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+
     @contextmanager
     def invalidated(graph, **_):
         yield
-        for name in ("is_initialized", "is_current_stream_capturing"):
-            monkeypatch.setattr(torch.cuda, name, lambda: True)
+        monkeypatch.setattr(torch, "rand", stuck)
         raise RuntimeError("operation failed due to a previous error during capture")
 
     monkeypatch.setattr(torch.cuda, "graph", invalidated)

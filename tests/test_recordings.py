@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import os
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -16,7 +17,7 @@ import data
 import demo
 import loader
 from grader import Grader
-from harness.reading import videos
+from harness.reading import playback, videos
 
 EVEN = [i / 2 for i in range(12)]
 
@@ -202,3 +203,46 @@ def test_a_table_of_frames_in_any_order_decodes_their_video_once(tiny, monkeypat
     monkeypatch.setattr(videos, "_every_frame", lambda *args: passes.append(1) or real(*args))
     cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --out run")
     assert len(rows("run/predictions.csv")) == 60 and len(passes) == 1
+
+
+def encode(name, codec, options, all_keyframes):
+    """Five seconds of a moving scene, so that a frame decoded from the wrong start looks wrong."""
+    coarse = np.random.default_rng(0).integers(0, 255, (8, 80, 3), np.uint8)
+    scene = np.asarray(Image.fromarray(coarse).resize((800, 64), Image.Resampling.BICUBIC))
+    with av.open(name, "w") as container:
+        stream = container.add_stream(codec, rate=25, options=options)
+        stream.width, stream.height, stream.codec_context.thread_count = 480, 64, 1
+        packets = []
+        for i in range(125):
+            frame = av.VideoFrame.from_ndarray(scene[:, 2 * i : 2 * i + 480].copy(), "rgb24")
+            frame.pts = i
+            packets += stream.encode(frame)
+        for packet in packets + stream.encode():
+            packet.is_keyframe |= all_keyframes
+            container.mux(packet)
+
+
+CODINGS = {
+    "h264": ("libx264", {"g": "30"}),
+    "open": ("libx264", {"x264-params": "keyint=30:open-gop=1:b-adapt=0:bframes=3:scenecut=0"}),
+    "refresh": ("libx264", {"x264-params": "keyint=30:intra-refresh=1:bframes=0:scenecut=0"}),
+    "hevc": ("libx265", {"x265-params": "keyint=30:log-level=none:pools=none"}),
+    "mpeg4": ("mpeg4", {"g": "30", "bf": "2"}),
+    "mpeg2": ("mpeg2video", {"g": "30", "bf": "2"}),
+}
+
+
+@pytest.mark.parametrize("all_keyframes", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [f"{c}.{s}" for c in CODINGS for s in ("mp4", "mkv", "avi") if (c, s) != ("hevc", "avi")],
+)
+def test_a_time_names_the_frame_that_decoding_from_the_start_gives(name, all_keyframes):
+    encode(name, *CODINGS[name[:-4]], all_keyframes)
+    whole, path = list(loader.read_video(name, 3)), os.path.abspath(name)
+    assert len(whole) == 15 and videos.readable_length(path) == (4.96, "")
+    for time, want in whole:
+        playback._index.cache_clear()  # so that every time tries its own seek
+        assert loader.read_image(f"{path}#t={time}").tobytes() == want.tobytes(), time
+    if not (all_keyframes or "refresh" in name):  # an ordinary file keeps its fast seek
+        assert next(playback.frames_from(path, 4.9))[0] > 3

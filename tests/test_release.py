@@ -1,8 +1,8 @@
 """What commits 4da9970, 5b2b931 and 90b451a released keeps working.
 
-released.txt lists their names, arguments (= marks a default) and flags. version1/, version2/ and
-90b451a/ hold run folders that they wrote with the tiny model, with {root} for the folder that held
-set/.
+released.txt lists their names, arguments (= marks a default), [the keys of constants] and flags.
+version1/, version2/ and 90b451a/ hold run folders that they wrote with the tiny model, with {root}
+for the folder that held set/.
 """
 
 import argparse
@@ -32,9 +32,11 @@ MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 
 def test_released_names_and_arguments_remain():
     for line in (line for line in RELEASED if " --" not in line):
+        line, _, keys = line.removesuffix("]").partition("[")
         name, _, listed = line.removesuffix(")").partition("(")
         module, *attributes = name.split(".")
         found = reduce(getattr, attributes, importlib.import_module(module))
+        assert not keys or set(keys.split("|")) <= set(map(str, found)), line
         if "(" in line:
             arguments = listed.split(", ") if listed else []
             names = [argument.removesuffix("=") for argument in arguments]

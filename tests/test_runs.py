@@ -29,6 +29,7 @@ from support import (
     refusal,
     rows,
     same_weights,
+    tiny_model,
 )
 
 import data
@@ -462,7 +463,7 @@ def test_resume_names_what_differs(tiny, monkeypatch, capsys):
     assert "lr was 0.03, and is now 0.1" in refusal(f"{resume} --lr 0.1", capsys)
     picture("set/1/1-05.png", level=0)
     assert "1-05.png" in refusal(resume, capsys)
-    for row, words in (("set/0/0-00.png,1,0.2", "label differs"), ("", "--data lacks")):
+    for row, words in (("set/0/0-00.png,1,0.2", "another label"), ("", "are missing")):
         Path("set.csv").write_text(table.replace("set/0/0-00.png,0,0.2", row))
         assert re.search(f"{words}.*0-00.png", refusal(resume, capsys))
     assert contents("run") == before
@@ -541,3 +542,26 @@ def test_two_processes_train_one_run(noisy, tiny):
     test = read_json(f"{run}/metrics.json")["test"]
     assert test == read_json("alone/metrics.json")["test"]
     assert test["n"] == 42 and test["accuracy"] > 0.6
+
+
+FROZEN = f"{PLAIN} --freeze --weights start.pth --lr 0.003 --batch-size 15"
+
+
+def _frozen_rank(rank, folder, cache, port):
+    os.chdir(folder)
+    os.environ |= {"CLOE_CACHE": cache, "GLOO_SOCKET_IFNAME": "lo"}
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    models.build = tiny_model
+    cli(f"{FROZEN} --out two")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_give_a_frozen_head_the_weights_of_one(tiny):
+    torch.save(models.build("any", 3).state_dict(), "start.pth")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    where = os.getcwd(), os.environ["CLOE_CACHE"], port
+    torch.multiprocessing.start_processes(_frozen_rank, where, 2, start_method="forkserver")
+    cli(f"{FROZEN} --out one")
+    one, two = (torch.load(f"{run}/model.pt")["state_dict"]["6.weight"] for run in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-3)

@@ -160,6 +160,7 @@ def test_procedures_stay_whole_but_a_released_study_keeps_its_split(tiny, capsys
     cli(f"{MES} --data visits.csv --columns procedure= --lr 2.5e-4 --out {run}0")
     config = read_json(f"{run}0/config.json")
     del config["rules"]
+    config["version"] = 1  # which knew no procedures
     Path(f"{run}0/config.json").write_text(runs.to_json(config))
     ablate.main([*flags, "1"])
     first, second = ([r["split"] for r in rows(f"{run}{seed}/frames.csv")] for seed in (0, 1))

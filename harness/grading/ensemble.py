@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .. import data, metrics, models, run_tables, runs, saving, settings
+from .. import data, metrics, models, run_tables, runs, same_run, settings
 from ..networks import checkpoints, frozen
 
 
@@ -46,11 +46,9 @@ def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
         torch.cat([fold["seen"][split] for fold in abouts]).unique() for split in ("train", "val")
     )
     about["seen"] = {"train": trained, "val": validated[~torch.isin(validated, trained)]}
+    rows = [row for fold in folds for row in same_run.tested_rows(fold)]
     if about["stage"] == "mes":
         classes = about["classes"]
-        rows = [
-            row for fold in folds for row in run_tables.read_rows(fold / "predictions.csv", classes)
-        ]
         labels = data.class_indices(run_tables.frames_of(rows), classes)
         probs = run_tables.probabilities(rows, classes)
         about["conformal"] = torch.from_numpy(metrics.conformal_scores(labels, probs))
@@ -66,10 +64,10 @@ def _finished_folds(top: Path) -> list[Path]:
         for name in ("model.pt", "frames.csv", "predictions.csv"):
             if not (fold / name).exists():
                 raise ValueError(f"{fold / name} is missing, and the mean needs it. Restore it.")
-        if changes := runs.changed_settings(config | {"fold": number}, settings.recorded(fold)):
+        wanted = same_run.Description(config | {"fold": number})
+        if changes := same_run.differences(wanted, same_run.read(fold)):
             raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")
-    frames = run_tables.read_frames(folds[0] / "frames.csv", config["classes"])
-    saving.check_folds(folds[0], settings.recorded(folds[0]), frames)
+    same_run.check_folds(folds[0], same_run.read(folds[0]))
     return folds
 
 

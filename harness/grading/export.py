@@ -63,7 +63,8 @@ class _WithPreprocessing(nn.Module):
         count, height, width, _ = frames.shape
         side = data.stored_side(self.size)
         images = frames.permute(0, 3, 1, 2).float()
-        # Pillow resizes the width and then the height, and rounds to 8 bits after each.
+        # The width and then the height, rounded to 8 bits after each, as in Pillow 12. Pillow 13
+        # takes the height first for many portrait frames, so that some pixels differ by one.
         for shape in ((height, side), (side, side)):
             images = F.interpolate(images, shape, mode="bilinear", antialias=True)
             images = (images + 0.5).floor()

@@ -76,7 +76,7 @@ class Grader:
                 "interval spans all grades. Ask for less."
             )
         self.classes = list(self.about["classes"])
-        self.device = torch.device(device or models.best_device())
+        self.device = models.find_device(device)
         self.preprocess = data.Preprocess(about["image_size"], about["mean"], about["std"])
         models.place(self.model, self.device)
         self.judge = None

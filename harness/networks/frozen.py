@@ -111,7 +111,7 @@ class Features:
     ) -> None:
         key = [args.backbone, args.backbone_digest, args.mean, args.std, args.trim, args.precision]
         purpose = f"{args.image_size}px-features-{decoding.digest(repr(key).encode()) % 2**48:x}"
-        file = cache.cache_path(listed, f"{purpose}.npz")
+        file = cache.file_for(listed, f"{purpose}.npz")
         values, facts = _read(file, listed, args) or _compute(file, model, listed, args)
 
         position = {path: i for i, path in enumerate(listed)}
@@ -126,7 +126,7 @@ class Features:
 
 
 def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] | None:
-    """The cached features and facts, unless a frame that they lack has become readable."""
+    """The cached features and facts, unless they are stale or lack a frame that is readable."""
     try:
         with open(file, "rb") as opened, np.load(opened) as saved:
             values, facts = saved["values"], saved["facts"]
@@ -139,6 +139,8 @@ def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] |
         file.touch()  # the time of its last use decides how long it stays
     bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
     if len(decoding.unreadable(bad, args.image_size, args.trim)) < len(bad):
+        return None
+    if cache.is_stale(paths, facts["file_digest"]):
         return None
     print("The backbone's features are in the cache.")
     return values, facts
@@ -211,7 +213,7 @@ def unchanged(features: Tensor, *_: Any) -> Tensor:
 
 
 def warm_up(
-    head: Head,
+    head: nn.Module,
     store: Features,
     frames: list[data.Frame],
     scores: Tensor,

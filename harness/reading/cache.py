@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from . import decoding, videos
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 
 
-_VERSION = 2  # raise it whenever the same files would give other contents
+# Unfinished predictions store these names, so a change here would make them start again. The name
+# leaves out Pillow's version, although Pillow 13 resizes some portrait frames differently from 12.
+_VERSION = 2
 
 
 def cache_path(paths: Iterable[str], purpose: str) -> Path:
@@ -37,12 +39,57 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
     return folder / f"{name.hexdigest()[:24]}-v{_VERSION}-{purpose}"
 
 
+def file_for(paths: Sequence[str], purpose: str) -> Path:
+    """`cache_path` for what is computed from frames. The name also follows any video's contents."""
+    clips = [file for file in _files(paths) if videos.is_video(file)]
+    mark = f"{runs.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48:x}-"
+    return cache_path(paths, mark * bool(clips) + purpose)
+
+
+def _files(paths: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(videos.file_and_time(path)[0] for path in paths))
+
+
+# Files can change places and keep their sizes and times, as when two folders swap names. So at each
+# start, a sample of them is compared with what the cache was made from.
+
+
+def _sample(paths: Sequence[str]) -> list[int]:
+    """The positions of some files in every stretch of the list, and of one in each folder."""
+    by_folder = list({os.path.dirname(path): i for i, path in enumerate(paths)}.values())
+    spread = range(0, len(paths), len(paths) // 32 + 1)
+    return sorted({*spread, *by_folder[:: len(by_folder) // 1000 + 1]})
+
+
+def file_digest(file: str) -> int:
+    """Of an image's bytes, or a video's fingerprint. It is 0 if the file cannot be read."""
+    if videos.is_video(file):
+        return videos.fingerprint(file)
+    try:
+        return runs.digest(Path(file).read_bytes())
+    except OSError:
+        return 0
+
+
+def sample_digest(paths: Sequence[str]) -> int:
+    files = _files(paths)
+    return runs.digest(repr([file_digest(files[i]) for i in _sample(files)]).encode())
+
+
+def is_stale(paths: Sequence[str], file_digests: Any) -> bool:
+    """Whether a sampled image differs from the file that was decoded under its name."""
+    return any(
+        data.is_image(paths[i]) and file_digests[i] not in (0, file_digest(paths[i]))
+        for i in _sample(paths)
+    )
+
+
 def remedy(file: Path) -> str:
     return f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
 
 
 def make_room(keep: Path, needed: int) -> None:
-    """Remove abandoned writes, and the longest unused files until `keep` fits within the limit."""
+    """Remove abandoned writes, and the least recently used files until `keep` fits."""
     try:
         room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
     except ValueError:
@@ -83,11 +130,13 @@ class Images:
         self.shape = (len(paths), data.stored_side(size), data.stored_side(size), 3)
         self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
         self.resident: Tensor | None = None
-        file = cache_path(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
+        file = file_for(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
         make_room(file, self.total)
-        if not (self._is_intact(file) and self._open(file)):
+        if not (self._is_intact(file) and self._read_facts(file)):
             self._fill(file)
-            self._open(file)
+            self._read_facts(file)
+        # Mapped only now, since Windows cannot replace a file that is mapped.
+        self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
         with suppress(OSError):
             file.touch()  # the time of its last use decides how long it stays
 
@@ -101,17 +150,17 @@ class Images:
         print(f"{file} is damaged, so the frames are decoded again.")
         return False
 
-    def _open(self, file: Path) -> bool:
-        """Map the file. Returns False if a frame that it lacks has since become readable."""
+    def _read_facts(self, file: Path) -> bool:
+        """Returns False if the file is stale, or a frame that it lacks has become readable."""
         facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
         bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
         self.unreadable = decoding.unreadable(bad, self.size, self.trim)
-        self.pixels = np.memmap(file, np.uint8, "r", shape=self.shape)
         self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
         self.digests = facts["digest"].tolist()
         self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
         self.facts = [decoding.Facts(*record) for record in facts[self.rows.numpy()].tolist()]
-        return len(self.unreadable) == len(set(bad))
+        stale = is_stale(self.paths, facts["file_digest"])
+        return not stale and len(self.unreadable) == len(set(bad))
 
     def _fill(self, file: Path) -> None:
         decoded = decoding.decode_all(self.paths, self.size, self.trim)

@@ -26,7 +26,8 @@ def drop_unreadable(
     problem = f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
     if len(unreadable) == len(frames):
         raise ValueError(
-            f"{problem}\nMend them. In a table, paths start at its folder or --images."
+            f"{problem}\nNo file can be read. If a table's files are in another folder, or have "
+            "moved, pass that folder as --images."
         )
     if unreadable and not skip:
         raise ValueError(f"{problem}\nReplace them, or pass --skip-unreadable.")
@@ -133,27 +134,6 @@ def check_patients(frames: Sequence[data.Frame]) -> None:
             )
 
 
-def differences(
-    before: Sequence[data.Frame], now: Sequence[data.Frame], *columns: str
-) -> list[str]:
-    """How one list of frames differs from another: in its paths, its labels and other `columns`."""
-
-    def same(a: Any, b: Any) -> bool:  # scores may differ by rounding
-        return abs(a - b) <= 1e-4 if isinstance(a, float) and isinstance(b, float) else a == b
-
-    old, new = ({frame.path: frame for frame in frames} for frames in (before, now))
-    found = {"were added": new.keys() - old.keys(), "are missing": old.keys() - new.keys()}
-    for column in ("label", *columns):
-        found[f"have another {column}"] = {
-            path
-            for path in old.keys() & new.keys()
-            if not same(getattr(old[path], column), getattr(new[path], column))
-        }
-    return [
-        f"{len(got)} frame(s) {how}: {examples(sorted(got))}" for how, got in found.items() if got
-    ]
-
-
 def format_counts(frames: Sequence[data.Frame], classes: Sequence[data.Label], tau: float) -> str:
     """Frames by split and grade, and the training frames on each side of `tau`."""
     groups = {split: [f.label for f in frames if f.split == split] for split in data.SPLITS}
@@ -202,6 +182,13 @@ def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
         warn(
             f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which flatters "
             "the figures"
+        )
+    clips = (videos.video_of(frame.path) for frame in frames)
+    split_clips = straddling((clip and os.path.realpath(clip) for clip in clips), "split")
+    if split_clips.keys() - shared.keys():  # a video that is a procedure was named just above
+        warn(
+            f"{len(split_clips)} video(s) are in two splits ({examples(split_clips)}), which makes "
+            "the metrics optimistic. Put all frames of a video in one split."
         )
     for field, where in (("split", "in two splits"), ("label", "under two grades")):
         if same := straddling(digests, field):

@@ -10,7 +10,7 @@ from typing import Any
 from warnings import warn
 
 from .. import data
-from . import raters, rows, tables, videos
+from . import locating, raters, rows, tables, videos
 
 examples = data.examples
 
@@ -26,13 +26,15 @@ def find_frames(
     skip_unlabelled: bool = False,
     suffixes: Iterable[str] = (),
     grades: Iterable[tuple[Path, dict[str, Any]]] = (),
+    procedure_labels: bool = False,
+    loose_raters: bool = True,
 ) -> list[data.Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
     `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
     videos, are listed like images. `grades` are further raters' tables, each with its own
-    `columns` and `images`.
+    `columns` and `images`. `loose_raters` matches their raters' names whatever the case.
     """
     grades = list(grades)
     listing = partial(
@@ -43,11 +45,12 @@ def find_frames(
         skip_unlabelled=skip_unlabelled,
         suffixes=data.IMAGE_SUFFIXES.union(suffixes),
         rated=bool(grades),
+        procedure_labels=procedure_labels,
     )
     frames = listing(Path(path), columns=columns, images=images)
     if grades:
         others = [listing(table, **flags) for table, flags in grades]
-        frames = raters.join(frames, Path(path), others)
+        frames = raters.join(frames, Path(path), others, loose_raters)
     return raters.settle(frames, classes, labelled)
 
 
@@ -61,7 +64,9 @@ def _list_source(
     rated: bool,
     columns: tables.Columns | None = None,
     images: Path | None = None,
+    **reading: Any,
 ) -> list[data.Frame]:
+    """`reading` holds further keywords for `tables.read_table`."""
     quality_stage = classes == data.QUALITY_CLASSES
     root = path if path.is_dir() else images or path.parent
     columns = {} if path.is_dir() else columns or {}
@@ -72,12 +77,11 @@ def _list_source(
         if path.is_dir():
             return _frames_in_folder(path, classes, labelled, suffixes)
         if data.suffix(path) in tables.PAPERWORK_SUFFIXES:
-            how = {
-                "skip_unlabelled": skip_unlabelled,
-                "quality_stage": quality_stage,
-                "rated": rated,
-            }
-            return rows.frames_in_table(path, classes, labelled, columns, root, **how)
+            need = ("view" if quality_stage else "label") if labelled else "path"
+            table = tables.read_table(path, need, columns, images, **reading)
+            return rows.frames_in_table(
+                path, table, classes, labelled, columns, root, skip_unlabelled, rated
+            )
         if (data.suffix(path) in suffixes or videos.timed(str(path))) and not labelled:
             return [data.Frame(os.path.abspath(path))]
         raise ValueError(
@@ -232,7 +236,7 @@ def _warn_of_unread_folders(frames: list[data.Frame], root: Path, columns: table
     outside = [frame for frame in frames if not frame.path.startswith(start)]
     common = Path(os.path.dirname(os.path.commonprefix([frame.path for frame in outside])))
     for frame in outside:
-        folders = tables.below(common, frame.path)
+        folders = locating.below(common, frame.path)
         split = not frame.split and "split" not in columns and data.split_of(folders)
         unknown = not frame.patient and "patient" not in columns
         if split or (unknown and re.search(data.PATIENT, "/".join(folders))):
@@ -256,7 +260,7 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
     example, longer_ids = "", defaultdict(set)
     for frame in (frame for frame in frames if given or not frame.patient):
         name = os.path.basename(videos.file_and_time(frame.path)[0])
-        inside = "/".join([*tables.below(root, frame.path), name])
+        inside = "/".join([*locating.below(root, frame.path), name])
         found = pattern.search(name)
         if not found and given:
             inside = frame.path.removeprefix(os.path.abspath(root) + os.sep).replace(os.sep, "/")

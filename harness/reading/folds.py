@@ -1,17 +1,18 @@
-"""Folds: applying published ones, and drawing our own."""
+"""Folds, published or drawn, and the units that a fold or a split keeps whole."""
 
 import json
 import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import data
-from . import tables
+from . import locating, tables, videos
 
 
 def apply_fold(
@@ -20,6 +21,7 @@ def apply_fold(
     fold: int,
     columns: tables.Columns | None = None,
     images: Path | None = None,
+    moved_to: Path | None = None,
 ) -> None:
     """Apply an official fold: LIMUC's is the validation split, and a table's the test split."""
     if folds.is_dir():
@@ -27,11 +29,11 @@ def apply_fold(
         splits = _limuc_splits(frames, folds / f"fold_{fold}")
     else:
         listed = {}
-        for line, row in tables.read_table(folds, "fold", columns, images):
+        for line, row in tables.read_table(folds, "fold", columns, images, moved_to=moved_to):
             index = tables.cell(
                 f"{folds}, line {line}", row, "fold", data.parse_label, "a whole number"
             )
-            listed[tables.locate(images or folds.parent, row["path"])] = (
+            listed[locating.locate(images or folds.parent, row["path"])] = (
                 "test" if index == fold else "train"
             )
         if "test" not in listed.values():
@@ -73,16 +75,41 @@ def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | Non
     values = defaultdict(set)
     for path, value in listed.items():
         values[stem(path)].add(value)
-    rows, frames = tables.by_ending(map(stem, listed)), tables.by_ending(map(stem, paths))
+    rows, frames = locating.by_ending(map(stem, listed)), locating.by_ending(map(stem, paths))
 
     def match(path: str) -> set[str | None]:
-        for ending in tables.endings(stem(path)):
+        for ending in locating.endings(stem(path)):
             if fitting := rows.get(ending):
                 unsure = {None} if len(frames[ending]) > len(fitting) else set()
                 return unsure.union(*(values[row] for row in fitting))
         return set()
 
     return [{listed[path]} if path in listed else match(path) for path in paths]
+
+
+def linked(frames: Sequence[data.Frame]) -> list[data.Frame]:
+    """Copies of the frames, in which `data.patients` sees each video as part of one unit.
+
+    Patients or procedures that share a video all take the names of the first of them.
+    """
+    units = data.patients(frames)
+    leader = dict(zip(units, units, strict=True))
+    first_frame = dict(zip(reversed(units), reversed(frames), strict=True))
+
+    def root(unit: str) -> str:
+        while leader[unit] != unit:
+            unit = leader[unit]
+        return unit
+
+    in_video: dict[str, str] = {}
+    for frame, unit in zip(frames, units, strict=True):
+        if video := videos.video_of(frame.path):
+            leader[root(unit)] = root(in_video.setdefault(os.path.realpath(video), unit))
+    firsts = (first_frame[root(unit)] for unit in units)
+    return [
+        replace(frame, patient=first.patient, procedure=first.procedure)
+        for frame, first in zip(frames, firsts, strict=True)
+    ]
 
 
 def draw_folds(frames: Sequence[data.Frame], count: int, by_patient: bool = True) -> list[int]:

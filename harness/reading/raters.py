@@ -1,10 +1,13 @@
 """Several grades for a frame: joining them, the label that they give, and how well they agree."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from warnings import warn
 
 from .. import data, metrics
@@ -47,10 +50,42 @@ def merge_rows(table: Path, rows: Iterable[tuple[int, data.Frame]]) -> list[data
         frame.grades |= grades_of(row)
         for name, value in columns.items():
             setattr(frame, name, value)
+    for names in _spellings(frames.values()).values():
+        if len(names) > 1:
+            warn(
+                f"{table}: {data.examples(map(repr, names))} count as different raters. If they "
+                "are one person, spell the name in one way."
+            )
     return list(frames.values())
 
 
-def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) -> list[data.Frame]:
+def _loose(rater: str) -> str:
+    """A name without its case and spaces. A file that stands for a rater keeps its own."""
+    return rater if os.path.isabs(rater) else "".join(normalize("NFKC", rater).casefold().split())
+
+
+def _spellings(frames: Iterable[data.Frame]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for rater in dict.fromkeys(rater for frame in frames for rater in grades_of(frame)):
+        found[_loose(rater)].append(rater)
+    return found
+
+
+def _rename_raters(table: list[data.Frame], earlier: Sequence[data.Frame]) -> None:
+    """Give a later table's raters the spelling that they had in the earlier ones."""
+    known, renamed = _spellings(earlier), {}
+    for loose, (name, *others) in _spellings(table).items():
+        if not others and len(known[loose]) == 1 and known[loose] != [name]:
+            renamed[name] = known[loose][0]
+            print(f"The rater {name!r} is taken to be {renamed[name]!r} of an earlier file.")
+    for frame in table:
+        if isinstance(frame, Rated):
+            frame.grades = {renamed.get(name, name): grade for name, grade in frame.grades.items()}
+
+
+def join(
+    own: list[data.Frame], source: Path, others: list[list[data.Frame]], loose: bool
+) -> list[data.Frame]:
     """Add the grades of other tables, in their order, to the frames of `source`."""
 
     def with_grades(frame: data.Frame) -> Rated:
@@ -59,6 +94,8 @@ def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) ->
 
     frames = list(map(with_grades, own))
     by_path = {videos.real_frame(frame.path): frame for frame in frames}
+    for number, table in enumerate(others if loose else ()):
+        _rename_raters(table, list(chain(own, *others[:number])))
     replaced = 0
     for theirs in (frame for table in others for frame in table):
         if (key := videos.real_frame(theirs.path)) not in by_path:

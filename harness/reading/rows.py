@@ -8,25 +8,23 @@ from pathlib import Path
 from warnings import warn
 
 from .. import data
-from . import raters, tables
+from . import locating, raters, tables
 
 _Classes = Sequence[data.Label] | None
 
 
 def frames_in_table(
     path: Path,
+    table: tables.Rows,
     classes: _Classes,
     labelled: bool,
     columns: tables.Columns,
     root: Path,
-    *,
     skip_unlabelled: bool,
-    quality_stage: bool,
     rated: bool,
 ) -> list[data.Frame]:
     """A table with raters, or one that is said to be `rated`, gives frames with their `grades`."""
-    need = ("view" if quality_stage else "label") if labelled else "path"
-    rows = _with_views(path, tables.read_table(path, need, columns, root))
+    rows = _with_views(path, table)
     filled = {column for _, row in rows for column, cell in row.items() if cell}
     rated = rated or any(row.keys() & {"rater", "label 2"} for _, row in rows)
     scores = (tables.parse_quality(row.get("quality") or "0") for _, row in rows)
@@ -37,7 +35,8 @@ def frames_in_table(
     frames, unlabelled = {}, []
     for line, row in rows:
         where = f"{path}, line {line}"
-        frame = data.Frame(tables.locate(root, row["path"]), patient=row.get("patient") or None)
+        _refuse_rounded_ids(where, row)
+        frame = data.Frame(locating.locate(root, row["path"]), patient=row.get("patient") or None)
         frame.procedure = row.get("procedure") or None
         grades = _grades(where, row, classes, labelled)
         if rated:
@@ -54,7 +53,7 @@ def frames_in_table(
         if labelled and "split" in filled:
             frame.split = tables.cell(where, row, "split", data.parse_split, "train, val or test")
         elif labelled and "split" not in columns:
-            frame.split = data.split_of(tables.below(root, frame.path))
+            frame.split = data.split_of(locating.below(root, frame.path))
         if "quality" in filled and row["quality"]:
             share = "from 0 to 1, or left unread with --columns quality="
             frame.quality = tables.cell(where, row, "quality", tables.parse_quality, share)
@@ -67,6 +66,16 @@ def frames_in_table(
         print(f"Splits are read from the folders below {os.path.abspath(root)}.")
         print("  To draw them afresh instead, pass --columns split=")
     return raters.merge_rows(path, frames.items()) if rated else list(frames.values())
+
+
+def _refuse_rounded_ids(where: str, row: dict[str, str]) -> None:
+    for column in ("patient", "procedure"):
+        if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", row.get(column, "")):
+            raise ValueError(
+                f"{where}: the {column} is {row[column]!r}. A spreadsheet has rounded this long "
+                f"number, so different {column}s may now share it. Go back to the original file, "
+                "and import that column into the spreadsheet as text."
+            )
 
 
 def _with_views(path: Path, rows: tables.Rows) -> tables.Rows:

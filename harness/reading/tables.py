@@ -4,16 +4,14 @@ import csv
 import io
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from unicodedata import normalize
 from warnings import warn
 
 from .. import data, run_tables
-from . import videos
+from . import locating, videos
 
 examples = data.examples
 
@@ -35,19 +33,31 @@ COLUMNS = {
 }
 MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
 SEPARATORS = ",;\t|"
+_MATCHED = ("quality", "fold")  # these tables' rows are matched to frames by their paths' endings
+_PEOPLE = r"(?i)annotator|reader|rater|grader|user|author"
+_TIMES = r"(start|end)( ?time)?|time( ?stamp)?|seconds|frame( ?(number|no\.?))?"
 
 
 def read_table(
-    path: Path, need: str = "path", columns: Columns | None = None, images: Path | None = None
+    path: Path,
+    need: str = "path",
+    columns: Columns | None = None,
+    images: Path | None = None,
+    *,
+    moved_to: Path | None = None,
+    procedure_labels: bool = False,
 ) -> Rows:
     """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
 
-    The paths start from `images`, or else from the table's folder. With a `rater`, a frame may
-    have several rows. Further raters' columns have the keys `label 2` and so on.
+    Relative paths start from `images`, or else from the table's folder. Absolute ones that lead
+    nowhere are sought in `moved_to`, or else in `images`. With a `rater`, a frame may have several
+    rows. Further raters' columns have the keys `label 2` and so on.
     """
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf")):
         raise ValueError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
+    if path.suffix.lower() == ".json" and raw.lstrip().startswith((b"[", b"{")):
+        raise ValueError(f"{path} is JSON, and CLoE reads tables as CSV. Export it as CSV.")
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
@@ -64,7 +74,13 @@ def read_table(
             continue
         for at, (line, header) in enumerate(lines):  # whatever precedes the header is a title
             if places := _find_columns(header, need, columns or {}, f"{path}, line {line}"):
-                return _read_rows(path, images or path.parent, lines[at + 1 :], places, len(header))
+                unused = {i: name for i, name in enumerate(header) if i not in places.values()}
+                rows = _read_rows(path, lines[at + 1 :], places, len(header))
+                root, labels = images or path.parent, need in ("label", "view")
+                locating.find_files(path, rows, root, moved_to or images, need not in _MATCHED)
+                if labels and not procedure_labels:
+                    _refuse_stretches(path, rows, lines[at + 1 :], unused)
+                return _without_repeats(path, root, rows, dict(lines), unused)
         widest = max([widest, *(list(filter(None, row)) for _, row in lines[:9])], key=len)
     need = "label" if need == "view" else need
     wanted = {"path": "path", need: need} | {k: v for k, v in (columns or {}).items() if v}
@@ -132,10 +148,9 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
 
 
 def _read_rows(
-    path: Path, root: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
+    path: Path, lines: list[tuple[int, list[str]]], columns: dict[str, int], width: int
 ) -> Rows:
-    rows: dict[Any, tuple[int, dict[str, str]]] = {}
-    by_stem = cache(_images_by_stem)
+    rows = []
     for line, cells in lines:
         where = f"{path}, line {line}"
         # A note may span lines, unless those name images: then a stray quote has swallowed rows.
@@ -157,68 +172,48 @@ def _read_rows(
                 row[name] = ""
         if not row["path"]:
             raise ValueError(f"{where}: the path is empty. Fill it in or drop the row.")
-        row["path"] = _find_file(root, row["path"], by_stem, where)
+        rows.append((line, row))
+    return rows
+
+
+def _without_repeats(
+    path: Path, root: Path, rows: Rows, cells: dict[int, list[str]], unused: dict[int, str]
+) -> Rows:
+    kept: dict[Any, tuple[int, dict[str, str]]] = {}
+    for line, row in rows:
         # Rows with a rater repeat their frames, and raters.py compares them.
-        key = line if "rater" in row else videos.file_and_time(locate(root, row["path"]))
-        first, earlier = rows.setdefault(key, (line, row))
-        if {**earlier, "path": ""} != {**row, "path": ""}:
-            raise ValueError(f"{where}: conflicts with line {first} about {row['path']}. Keep one.")
-    return list(rows.values())
+        key = line if "rater" in row else videos.file_and_time(locating.locate(root, row["path"]))
+        first, earlier = kept.setdefault(key, (line, row))
+        if {**earlier, "path": ""} == {**row, "path": ""}:
+            continue
+        remedy = "Keep one."
+        differ = [n for i, n in unused.items() if cells[first][i : i + 1] != cells[line][i : i + 1]]
+        if differ := sorted(filter(None, differ), key=lambda n: not re.search(_PEOPLE, n)):
+            remedy += (
+                f" The two also differ in the unused column(s) {examples(map(repr, differ))}. If "
+                f"that names the rater, add {shlex.quote(f'rater={differ[0]}')} to --columns."
+            )
+        raise ValueError(
+            f"{path}, line {line}: conflicts with line {first} about {row['path']}. {remedy}"
+        )
+    return list(kept.values())
 
 
-def _find_file(
-    root: Path, written: str, by_stem: Callable[[str], dict[str, list[str]]], where: str
-) -> str:
-    """A cell's path as this disk has it, with the suffix that the cell may have left out."""
-    path = _spelling(root, written)
-    if videos.timed(locate(root, path)):
-        video, _, seconds = written.rpartition("#t=")
-        return f"{_spelling(root, video)}#t={seconds}"
-    folder, name = os.path.split(locate(root, path))
-    if data.is_image(name) or os.path.isfile(os.path.join(folder, name)):
-        return path
-    fitting = by_stem(folder).get(name, [path])
-    if len(fitting) > 1:
-        raise ValueError(f"{where}: {name} could be {examples(fitting)}. Write it in full.")
-    return fitting[0]
-
-
-def _images_by_stem(folder: str) -> dict[str, list[str]]:
-    """The images in and below a folder, or else the videos, by their names without the suffix."""
-    images: dict[str, list[str]] = {}
-    clips: dict[str, list[str]] = {}
-    for inner, names in data.walk(folder) if os.path.isdir(folder) else ():
-        for name in (name for name in names if data.is_image(name) or videos.is_video(name)):
-            stem = normalize("NFC", os.path.splitext(name)[0])
-            found = images if data.is_image(name) else clips
-            found.setdefault(stem, []).append(os.path.join(inner, name))
-    return clips | images
-
-
-def _spelling(root: Path, written: str) -> str:
-    """The path as this disk spells it, which may differ in slashes, accents and a suffix's case."""
-    plain = written.replace("\\", "/")
-    usual = normalize("NFC", plain)
-    stem, suffix = os.path.splitext(usual)
-    forms = [
-        written,
-        plain,
-        usual,
-        normalize("NFD", plain),
-        stem + suffix.upper(),
-        stem + suffix.lower(),
-    ]
-    return next((form for form in forms if os.path.exists(locate(root, form))), usual)
-
-
-def locate(root: Path, written: str) -> str:
-    return os.path.abspath(os.path.join(root, written))
-
-
-def below(root: Path, path: str) -> list[str]:
-    """The folders between `root` and a file, or none if the file lies elsewhere."""
-    start = os.path.join(os.path.abspath(root), "")
-    return path[len(start) :].split(os.sep)[:-1] if path.startswith(start) else []
+def _refuse_stretches(
+    path: Path, rows: Rows, lines: list[tuple[int, list[str]]], unused: dict[int, str]
+) -> None:
+    """A label beside a whole video and a time is probably meant for that time alone."""
+    whole = {line: row["path"] for line, row in rows if videos.is_video(row["path"])}
+    times = {i: name for i, name in unused.items() if re.fullmatch(_TIMES, data.plain_words(name))}
+    for line, cells in lines:
+        named = [name for i, name in times.items() if "".join(cells[i : i + 1]).strip()]
+        if named and line in whole:
+            raise ValueError(
+                f"{path}, line {line}: the label would cover the whole video, but the column "
+                f"{named[0]!r} suggests only a part of it. Write a row for each graded frame, with "
+                f"its time in seconds, as in {whole[line]}#t=12.5\n"
+                "If each label does cover its whole video, pass --procedure-labels."
+            )
 
 
 def parse_quality(cell: str) -> float | None:
@@ -237,36 +232,22 @@ def cell(
     return value
 
 
-def by_ending(paths: Iterable[str]) -> dict[str, list[str]]:
-    """The paths under each of their `endings`."""
-    found = defaultdict(list)
-    for path in paths:
-        for ending in endings(path):
-            found[ending].append(path)
-    return found
-
-
-def endings(path: str) -> list[str]:
-    """From the whole path to its last name alone."""
-    names = normalize("NFC", path).split(os.sep)
-    return [os.sep.join(names[start:]) for start in range(len(names))]
-
-
 def read_scores(
     table: Path,
     frames: Sequence[data.Frame],
     columns: Columns | None = None,
     images: Path | None = None,
+    moved_to: Path | None = None,
 ) -> list[float | None]:
     """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
-    ending_in = by_ending(frame.path for frame in frames)
+    ending_in = locating.by_ending(frame.path for frame in frames)
     scores: dict[tuple[str, float], tuple[int, float]] = {}
-    for line, row in read_table(table, "quality", columns, images):
+    for line, row in read_table(table, "quality", columns, images, moved_to=moved_to):
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"
         score = cell(where, row, "quality", parse_quality, "from 0 to 1")
-        paths = [locate(images or table.parent, row["path"])]
+        paths = [locating.locate(images or table.parent, row["path"])]
         if not videos.exists(paths[0]):
             paths = ending_in.get(os.path.normpath(row["path"]), [])
         if len(paths) > 1:

@@ -1,0 +1,184 @@
+"""The one answer to "is this the same run?"
+
+Resuming, joining a fold, loading a cross-validation and pairing the runs of a study each compare
+two `Description`s. The caller names what may differ, and everything else must match.
+"""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import PIL
+
+from . import data, models, run_tables, runs, settings
+from .reading import decoding, videos
+from .run_tables import Row
+
+_COLUMNS = ("label", "split", "patient", "procedure", "quality")
+
+
+@dataclass
+class Description:
+    """What decides a run's result. A part that is empty was not recorded, and is not compared."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # with digests of the models it reads
+    frames: Sequence[data.Frame] | None = None
+    pixels: dict[str, set[int]] = field(default_factory=dict)  # by path: digests that fit the frame
+
+
+def describe(
+    config: dict[str, Any], frames: Sequence[data.Frame], facts: Sequence[decoding.Facts] = ()
+) -> Description:
+    """A run that is about to begin. The `facts` are those of its frames, if they are decoded."""
+    pairs = zip(frames, facts, strict=bool(facts))
+    return Description(config, frames, {f.path: {got.digest, got.file_digest} for f, got in pairs})
+
+
+def read(folder: Path, from_model: bool = False) -> Description:
+    """A training run that has begun. `from_model` gets an older run's pixels from its model."""
+    config = settings.recorded(folder)
+    frames = run_tables.read_frames(folder / "frames.csv", config["classes"])
+    run = Description(config, frames)
+    if (folder / "digests.json").exists():
+        run.pixels = listed_pixels(frames, json.loads((folder / "digests.json").read_bytes()))
+    elif from_model and (folder / "model.pt").exists():
+        seen = models.read_file(folder / "model.pt").get("seen")
+        run.pixels = seen_pixels(frames, seen, config["protocol"])
+    return run
+
+
+def listed_pixels(frames: Sequence[data.Frame], digests: Sequence[int]) -> dict[str, set[int]]:
+    return {frame.path: {digest} for frame, digest in zip(frames, digests, strict=False)}
+
+
+def seen_pixels(frames: Sequence[data.Frame], seen: Any, protocol: str) -> dict[str, set[int]]:
+    """A model's `seen` holds the digests of its frames, without saying which is whose."""
+    known = {digest for digests in (seen or {}).values() for digest in digests.tolist()}
+    splits = ("val",) if protocol == "std-c" else ("train", "val")
+    return {frame.path: known for frame in frames if known and frame.split in splits}
+
+
+def differences(before: Description, now: Description, *may_differ: str) -> list[str]:
+    """How two runs differ, in words.
+
+    `may_differ` names settings and columns of frames.csv. It may also hold "added", for frames that
+    only `now` has, and "unscored", for quality scores that only one of the two has.
+    """
+    changes = _of_settings(before.settings, now.settings, may_differ)
+    if 1 in (before.settings.get("version"), now.settings.get("version")):
+        may_differ += ("procedure",)  # format version 1 had no such column
+    if before.settings.get("rules") == 1 and before.settings["trim"]:
+        may_differ += ("quality",)  # trimming has changed since, which moves some scores
+    if not changes and before.frames is not None and now.frames is not None:
+        changes = _of_frames(before.frames, now.frames, may_differ)
+    return changes or _of_pixels(before, now)
+
+
+def _of_settings(before: dict[str, Any], now: dict[str, Any], free: Sequence[str]) -> list[str]:
+    before, now = (json.loads(runs.to_json(config)) for config in (before, now))
+    changes = [
+        f"the contents of --{key.removesuffix('_digest').replace('backbone', 'weights')} differ"
+        if key.endswith("_digest")
+        else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
+        for key in sorted((before.keys() & now.keys()) - runs.INCIDENTAL - set(free))
+        if before[key] != now[key]
+    ]
+    # Training keeps its scores in frames.csv, where they are compared. Otherwise the flag counts.
+    if before.get("stage") == now.get("stage") == "predict":
+        old, new = (config.get("quality") for config in (before, now))
+        if bool(old) != bool(new):
+            changes.append(f"--quality was {old or 'not given'}, and is now {new or 'not given'}")
+    return changes
+
+
+def _of_frames(
+    before: Sequence[data.Frame], now: Sequence[data.Frame], free: Sequence[str]
+) -> list[str]:
+    def same(column: str, a: Any, b: Any) -> bool:
+        if column == "quality" and None not in (a, b):
+            return abs(a - b) <= 1e-4  # scores may differ by rounding
+        return a == b or (column == "quality" and "unscored" in free)
+
+    old, new = ({frame.path: frame for frame in frames} for frames in (before, now))
+    found = {"are missing": old.keys() - new.keys()}
+    if "added" not in free:
+        found["were added"] = new.keys() - old.keys()
+    for column in (column for column in _COLUMNS if column not in free):
+        found[f"have another {column}"] = {
+            path
+            for path in old.keys() & new.keys()
+            if not same(column, getattr(old[path], column), getattr(new[path], column))
+        }
+    return [
+        f"{len(paths)} frame(s) {how}: {data.examples(sorted(paths))}"
+        for how, paths in found.items()
+        if paths
+    ]
+
+
+def _of_pixels(before: Description, now: Description) -> list[str]:
+    changed = [
+        path
+        for path, digests in before.pixels.items()
+        if path in now.pixels and digests.isdisjoint(now.pixels[path])
+    ]
+    in_videos = set(filter(videos.timed, changed))
+    if in_videos and before.settings.get("rules", 3) < 3:
+        warnings.warn(
+            f"{len(in_videos)} frame(s) in videos differ from those that this study began with, "
+            f"such as {min(in_videos)}. An earlier version took wrong frames from some videos, and "
+            "the study goes on with the right ones. To use only those, start in another --out."
+        )
+        changed = [path for path in changed if path not in in_videos]
+    if not changed:
+        return []
+    old, new = before.settings.get("libraries", {}).get("PIL"), PIL.__version__
+    cause = f" (Pillow was {old} and is now {new}, which may resize differently)"
+    return [f"the pixels differ in {data.examples(changed)}{cause * (old not in (None, new))}"]
+
+
+# Who may differ in what
+
+
+def check_folds(fold: Path, ours: Description, beginning: bool = False) -> None:
+    """Refuse a fold whose settings, frames, scores or pixels differ from those beside it."""
+    for other in runs.fold_folders(fold.parent):
+        if other == fold or not (other / "frames.csv").exists():
+            continue
+        if changes := differences(read(other, from_model=beginning), ours, "fold", "split"):
+            raise ValueError(
+                f"{fold} differs from {other}: {'; '.join(changes)}.\n"
+                "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
+            )
+
+
+def tested_rows(fold: Path) -> list[Row]:
+    """A finished fold's predictions, which must be those of its test frames."""
+    run, file = read(fold), fold / "predictions.csv"
+    rows = run_tables.read_rows(file, run.settings["classes"])
+    test = Description(frames=[frame for frame in run.frames or () if frame.split == "test"])
+    tested = Description(frames=run_tables.frames_of(rows))
+    changes = differences(test, tested, "split", "patient", "procedure", "quality")
+    if len(rows) != (count := runs.read_metrics(fold)["test"]["n"]):
+        changes = [f"it has {len(rows)} rows, and the fold tested {count} frames"]
+    if changes:
+        raise ValueError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
+    return rows
+
+
+def check_paired(other: Path, folder: Path, ours: Description, beginning: bool = False) -> None:
+    """Refuse to put two runs in one study, unless they differ only in what a study varies."""
+    theirs = read(other, from_model=beginning)
+    varied = ["protocol", "mix", "seed", "epochs", "patience", "unscored"]
+    if theirs.settings["backbone"] != ours.settings["backbone"]:
+        varied += ["backbone", "optimizer", "lr", "schedule", "batch_size", "mean", "std"]
+    if "backbone" in varied or ours.settings["weights"] == "none":
+        varied.append("backbone_digest")
+    if changes := differences(theirs, ours, *varied):
+        raise ValueError(
+            f"{folder} cannot be paired with {other}: {'; '.join(changes)}.\n"
+            "Restore the data and the --quality that the study began with, or choose another --out."
+        )

@@ -1,0 +1,186 @@
+"""Runs that differ are never mixed, and nothing finished is lost."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import SMALL, checkpoint, cli, contents, picture, read_json, refusal, rows
+
+import ablate
+import models
+from harness import same_run, saved_grades, scoring
+from harness.reading import cache
+
+MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
+PREDICT = "--stage predict --checkpoint model.pt --data t.csv --out p"
+
+
+@pytest.fixture
+def models_and_table(tiny, monkeypatch):
+    checkpoint("model.pt")
+    checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    lines = [f"{row['path']},v{i // 7}" for i, row in enumerate(rows("set.csv"))]
+    Path("t.csv").write_text("\n".join(["path,procedure", *lines]))
+    monkeypatch.setattr(saved_grades, "_PIECE", 16)
+
+
+def break_off(flags, monkeypatch, capsys):
+    """Interrupt a prediction after its first piece."""
+    calls, real = [], scoring.grade
+
+    def grade(*args):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring, "grade", grade)
+        refusal(flags, capsys)
+
+
+@pytest.mark.parametrize("first, then", [("--quality judge.pt", ""), ("", "--quality judge.pt")])
+def test_a_prediction_neither_gains_nor_loses_its_quality_model(
+    first, then, models_and_table, monkeypatch, capsys
+):
+    break_off(f"{PREDICT} {first}", monkeypatch, capsys)
+    assert "--quality was" in refusal(f"{PREDICT} {then} --resume", capsys)
+    cli(f"{PREDICT} {first} --resume")
+    assert {bool(row.get("quality")) for row in rows("p/predictions.csv")} == {bool(first)}
+    assert "--quality was" in refusal(f"{PREDICT} {then} --resume", capsys)
+
+
+def test_pieces_that_an_earlier_release_mixed_are_graded_again(
+    models_and_table, monkeypatch, capsys
+):
+    break_off(f"{PREDICT} --quality judge.pt", monkeypatch, capsys)
+    Path("p/config.json").write_text(json.dumps(read_json("p/config.json") | {"quality": None}))
+    cli(f"{PREDICT} --resume")
+    assert "quality" not in rows("p/predictions.csv")[0]
+
+
+def test_a_finished_prediction_is_finished_only_for_the_same_command(models_and_table, capsys):
+    cli(PREDICT)
+    cli(f"{PREDICT} --resume")
+    assert "already finished" in capsys.readouterr().out
+    assert "precision was" in refusal(f"{PREDICT} --resume --precision bf16", capsys)
+    Path("t.csv").write_text(Path("t.csv").read_text().replace(",v0", ",v1"))
+    assert "7 frame(s) have another procedure" in refusal(f"{PREDICT} --resume", capsys)
+
+
+def test_overwriting_a_prediction_needs_its_files(models_and_table, capsys):
+    cli(PREDICT)
+    before = contents("p")
+    shutil.rmtree("set/0")
+    assert "20 unreadable" in refusal(f"{PREDICT} --overwrite", capsys)
+    for path in Path("set").glob("*/*"):
+        path.write_text("no picture")
+    assert "60 unreadable" in refusal(f"{PREDICT} --overwrite --skip-unreadable", capsys)
+    assert contents("p") == before
+
+
+def test_a_study_pairs_only_runs_with_the_same_scores_and_pixels(tiny, capsys):
+    flags = f"--protocols std-a cl --data set.csv {SMALL} --epochs 1 --out grid --seeds 0"
+    ablate.main(flags.split())
+    table = Path("set.csv").read_text()
+    Path("set.csv").write_text(table.replace(",0.2", ",0.3"))
+    more = flags.replace(" cl ", " cl shuffled ")
+    assert "21 frame(s) have another quality" in refusal(more, capsys, ablate.main)
+    Path("set.csv").write_text(table)
+    picture("set/0/0-00.png", level=0)
+    assert "pixels differ" in refusal(more, capsys, ablate.main)
+    assert not list(Path("grid").glob("*shuffled*"))
+
+
+@pytest.fixture
+def cv(tiny):
+    lines = [
+        f"{r['path']},{r['label']},{'train' if i % 5 else 'test'}"
+        for i, r in enumerate(rows("set.csv"))
+    ]
+    Path("t.csv").write_text("\n".join(["path,label,split", *lines]))
+    cli(flags := f"{MES} --data t.csv --folds 2 --out cv")
+    return flags
+
+
+def test_a_finished_cross_validation_keeps_its_named_test_split(cv, capsys):
+    before, table = contents("cv"), Path("t.csv").read_text()
+    Path("t.csv").write_text("\n".join(line for line in table.split() if "test" not in line))
+    assert "test split, 12 frame(s) are missing" in refusal(f"{cv} --resume", capsys)
+    Path("t.csv").write_text(table)
+    os.remove("set/0/0-00.png")
+    assert "0-00.png" in refusal(f"{cv} --resume", capsys)
+    assert contents("cv") == before
+
+
+def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(cv, capsys):
+    shutil.copytree("cv/fold-0", "cv/fold-0-keep")
+    kept = contents("cv/fold-0-keep")
+    cli(f"{cv} --overwrite --seed 1")
+    assert contents("cv/fold-0-keep") == kept
+    predict = "--stage predict --checkpoint cv --data set"
+    cli(predict)
+
+    table = Path("cv/fold-1/predictions.csv")
+    table.write_text("\n".join(table.read_text().splitlines()[:-3]))
+    assert "has 21 rows, and the fold tested 24" in refusal(predict, capsys)
+    Path("cv/fold-1/metrics.json").write_text("")
+    for flags in (predict, f"{cv} --seed 1 --resume"):
+        assert "metrics.json is empty or damaged" in refusal(flags, capsys)
+
+
+def test_a_repeated_row_is_named_in_a_comparison(tiny, capsys):
+    cli(f"{MES} --out a")
+    table = Path(shutil.copytree("a", "b"), "predictions.csv")
+    table.write_text(table.read_text() + table.read_text().splitlines()[1])
+    said = refusal("--compare a b", capsys, lambda words: ablate.main(words[2:]))
+    assert "repeats the row of" in said
+
+
+def test_other_pixels_mention_a_changed_pillow():
+    before = same_run.Description({"libraries": {"PIL": "1.0"}}, pixels={"a.png": {1}})
+    (change,) = same_run.differences(before, same_run.Description(pixels={"a.png": {2}}))
+    assert change.startswith("the pixels differ in a.png (Pillow was 1.0 and is now")
+
+
+def test_a_study_under_older_rules_goes_on_with_the_right_video_frames():
+    now = same_run.Description(pixels={"v.mp4#t=4": {2}})
+    old, new = (same_run.Description({"rules": n}, pixels={"v.mp4#t=4": {1}}) for n in (2, 3))
+    with pytest.warns(match="goes on with the right ones"):
+        assert not same_run.differences(old, now)
+    assert same_run.differences(new, now)
+
+
+@pytest.mark.parametrize("more", ["", "--freeze"])
+def test_folders_that_swap_names_are_not_read_from_the_cache(more, tiny):
+    for grade in (0, 1):
+        for i in range(20):
+            os.utime(picture(f"bmps/{grade}/{i}.bmp", 40 + 140 * grade), (0, 0))
+    torch.save(models.build("any", 2).state_dict(), "start.pth")
+    checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    flags = f"{MES} --data bmps --weights start.pth --quality judge.pt {more}"
+    cli(f"{flags} --out first")
+    for old, new in (("0", "x"), ("1", "0"), ("x", "1")):
+        os.rename(f"bmps/{old}", f"bmps/{new}")
+    cli(f"{flags} --out second")
+    first, second = (read_json(f"{run}/digests.json") for run in ("first", "second"))
+    assert second == first[20:] + first[:20]
+    first, second = (
+        [float(r["quality"]) for r in rows(f"{run}/frames.csv")] for run in ("first", "second")
+    )
+    assert second == pytest.approx(first[20:] + first[:20], abs=1e-5)
+
+
+def test_a_cache_file_is_not_mapped_while_it_is_replaced(tiny, monkeypatch):
+    paths = [row["path"] for row in rows("set.csv")]
+    cache.Images(paths, 32)
+    mapped, real = [], cache.Images._fill
+    monkeypatch.setattr(cache, "is_stale", lambda *_: not mapped)
+    monkeypatch.setattr(
+        cache.Images, "_fill", lambda s, f: mapped.append(hasattr(s, "pixels")) or real(s, f)
+    )
+    cache.Images(paths, 32)
+    assert mapped == [False]
