@@ -104,7 +104,9 @@ def make_parser() -> train.Parser:
     add = group("data")
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
     add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
-    add("--grades", "further raters' tables", nargs="+", action="extend", type=Path, metavar="FILE")
+    files: dict[str, Any] = {"nargs": "+", "action": "extend", "type": Path, "metavar": "FILE"}
+    add("--grades", "further raters' tables", **files)
+    add("--key", "the key.csv of each page that was made with --hide-names", **files)
     add("--images", "the folder that a table's files are in, or have moved to", type=Path)
     add("--procedure-labels", "each label is for a whole video or procedure", action="store_true")
     add("--split-by", "what a split keeps whole", choices=["patient", "image"])
@@ -142,6 +144,8 @@ def make_parser() -> train.Parser:
     add("--fps", "frames to take from a second of video", type=number(float, 1e-3))
     add("--share", "of a procedure's frames that must reach its grade", type=share)
     add("--frames", "the most frames on a review page", type=number(int, 1))
+    add("--hide-names", "put ids on the review page, and the names in key.csv", action="store_true")
+    add("--skip-graded", "leave the frames that these tables grade off the review page", **files)
 
     add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
@@ -156,7 +160,7 @@ def make_parser() -> train.Parser:
 
 
 def _check(args: Args) -> None:
-    """Refuse flags that contradict each other, and paths that lead nowhere."""
+    """Refuse flags that contradict each other."""
     training = args.stage in runs.TRAINING_STAGES
     if args.resume and args.overwrite:
         raise ValueError("pass either --resume or --overwrite")
@@ -194,10 +198,16 @@ def _check(args: Args) -> None:
         raise ValueError("pass either --checkpoint or --weights")
     if not training and (args.backbone or args.image_size or args.mean or args.std):
         raise ValueError("the checkpoint fixes --backbone, --image-size, --mean and --std")
-    if (args.columns or args.images) and not any(
-        map(inputs.is_table, (args.data, args.quality, args.folds, *(args.grades or ())))
-    ):
-        raise ValueError("--columns and --images are for a table: pass one as --data")
+    if (args.hide_names or args.skip_graded) and args.stage != "review":
+        raise ValueError("--hide-names and --skip-graded are for --stage review. Leave them out.")
+    _check_paths(args)
+
+
+def _check_paths(args: Args) -> None:
+    further = {flag: getattr(args, flag) or [] for flag in ("grades", "key", "skip_graded")}
+    named = [args.data, args.quality, args.folds, *further["grades"], *further["skip_graded"]]
+    if (args.columns or args.images or args.key) and not any(map(inputs.is_table, named)):
+        raise ValueError("--columns, --images and --key are for a table: pass one as --data")
     for flag in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, flag)) and not videos.exists(path):
             raise ValueError(f"--{flag} {path}: no such file or folder. Check the path.")
@@ -206,9 +216,11 @@ def _check(args: Args) -> None:
             f"--weights {args.weights} is a folder. Pass the file of weights in it, such as "
             "model.safetensors or model.pt."
         )
-    for path in args.grades or ():
+    for flag, path in ((flag, path) for flag, paths in further.items() for path in paths):
         if not (inputs.is_table(path) and path.exists()):
-            raise ValueError(f"--grades {path}: no such table. Pass the path of a CSV file.")
+            raise ValueError(
+                f"--{flag.replace('_', '-')} {path}: no such table. Pass the path of a CSV file."
+            )
 
 
 def _check_frozen(args: Args) -> None:

@@ -53,6 +53,7 @@ def find_frames(args: Settings, videos: bool = False) -> list[data.Frame]:
         suffixes=VIDEO_SUFFIXES if videos else (),
         grades=[(table, table_flags(table, args)) for table in args.grades or ()],
         procedure_labels=args.procedure_labels,
+        key=tables.read_keys(args.key or (), args.images),
         loose_raters=args.rules >= 3,
         **table_flags(args.data, args),
     )

@@ -1,20 +1,20 @@
 """--stage review: choose the frames that a clinician should grade."""
 
+import bisect
 import random
+import re
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from . import data, inputs, run_tables, runs, saving, scoring
+from . import data, inputs, run_tables, runs, saving, scoring, terminal
 from .grading import procedures
 from .pages import results, review
-from .reading import videos
+from .reading import hidden_names, locating, tables, videos
 from .run_tables import Row
 from .settings import Settings
-
-_MAYO = [0, 1, 2, 3]
 
 
 def make_page(args: Settings, notes: list[str]) -> Settings:
@@ -25,18 +25,35 @@ def make_page(args: Settings, notes: list[str]) -> Settings:
     with ExitStack() as held:
         out = saving.lock_run(held, args)
         rows, found = _from_run(args) if runs.read_config(args.data) else _from_frames(args)
-        run = replace(found, out=out, classes=found.classes or _MAYO)
+        run = replace(found, out=out, classes=found.classes or review.MAYO)
         frames = list(review.with_pictures(rows, run.trim))
         if not frames:
             raise ValueError(f"no frame of --data {args.data} can be read. See the warnings.")
         random.Random(run.seed).shuffle(frames)  # their order would hint at their grades
         saving.start_run([], run, warnings=notes)
+        if run.hide_names:
+            frames, key = hidden_names.hide(frames)
+            saving.save(hidden_names.KEY, key, run)
         saving.save("review.html", review.page(frames, run), run)
-    print(f"Wrote {out / 'review.html'}, with {len(frames)} frames. Open it in a browser.")
-    print(
-        "The page holds patients' images and their paths. Share it only where you may share those."
-    )
+    _print_instructions(len(frames), run)
     return run
+
+
+def _print_instructions(count: int, args: Settings) -> None:
+    page, key = args.folder / "review.html", args.folder / hidden_names.KEY
+    print(f"Wrote {page}, with {count} frames. Open it in a browser.")
+    if args.hide_names:
+        print(f"Send review.html alone. Keep {key}: it turns the page's ids back into frames.")
+        print("Text that is burned into the pictures, such as a patient's name, is not removed.")
+    else:
+        print("The page holds patients' images and paths. Share it only where you may share those.")
+        print("--hide-names leaves the paths out.")
+    flags = [*["--key", key] * args.hide_names, *["--trim"] * args.trim]
+    scale = [] if args.classes == review.MAYO else ["--classes", ",".join(map(str, args.classes))]
+    print("\nTo train on the file that the reader downloads, here called GRADES.csv:")
+    print(" ", terminal.command("train", "--stage", "quality", "--data", "GRADES.csv", *flags))
+    print(" ", terminal.command("train", "--stage", "mes", "--data", "GRADES.csv", *flags, *scale))
+    print("To add it to earlier grades, pass --data EARLIER.csv --grades GRADES.csv instead.")
 
 
 # Choosing
@@ -46,15 +63,15 @@ def _from_run(args: Settings) -> tuple[list[Row], Settings]:
     """Each procedure's worst frame, then the marked frames, and then the most doubted labels."""
     run = results.read_run(args.data)
     named = (row | {"path": procedures.frame_name(row)} for row in run.rows)
-    rows = {row["path"]: row for row in named}
+    rows = {row["path"]: row for row in _ungraded(list(named), args)}
 
     def listed(table: str, key: str, column: str) -> list[Row]:
         file = run.folder / table
         found = run_tables.read_rows(file, run.classes, key) if file.exists() else []
-        return [rows[row[column]] for row in found if column in row]
+        return [rows[row[column]] for row in found if row.get(column) in rows]
 
     chosen = _even(listed("procedures.csv", "procedure", "worst_frame"), args.frames)
-    for reason in ("uncertain", "quality"):  # a blank frame has nothing to grade
+    for reason in ("uncertain", "unfamiliar", "quality"):  # a blank frame has nothing to grade
         taken = {row["path"] for row in chosen}
         marked = [r for r in rows.values() if r.get("review") == reason and r["path"] not in taken]
         chosen += _even(marked, args.frames - len(chosen))
@@ -64,8 +81,8 @@ def _from_run(args: Settings) -> tuple[list[Row], Settings]:
         chosen = _even(list(rows.values()), args.frames)
 
     # A run knows only the grades that its data had, and a reader needs the whole scale.
-    mayo = run.classes == data.QUALITY_CLASSES or set(run.classes) <= set(_MAYO)
-    classes = args.classes or (_MAYO if mayo else run.classes)
+    mayo = run.classes == data.QUALITY_CLASSES or set(run.classes) <= set(review.MAYO)
+    classes = args.classes or (review.MAYO if mayo else run.classes)
     unique = list({row["path"]: row for row in chosen}.values())[: args.frames]
     return unique, replace(args, classes=classes, trim=args.trim or run.config.get("trim", False))
 
@@ -85,7 +102,40 @@ def _from_frames(args: Settings) -> tuple[list[Row], Settings]:
         row |= {"procedure": frame.procedure or frame.path, "sampled": True}
         times = (slot / args.fps for slot in range(int(seconds * args.fps // 1) + 1))
         rows += [row | {"path": f"{frame.path}#t={time:.3f}"} for time in times]
-    return _even(rows, args.frames), args
+    return _even(_ungraded(rows, args), args.frames), args
+
+
+def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
+    """The rows whose frames no table in --skip-graded has a grade for."""
+    if not args.skip_graded:
+        return rows
+    key, graded = tables.read_keys(args.key or (), args.images), set()
+    for table in args.skip_graded:
+        flags = inputs.table_flags(table, args)
+        for _, row in tables.read_table(table, "label", key=key, **flags):
+            cells = [cell for column, cell in row.items() if column.startswith("label")]
+            if any(
+                cell in (args.classes or ()) or not re.fullmatch(tables.MISSING, cell)
+                for cell in cells
+            ):
+                path = locating.locate(flags.get("images") or table.parent, row["path"])
+                graded.add(videos.real_frame(path))
+    listed = [videos.real_frame(row["path"]) for row in rows]
+    # Two times can name one frame, so those of a video with other graded times are made exact.
+    unsure = {file for file, time in graded - set(listed) if time >= 0} & {f for f, _ in listed}
+    times = {file: [round(time, 3) for time in videos.frame_times(file)[0]] for file in unsure}
+
+    def exact(file: str, time: float) -> tuple[str, float]:
+        return file, bisect.bisect_left(times[file], time) if file in times else time
+
+    done = {exact(*frame) for frame in graded}
+    left = [row for row, frame in zip(rows, listed, strict=True) if exact(*frame) not in done]
+    print(f"--skip-graded leaves out {len(rows) - len(left)} of the {len(rows)} frames.")
+    if not left:
+        raise ValueError("every frame is graded already. Pass other --data, or no --skip-graded.")
+    if len(left) == len(rows):
+        warnings.warn("--skip-graded grades none of these frames. If they moved, pass --images.")
+    return left
 
 
 def _even(rows: list[Row], count: int) -> list[Row]:

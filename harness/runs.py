@@ -39,7 +39,7 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
     *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames", "peers"),
+    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames", "peers", "key"),
 }
 
 _NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
@@ -155,7 +155,7 @@ def files_digest(files: list[Path]) -> int:
 def inputs_of(config: dict[str, Any]) -> list[Path]:
     """The files that a command reads, by its settings."""
     names = [config.get(key) for key in ("data", "quality", "checkpoint", "weights", "folds")]
-    names += config.get("grades") or []
+    names += [name for key in ("grades", "key", "skip_graded") for name in config.get(key) or ()]
     return [file for name in names if name for file in model_files(Path(name))]
 
 
@@ -197,6 +197,11 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
     """Refuse a folder in which this command would harm a run, a user's file or its own input."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out {out} is a file. Pass a folder.")
+    if (out / "key.csv").exists() and (overwrite or stage == "review"):
+        raise ValueError(
+            f"--out {out} holds a key.csv, without which the grades from its page cannot be read. "
+            "Choose another folder."
+        )
     if overwrite:
         spare_inputs(out, files_in([out, *fold_folders(out)]), inputs)
     present = [file for file in files_in([out]) if file.exists()]

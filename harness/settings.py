@@ -99,6 +99,9 @@ class Settings:
     backbone_digest: int | None = None  # of a frozen backbone's weights; it has no flag
     peers: tuple[Path, ...] = ()  # ablate.py's other runs, with which this one must pair
     procedure_labels: bool = False
+    key: list[Path] | None = None
+    hide_names: bool = False
+    skip_graded: list[Path] | None = None
 
     @classmethod
     def of(cls, args: Any) -> "Settings":

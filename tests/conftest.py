@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -28,3 +30,24 @@ def undrawn(request, monkeypatch):
 
     if not request.node.get_closest_marker("renders"):
         monkeypatch.setattr(Figure, "savefig", blank)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("there is no chromium on the PATH")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def tab(browser):
+    """An offline tab. Afterwards, no script may have failed, and nothing may have been fetched."""
+    with browser.new_context(offline=True) as context:
+        problems = []
+        context.add_init_script("performance.now = () => window.waited ?? 0")
+        context.on("weberror", lambda error: problems.append(error.error))
+        context.on("request", lambda ask: ask.url.startswith("http") and problems.append(ask.url))
+        yield context.new_page()
+        assert not problems

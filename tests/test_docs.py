@@ -71,7 +71,11 @@ def test_the_wheel_is_one_package_whose_command_trains():
     (wheel,) = Path("dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"cloe"}
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("harness/**/*.py"), *ROOT.glob("harness/**/*.html")]
+    sources = [
+        *ROOT.glob("*.py"),
+        *ROOT.glob("harness/**/*.py"),
+        *ROOT.glob("harness/*/review.[hj]*"),
+    ]
     assert len([name for name in names if "dist-info" not in name]) == len(sources) - 1
     install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)

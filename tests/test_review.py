@@ -1,6 +1,7 @@
 """The review page, in a real browser."""
 
 import base64
+import hashlib
 import io
 import json
 import os
@@ -12,31 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import SMALL, checkpoint, cli, picture, read_json, rows, screen, unpack
+from support import SMALL, checkpoint, cli, picture, read_json, refusal, rows, screen, unpack
 from test_videos import drawn, film
 
 import data
 from harness.reading import folders
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium")):
-        pytest.skip("there is no chromium on the PATH")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def tab(browser):
-    """An offline tab. Afterwards, no script may have failed, and nothing may have been fetched."""
-    with browser.new_context(offline=True) as context:
-        problems = []
-        context.on("weberror", lambda error: problems.append(error.error))
-        context.on("request", lambda ask: ask.url.startswith("http") and problems.append(ask.url))
-        yield context.new_page()
-        assert not problems
 
 
 def enter(tab, name, folder="runs/review"):
@@ -48,7 +29,9 @@ def enter(tab, name, folder="runs/review"):
 
 
 def press(tab, *keys):
+    """At a reader's pace: the page's clock moves on by a second before each key."""
     for key in keys:
+        tab.evaluate("window.waited = (window.waited ?? 0) + 1000")
         tab.keyboard.press(key)
 
 
@@ -68,7 +51,8 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     for number in range(8):
         film(f"videos/{number}.mp4", drawn(20, number % 2))
     cli("--stage review --data videos --frames 24")
-    assert "patients' images" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "patients' images" in said
     paths = [frame["path"] for frame in on_page()]
     assert paths != sorted(paths)
     assert sorted(Path(path).name[0] for path in paths) == sorted("01234567" * 3)
@@ -86,8 +70,8 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     assert list(rows(file)[0]) == ["path", "label", "view", "patient", "procedure", "rater"]
     assert "videos" not in tab.evaluate("JSON.stringify(localStorage)")
 
-    os.rename(file, file.name)
-    quality, mes = (shlex.split(line)[2:] for line in tab.inner_text("#commands").splitlines())
+    os.rename(file, "GRADES.csv")
+    quality, mes = (shlex.split(line)[2:] for line in said.splitlines() if "python" in line)
     cli([*quality, *SMALL.split()])
     cli([*mes, *SMALL.split(), "--protocol", "weighted", "--out", "first"])
     assert {row["path"]: row["label"] for row in rows("runs/quality/frames.csv")} == {
@@ -102,7 +86,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     enter(tab, "B", "again")
     press(tab, *(str(int(Path(frame["path"]).name[0]) % 2) for frame in on_page("again")))
     second = download(tab)
-    cli(f"--stage mes --data {file.name} --grades {second} {SMALL} --protocol std-a --out both")
+    cli(f"--stage mes --data GRADES.csv --grades {second} {SMALL} --protocol std-a --out both")
     assert "raters" in read_json("both/metrics.json")["test"]
     assert len(rows("both/frames.csv")) <= 32  # one name for a frame, whichever page showed it
 
@@ -130,7 +114,7 @@ def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, t
     assert tab.inner_text("#counts").startswith("1 graded")
 
 
-def test_text_stays_text_and_a_browser_without_storage_says_so(tab):
+def test_text_stays_text_and_a_browser_without_storage_says_so(tab, capsys):
     path = picture('frames/<script>é, "a";{{contents}}.png').resolve()
     classes, reader = ["<b>mild</b>", "=SUM(1)"], '=né, "<i>"'
     cli(["--stage", "review", "--data", "frames", "--classes", ",".join(classes)])
@@ -139,7 +123,16 @@ def test_text_stays_text_and_a_browser_without_storage_says_so(tab):
     assert "cannot store" in tab.inner_text("#problem")
     press(tab, "1", "ArrowLeft", "r", "ArrowRight")
     assert not tab.query_selector("b, i")
-    assert shlex.split(tab.inner_text("#commands"))[-1] == ",".join(classes)
+    command = next(line for line in capsys.readouterr().out.splitlines() if "--classes" in line)
+    assert shlex.split(command)[-1] == ",".join(classes) and not tab.is_visible("#mayo")
+    tab.click("#change")
+    assert "has not downloaded" in tab.inner_text("#greeting")
+    for name, count in (("other", 0), (reader, 1)):  # the page itself still holds their grades
+        tab.fill("#name", name)
+        press(tab, "Enter")
+        assert tab.inner_text("#counts").startswith(f"{count} graded")
+        if not count:
+            tab.click("#change")
     file = download(tab)
     assert (rows(file)[0]["label"], rows(file)[0]["rater"]) == ("'=SUM(1)", f"'{reader}")
     (frame,) = folders.find_frames(file, classes)
@@ -172,3 +165,141 @@ def test_a_runs_worst_frames_come_first_and_then_its_doubted_labels(tiny):
     cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out tested")
     cli("--stage review --data tested --frames 5")
     assert len(on_page()) == 5
+
+
+def recorded(tab):
+    return [(row["label"], row["view"]) for row in rows(download(tab))]
+
+
+def test_a_slip_records_no_grade(tiny, tab):
+    cli("--stage review --data set.csv --frames 9")
+    enter(tab, "A")
+    assert "erosions" in tab.inner_text("#guide") and "Mayo" in tab.inner_text("#guide")
+    tab.dblclick("#grades button >> nth=2")
+    assert tab.inner_text("#message") == "Frame 1: grade 2, clean"
+    tab.keyboard.press("3")
+    assert "too quickly" in tab.inner_text("#message")
+    tab.focus("#grades button >> nth=1")
+    for _ in range(6):  # Enter is held down
+        tab.evaluate("window.waited += 1000")
+        tab.keyboard.down("Enter")
+    tab.keyboard.up("Enter")
+    assert recorded(tab) == [("2", "clean"), ("1", "clean")]
+
+    press(tab, "0", "Backspace")
+    assert (tab.inner_text("#position"), tab.inner_text("#message")) == (
+        "Frame 3 of 9",
+        "Frame 3: cleared",
+    )
+    press(tab, "x", "n", "n", "n")
+    assert tab.inner_text("#message") == "Frame 3: grade 0, noisy"
+    press(tab, "ArrowLeft", "3", "r")  # frame 3 has a grade too, and must not be the one locked
+    assert "Frame 2: grade 3, clean. Press R again" in tab.inner_text("#message")
+    press(tab, "1", "Backspace")
+    assert recorded(tab) == [("2", "clean"), ("0", "noisy")]
+
+
+def test_keys_work_on_russian_and_french_keyboards(tiny, tab):
+    cli("--stage review --data set.csv --frames 3")
+    enter(tab, "A")
+    for key, code in (("т", "KeyN"), ("é", "Digit2"), ("n", "KeyL"), ("à", "Digit0")):
+        press(tab, "Shift")
+        tab.dispatch_event("body", "keydown", {"key": key, "code": code})
+    assert recorded(tab) == [("2", "noisy"), ("0", "noisy")]
+
+
+def test_handing_over_opens_nobodys_grades_and_a_released_pages_grades_still_open(tiny, tab):
+    cli("--stage review --data set.csv --frames 4")
+    # This is how 90b451a named a page, and what it stored.
+    contents = {"frames": on_page(), "classes": [0, 1, 2, 3], "scale": "", "trim": ""}
+    digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
+    work = json.dumps({"at": 0, "marks": {"0": {"view": "noisy", "grade": 3, "locked": True}}})
+    enter(tab, "डॉ. शर्मा")
+    assert tab.inner_text("#message").startswith("New reader")
+    tab.evaluate("([k, v]) => localStorage.setItem(k, v)", [f"cloe-review:{digest}:Dr Lee", work])
+    press(tab, "1")
+    assert "Not downloaded" in tab.inner_text("#downloaded")
+    name = download(tab).name
+    assert re.fullmatch(rf"grades-डॉ-शर्मा-page-{digest[:6]}-[\d-]{{17}}\.csv", name)
+    assert "All downloaded" in tab.inner_text("#downloaded")
+
+    tab.click("#change")
+    press(tab, "Enter")
+    assert tab.is_visible("#welcome") and tab.input_value("#name") == ""
+    tab.reload()
+    assert tab.is_visible("#welcome")
+    enter(tab, " dr. lee")
+    assert tab.inner_text("#message").startswith("Welcome back: 1 of 4")
+    press(tab, "0")
+    assert recorded(tab) == [("3", "noisy")]
+
+
+def test_the_end_leads_to_ungraded_frames_and_compares_with_the_model_once_locked(tiny, tab):
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data set")
+    cli("--stage review --data runs/predict --frames 3")
+    same, other, _ = (frame["prediction"] for frame in on_page())
+    enter(tab, "A")
+    press(tab, str(same), str((other + 1) % 4), "n", "ArrowRight")
+    assert "send the file back" in tab.inner_text("#end") and "python" not in tab.inner_text("#end")
+    assert not tab.query_selector("#differences button")
+    tab.click("#compare")
+    assert tab.inner_text("#differences") == f"Frame 2: you {(other + 1) % 4}, the model {other}"
+    tab.click("#ungraded")
+    assert tab.inner_text("#position") == "Frame 3 of 3"
+    press(tab, "ArrowLeft", str(other), "Backspace")
+    assert recorded(tab)[1] == (str((other + 1) % 4), "clean")
+
+
+def test_a_page_with_hidden_names_holds_none_and_its_key_brings_them_back(tiny, tab, capsys):
+    for number in range(4):
+        film(f"videos/patient_471{number}.mp4", drawn(20, number % 2))
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data videos")
+    cli("--stage review --data videos --frames 6 --hide-names --out other")
+    cli("--stage review --data runs/predict --frames 6 --hide-names")
+    assert "Send review.html alone" in capsys.readouterr().out
+    assert {key for frame in on_page() for key in frame} == {"path", "picture"}
+    page = Path("runs/review/review.html").read_text(encoding="utf-8")
+    assert "patient_" not in page and os.getcwd() not in page
+    count = len(on_page())
+    enter(tab, "A")
+    press(tab, *"012301"[:count])
+    assert not tab.is_visible("#comparison") and not tab.is_visible("#reveal")
+    file, key = download(tab), rows("runs/review/key.csv")
+    assert list(rows(file)[0]) == ["path", "label", "view", "rater"]
+    assert [row["path"] for row in rows(file)] == [row["id"] for row in key]
+
+    shutil.move("videos", "moved")
+    score = f"--stage eval --checkpoint model.pt --data {file} --images moved --out e"
+    assert "Pass --key" in refusal(score, capsys)
+    assert "is not in --key" in refusal(f"{score} --key other/key.csv", capsys)
+    assert "is not the key.csv" in refusal(f"{score} --key {file}", capsys)
+    cli(f"{score} --key other/key.csv runs/review/key.csv")
+    got = {(r["path"], r["patient"], r["label"]) for r in rows("e/predictions.csv")}
+    want = zip(key, "012301", strict=False)
+    assert got == {(r["path"].replace("videos/", "moved/"), r["patient"], g) for r, g in want}
+
+    again = "--stage review --data moved --images moved --key runs/review/key.csv"
+    assert "holds a key.csv" in refusal(
+        f"{again} --skip-graded {file} --out other --overwrite", capsys
+    )
+    cli(f"{again} --skip-graded {file} --out next")
+    left = {frame["path"] for frame in on_page("next")}
+    assert len(left) == 16 - count and left.isdisjoint(path for path, *_ in got)
+
+
+def test_a_frame_counts_as_graded_under_any_time_that_names_it(tiny):
+    film("v.mp4", drawn(20))
+    Path("done.csv").write_text("path,label\nv.mp4#t=0.45,1\nv.mp4#t=1,\nv.mp4#t=1.1,2")
+    cli("--stage review --data v.mp4 --skip-graded done.csv")
+    assert sorted(frame["path"].partition("#t=")[2] for frame in on_page()) == ["0.0", "1.0", "1.5"]
+
+
+def test_on_a_phone_the_picture_and_every_button_fit_the_screen(tiny, tab):
+    cli("--stage review --data set.csv --frames 3")
+    tab.set_viewport_size({"width": 390, "height": 750})
+    enter(tab, "A reader with a rather long name")
+    press(tab, "1")
+    assert tab.locator("#picture").bounding_box()["height"] > 350
+    for button in tab.locator("button:visible").all():
+        box = button.bounding_box()
+        assert box["x"] >= 0 and box["x"] + box["width"] <= 390 and box["y"] + box["height"] <= 750

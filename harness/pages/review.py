@@ -18,7 +18,7 @@ from ..reading import decoding, trimming, videos
 from ..run_tables import Row
 from ..settings import Settings
 
-_MAYO = [0, 1, 2, 3]
+MAYO = [0, 1, 2, 3]
 _MOST_BYTES = 140_000  # of one picture, so that a page of 200 stays under 40 MB
 
 
@@ -60,15 +60,17 @@ def _jpeg(picture: Image.Image) -> str:
 
 
 def page(frames: list[dict[str, Any]], args: Settings) -> str:
+    contents: dict[str, Any] = {"frames": frames, "classes": args.classes}
+    # The browser stores grades under this digest. Its recipe must stay as it is, so that a page
+    # made again finds the grades that were given on an earlier release's page.
     scale = f" --classes {shlex.quote(','.join(map(str, args.classes)))}"
-    contents = {
-        "frames": frames,
-        "classes": args.classes,
-        "scale": "" if args.classes == _MAYO else scale,
-        "trim": " --trim" * args.trim,
-    }
-    digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
-    # With no < in it, no text can end the script that holds it.
-    script = json.dumps({"digest": digest, **contents}).replace("<", "\\u003c")
-    template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-    return template.replace("{{contents}}", script)
+    flags = {"scale": "" if args.classes == MAYO else scale, "trim": " --trim" * args.trim}
+    digest = hashlib.sha256(json.dumps(contents | flags).encode()).hexdigest()[:20]
+    contents |= {"digest": digest, "mayo": args.classes == MAYO, "hidden": args.hide_names}
+    html, script = (
+        Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")
+        for suffix in (".html", ".js")
+    )
+    # With no < in it, no text can end the script element that holds it.
+    text = json.dumps(contents).replace("<", "\\u003c")
+    return html.replace("{{script}}", script).replace("{{contents}}", text)

@@ -10,7 +10,7 @@ from typing import Any
 from warnings import warn
 
 from .. import data
-from . import locating, raters, rows, tables, videos
+from . import hidden_names, locating, raters, rows, tables, videos
 
 examples = data.examples
 
@@ -28,6 +28,7 @@ def find_frames(
     grades: Iterable[tuple[Path, dict[str, Any]]] = (),
     procedure_labels: bool = False,
     loose_raters: bool = True,
+    key: hidden_names.Key | None = None,
 ) -> list[data.Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
@@ -46,6 +47,7 @@ def find_frames(
         suffixes=data.IMAGE_SUFFIXES.union(suffixes),
         rated=bool(grades),
         procedure_labels=procedure_labels,
+        key=key,
     )
     frames = listing(Path(path), columns=columns, images=images)
     if grades:

@@ -5,13 +5,13 @@ import io
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from warnings import warn
 
 from .. import data, run_tables
-from . import locating, videos
+from . import hidden_names, locating, videos
 
 examples = data.examples
 
@@ -46,6 +46,7 @@ def read_table(
     *,
     moved_to: Path | None = None,
     procedure_labels: bool = False,
+    key: hidden_names.Key | None = None,
 ) -> Rows:
     """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
 
@@ -76,6 +77,7 @@ def read_table(
             if places := _find_columns(header, need, columns or {}, f"{path}, line {line}"):
                 unused = {i: name for i, name in enumerate(header) if i not in places.values()}
                 rows = _read_rows(path, lines[at + 1 :], places, len(header))
+                hidden_names.restore(path, rows, key)
                 root, labels = images or path.parent, need in ("label", "view")
                 locating.find_files(path, rows, root, moved_to or images, need not in _MATCHED)
                 if labels and not procedure_labels:
@@ -230,6 +232,20 @@ def cell(
         found = repr(row[column]) if row[column] else "missing"
         raise ValueError(f"{where}: the {column} is {found}. It must be {expected}.")
     return value
+
+
+def read_keys(files: Iterable[Path], moved_to: Path | None) -> hidden_names.Key:
+    key = {}
+    for file in files:
+        try:
+            rows = read_table(file, "id", {"id": "id"}, moved_to=moved_to)
+        except ValueError as error:
+            raise ValueError(
+                f"--key {file} is not the key.csv of a page made with --hide-names. Pass that file."
+            ) from error
+        for _, row in rows:
+            key[row["id"]] = row | {"path": locating.locate(file.parent, row["path"])}
+    return key
 
 
 def read_scores(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +132,28 @@ def _every_frame(path: str, start: float) -> Iterator[tuple[float, Callable[[], 
     """Each frame's time, and a function that makes its picture, since most are not wanted."""
     for seconds, frame, aspect in playback.frames_from(path, start):
         yield round(seconds, 3), partial(playback.picture, frame, aspect)
+
+
+def frame_times(path: str) -> tuple[list[float], str]:
+    """The times of the frames that can be reached, and the damage that ends them there.
+
+    With a steady clock, only the video's end is decoded. Otherwise all of it is.
+    """
+    times = []
+    try:
+        if listed := os.path.exists(path) and playback.index(path).times:
+            end, damage = readable_length(path)
+            return [time for time in listed if round(time, 3) <= end], damage
+        for seconds, *_ in playback.frames_from(path, 0):
+            times.append(seconds)
+    except ValueError as error:
+        return times, str(error)
+    return times, ""
+
+
+def sampled(times: Sequence[float], fps: float) -> list[float]:
+    """Of all of a video's times, those that `read_video` takes."""
+    return [round(next(slot), 3) for _, slot in groupby(times, lambda time: _slot(time, fps))]
 
 
 def readable_length(path: str) -> tuple[float, str]:

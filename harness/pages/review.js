@@ -1,0 +1,351 @@
+// The review page's script. review.py puts it into review.html.
+"use strict";
+const $ = (id) => document.getElementById(id);
+const { digest, frames, classes, mayo, hidden } = JSON.parse($("contents").textContent);
+$("contents").remove();
+
+const TOO_QUICK = 300; // milliseconds: a grade that follows another sooner is a slip
+
+let reader = "";
+let at = 0; // the frame on show, or frames.length for the last screen
+let marks = {}; // by a frame's position: its grade (an index into classes), view and locked
+let downloaded = ""; // the table as it was last downloaded
+let changes = []; // for undoing: each changed position, with its earlier mark
+let justGraded = null; // the frame whose grade has just moved the page on
+let lastGradeTime = -Infinity;
+let message = "";
+let revealed = false;
+let compared = false;
+let guided = innerWidth > 900; // on a narrow screen, the guide would cover the picture
+
+// Storage. All local pages share it, so keys hold the page's digest, and no value holds a path.
+
+const PREFIX = `cloe-review:${digest}:`;
+const memory = new Map(); // each reader's work, for a browser that stores nothing
+
+function stored(work) {
+  try {
+    return work();
+  } catch {
+    $("problem").hidden = false;
+  }
+}
+
+function load(name) {
+  const saved = memory.get(name) ?? stored(() => localStorage.getItem(PREFIX + name));
+  return { at: 0, marks: {}, downloaded: "", ...JSON.parse(saved ?? "{}") };
+}
+
+function save() {
+  const work = JSON.stringify({ at, marks, downloaded });
+  if (stored(() => localStorage.setItem(PREFIX + reader, work) ?? true)) memory.delete(reader);
+  else memory.set(reader, work);
+}
+
+// The stored name that was meant: "dr lee" is "Dr. Lee". An exact match with work of its own wins.
+function knownAs(typed) {
+  const loose = (name) =>
+    name.normalize("NFKC").toLowerCase().replace(/[^\p{L}\p{M}\p{N}]/gu, "") || name;
+  const keys = (stored(() => Object.keys(localStorage)) ?? []).filter((k) => k.startsWith(PREFIX));
+  const names = [...memory.keys(), ...keys.map((key) => key.slice(PREFIX.length))];
+  const work = (name) => Object.keys(load(name).marks).length;
+  const fitting = names.filter((name) => loose(name) === loose(typed) && work(name));
+  return fitting.includes(typed) ? typed : fitting.sort((a, b) => work(b) - work(a))[0];
+}
+
+const graded = (some) => Object.values(some).filter((mark) => mark.grade !== undefined).length;
+
+function greeting(typed) {
+  const name = knownAs(typed);
+  if (!name) return `New reader: ${typed}.`;
+  return `Welcome back: ${graded(load(name).marks)} of ${frames.length} graded as ${name}.`;
+}
+
+function start(typed) {
+  message = greeting(typed);
+  reader = knownAs(typed) ?? typed;
+  ({ at, marks, downloaded } = load(reader));
+  changes = [];
+  compared = false;
+  stored(() => sessionStorage.setItem(digest, reader)); // a reload then needs no name
+  $("welcome").hidden = true;
+  go(at);
+}
+
+function handOver() {
+  stored(() => sessionStorage.removeItem(digest));
+  for (const part of document.querySelectorAll("header, footer, #guide, #stage > *")) {
+    part.hidden = part !== $("welcome");
+  }
+  $("name").value = "";
+  $("greeting").textContent = isDownloaded() ? "" : `${reader} has not downloaded all grades yet.`;
+  $("name").focus();
+}
+
+// What the keys do
+
+function go(position) {
+  at = Math.max(0, Math.min(position, frames.length));
+  revealed = false;
+  justGraded = null;
+  save();
+  show();
+}
+
+function say(text) {
+  message = text;
+  show();
+}
+
+function describe(position) {
+  const { grade, view } = marks[position] ?? {};
+  const words = grade === undefined ? "no grade" : `grade ${classes[grade]}`;
+  return `Frame ${position + 1}: ${view ? `${words}, ${view}` : "cleared"}`;
+}
+
+// Change the frame on show, or clear it. Returns whether that was allowed.
+function record(change) {
+  if (at === frames.length) return false;
+  if (marks[at]?.locked) return say(`${describe(at)}. It is locked, and cannot be changed.`);
+  changes.push([at, marks[at]]);
+  if (change) marks[at] = { view: "clean", ...marks[at], ...change };
+  else delete marks[at];
+  message = describe(at);
+  go(at);
+  return true;
+}
+
+function grade(index) {
+  const now = performance.now();
+  const tooQuick = now - lastGradeTime < TOO_QUICK;
+  lastGradeTime = now;
+  if (tooQuick) {
+    const before = justGraded === null ? "" : `${describe(justGraded)}. `;
+    return say(`${before}The next grade came too quickly, and was ignored.`);
+  }
+  if (!record({ grade: index })) return;
+  go(at + 1);
+  justGraded = at - 1;
+}
+
+function clear() {
+  if (justGraded !== null || !marks[at]) go(at - 1);
+  if (marks[at]) record(null);
+}
+
+function undo() {
+  const [position, before] = changes.pop() ?? [];
+  if (position === undefined || marks[position]?.locked) return;
+  if (before) marks[position] = before;
+  else delete marks[position];
+  message = `Undone. ${describe(position)}`;
+  go(position);
+}
+
+function reveal() {
+  if (hidden) return;
+  if (justGraded !== null) { // a lock cannot be undone, so show which frame it would be
+    go(justGraded);
+    return say(`${describe(at)}. Press R again to reveal and lock it.`);
+  }
+  if (marks[at]?.grade === undefined) return;
+  marks[at] = { ...marks[at], locked: true };
+  revealed = !revealed;
+  save();
+  say(`${describe(at)}, locked`);
+}
+
+function compare() {
+  for (const mark of Object.values(marks)) if (mark.grade !== undefined) mark.locked = true;
+  compared = true;
+  message = "Your grades are locked.";
+  go(at);
+}
+
+function goToFirst(fits) {
+  const position = frames.findIndex((_, index) => fits(marks[index]));
+  if (position >= 0) go(position);
+}
+
+// The download
+
+const summary = (some) => Object.entries(some).map(([i, m]) => [i, m.grade, m.view]).join(";");
+const isDownloaded = (work = { marks, downloaded }) => summary(work.marks) === work.downloaded;
+
+function cell(value) {
+  // A leading ' keeps a spreadsheet from running the text. CLoE removes it when it reads.
+  const text = String(value ?? "").replace(/^(?='*[=+@-])/, "'");
+  return /[",;\t|\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
+}
+
+function download() {
+  const names = ["path", "label", "view", ...(hidden ? [] : ["patient", "procedure"]), "rater"];
+  const rows = Object.entries(marks).map(([position, { grade, view }]) => {
+    const row = { ...frames[position], label: classes[grade], view, rater: reader };
+    return names.map((name) => cell(row[name])).join(",");
+  });
+  const text = [names.join(","), ...rows, ""].join("\n");
+  const byteOrderMark = /[^\0-\x7f]/.test(text) ? "\ufeff" : ""; // or Excel garbles accents
+  const href = URL.createObjectURL(new Blob([byteOrderMark + text], { type: "text/csv" }));
+
+  const local = new Date(Date.now() - 60000 * new Date().getTimezoneOffset());
+  const time = local.toISOString().slice(0, 19).replace("T", "-").replaceAll(":", "");
+  const who = reader.replace(/[^\p{L}\p{M}\p{N}]+/gu, "-");
+  const name = `grades-${who}-page-${digest.slice(0, 6)}-${time}.csv`;
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  downloaded = summary(marks);
+  save();
+  say(`Downloaded ${name}`);
+}
+
+// Drawing. All text goes in through textContent, so it stays text.
+
+function show() {
+  const frame = frames[at];
+  const { grade, view, locked } = marks[at] ?? {};
+  const touched = Object.values(marks);
+  const noisy = touched.filter((mark) => mark.view === "noisy").length;
+
+  for (const bar of document.querySelectorAll("header, footer")) bar.hidden = false;
+  $("position").textContent = frame ? `Frame ${at + 1} of ${frames.length}` : "End";
+  $("tally").textContent = `${graded(marks)} graded, ${noisy} noisy.`;
+  $("downloaded").textContent = !isDownloaded() ? "Not downloaded yet." : downloaded && "All downloaded.";
+  $("downloaded").className = isDownloaded() ? "" : "warn";
+  $("change").textContent = `Reader: ${reader}`;
+  Object.assign($("progress"), { max: frames.length, value: touched.length });
+  $("message").textContent = message;
+  $("undo").hidden = !changes.length || Boolean(marks[changes.at(-1)[0]]?.locked);
+
+  $("picture").hidden = !frame;
+  if (frame) $("picture").src = frame.picture;
+  $("guide").hidden = !(frame && guided);
+  $("help").setAttribute("aria-pressed", guided);
+  $("details").hidden = !revealed;
+  $("details").textContent = !revealed ? "" :
+    `Earlier label: ${frame.label ?? "none"}   Model's grade: ${frame.prediction ?? "none"}\n` +
+    frame.path.replace(/#t=([\d.]+)$/, ", at $1 s");
+  $("end").hidden = Boolean(frame);
+  if (!frame) showEnd(touched.length);
+
+  const set = (button, pressed) => {
+    button.setAttribute("aria-pressed", pressed);
+    button.disabled = !frame || Boolean(locked);
+  };
+  [...$("grades").children].forEach((button, index) => set(button, index === grade));
+  for (const name of ["clean", "noisy"]) set($(name), name === view);
+  $("reveal").disabled = grade === undefined;
+  $("reveal").firstChild.textContent = locked ? "Locked: reveal" : "Reveal and lock";
+  $("previous").disabled = at === 0;
+  $("next").disabled = !frame;
+}
+
+function showEnd(touched) {
+  const [skipped, ungraded] = [frames.length - touched, touched - graded(marks)];
+  $("summary").textContent = `You have graded ${graded(marks)} of ${frames.length} frames.` +
+    (skipped ? ` You skipped ${skipped}.` : "") +
+    (ungraded ? ` You marked ${ungraded} as clean or noisy, but gave no grade.` : "");
+  $("untouched").hidden = !skipped;
+  $("ungraded").hidden = !ungraded;
+  $("saved").textContent = !isDownloaded() ? "Your latest grades have not been downloaded." :
+    downloaded && "Your latest grades have been downloaded.";
+  $("saved").className = $("downloaded").className;
+
+  // A quality model answers clean or noisy, and any other model a grade.
+  const answers = Object.entries(marks)
+    .filter(([position, mark]) => mark.grade !== undefined && frames[position].prediction != null)
+    .map(([position, mark]) => {
+      const model = frames[position].prediction;
+      return [Number(position), classes.includes(model) ? classes[mark.grade] : mark.view, model];
+    });
+  const differing = answers.filter(([, yours, model]) => yours !== model);
+  compared &&= answers.every(([position]) => marks[position].locked);
+  $("comparison").hidden = !answers.length;
+  $("compare").hidden = compared;
+  $("agreement").textContent = compared ?
+    `You and the model differ on ${differing.length} of ${answers.length} frames.` :
+    "You can see the frames on which the model differs from you. Afterwards, you can no longer " +
+    "change the grades that you have given.";
+  $("differences").replaceChildren(...(compared ? differing : []).map(([position, yours, model]) => {
+    const button = document.createElement("button");
+    const image = Object.assign(new Image(), { src: frames[position].picture, alt: "" });
+    button.append(image, `Frame ${position + 1}: you ${yours}, the model ${model}`);
+    button.onclick = () => go(position);
+    return button;
+  }));
+}
+
+// Keys and buttons
+
+const actions = new Map(Object.entries({
+  ArrowLeft: () => go(at - 1),
+  ArrowRight: () => go(at + 1),
+  c: () => record({ view: "clean" }),
+  n: () => record({ view: marks[at]?.view === "noisy" ? "clean" : "noisy" }),
+  Backspace: clear,
+  x: undo,
+  r: reveal,
+  g: () => { guided = !guided; show(); },
+  z: () => $("zoom").setAttribute("aria-pressed", $("picture").classList.toggle("actual")),
+  u: () => goToFirst((mark) => !mark),
+  m: () => goToFirst((mark) => mark && mark.grade === undefined),
+  d: download,
+}));
+
+// A grade's digit is the grade itself where it can be, and else its place on the scale.
+const areDigits = classes.every((label) => Number.isInteger(label) && label < 10);
+classes.forEach((label, index) => {
+  const button = $("grades").appendChild(document.createElement("button"));
+  button.textContent = mayo ? `Mayo ${label}` : label;
+  button.dataset.key = areDigits ? label : index;
+  if (!areDigits && index < 10) button.appendChild(document.createElement("kbd")).textContent = index;
+  actions.set(button.dataset.key, () => grade(index));
+});
+
+// A key means what it types. On AZERTY's digit row and in other scripts, its place decides instead.
+function meaning({ key, code, shiftKey }) {
+  if (/^[a-z\d]$/i.test(key)) return key.toLowerCase();
+  if (/^Digit\d$/.test(code) && !shiftKey) return code.at(-1);
+  const foreign = /^([^\0-\x7f]+|Process)$/.test(key);
+  return foreign && /^Key[A-Z]$/.test(code) ? code.at(-1).toLowerCase() : key;
+}
+
+addEventListener("keydown", (event) => {
+  if (!$("welcome").hidden || event.ctrlKey || event.metaKey || event.altKey) return;
+  const action = actions.get(meaning(event));
+  // A key that is held down, also Enter on a button, would grade frames unseen.
+  const held = event.repeat && !event.key.startsWith("Arrow") && event.key !== "Tab";
+  if (action || held) event.preventDefault();
+  if (action && !held) action();
+});
+for (const button of document.querySelectorAll("[data-key]")) {
+  button.onclick = (event) => {
+    if (event.detail) button.blur(); // after a click, the space bar would press it again
+    const secondClick = event.detail > 1 && !button.dataset.key.startsWith("Arrow");
+    if (!secondClick) actions.get(button.dataset.key)();
+  };
+}
+$("compare").onclick = compare;
+$("change").onclick = handOver;
+$("name").oninput = () => {
+  const typed = $("name").value.trim();
+  $("greeting").textContent = typed && greeting(typed);
+};
+$("welcome").onsubmit = (event) => {
+  event.preventDefault();
+  start($("name").value.trim());
+};
+addEventListener("storage", (event) => { // the same reader, in another tab
+  if (event.key !== PREFIX + reader) return;
+  ({ marks, downloaded } = load(reader));
+  if ($("welcome").hidden) show();
+});
+addEventListener("beforeunload", (event) => {
+  if ([...memory.keys()].some((name) => !isDownloaded(load(name)))) event.preventDefault();
+});
+
+$("mayo").hidden = !mayo;
+$("reveal").hidden = hidden;
+if (mayo) $("title").textContent = "Give each frame its Mayo score";
+stored(() => localStorage.setItem("cloe-review", "works"));
+const returning = stored(() => sessionStorage.getItem(digest));
+if (returning) start(returning);
