@@ -28,7 +28,7 @@ def main() -> None:
     folder = parser.parse_args().run
     with terminal.plain_errors():
         page = report.write_report(folder)
-        print(f"Wrote {page}, and its figures as PNG and PDF in {folder / 'figures'}")
+        print(f"Wrote {page}, and its plots as PNG and PDF in {folder / 'figures'}")
 
 
 if __name__ == "__main__":

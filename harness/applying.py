@@ -21,9 +21,10 @@ from . import (
     saved_grades,
     saving,
     scoring,
+    terminal,
 )
-from .grading import grader
-from .reading import cache, checks, playback, videos
+from .grading import grader, unfamiliar
+from .reading import cache, checks, playback, procedure_labels, videos
 from .run_tables import ProcedureRow, Row
 from .settings import Settings
 
@@ -87,6 +88,8 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         frames = test or frames
         checks.check_labels(frames, model.classes, "the model")
         inputs.missing_files(frames, args)
+        if args.procedure_labels:
+            procedure_labels.require_procedures(frames)
     elif not labels <= set(model.classes):
         warnings.warn(f"the data's labels are not all among {model.classes}, so none is copied")
         frames = [replace(frame, label=None) for frame in frames]
@@ -100,6 +103,7 @@ def _check_rows(model: grader.Grader, rows: list[Row], args: Settings) -> Settin
     if model.judge:
         checks.check_spread([row["quality"] for row in rows if "error" not in row])
     grader.warn_of_pictures(rows)
+    unfamiliar.warn_if_many(rows)
     return replace(args, skipped=list(grader.errors(rows)))
 
 
@@ -117,8 +121,10 @@ def _score(
     facts = [row["facts"] for row in readable]
     lineage.check_test(Path(model.name), model.about, run_tables.frames_of(readable), facts)
     saving.start_run([], run, **noted)
+    scoring.save_raters(frames, run)
     test = scoring.figures(rows, run, frames, scoring.save_tables(rows, run))
     print(f"Grades follow --decide {run.decide}.")
+    _print_unfamiliar(rows)
     saving.finish({"selected": scoring.origin(model), "test": test}, noted["warnings"], run)
     return run
 
@@ -179,6 +185,7 @@ def _check_finished(
 
 def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], args: Settings) -> None:
     _print_counts(rows, "frame", args)
+    _print_unfamiliar(rows)
     print(f"Wrote {args.folder / 'predictions.csv'}")
     if by_procedure:
         _print_counts(by_procedure, "procedure", args)
@@ -187,6 +194,12 @@ def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], args: S
             print("With no --quality model, soiled frames count towards a procedure's grade.")
     elif len(rows) > 1 and args.classes != data.QUALITY_CLASSES:
         print("For one grade for each procedure, pass a table with `path` and `procedure`.")
+    print(f"To write its report: {terminal.command('report', args.folder)}")
+
+
+def _print_unfamiliar(rows: list[Row]) -> None:
+    if share := unfamiliar.summary(rows):
+        print(f"{share}, which means unlike the training frames.")
 
 
 def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, args: Settings) -> None:

@@ -71,7 +71,10 @@ def compare(folders: Sequence[Path], out: Path) -> None:
                 f"{folder} has the classes {got['classes']}, and {folders[0]} has {classes}. "
                 "Compare runs with the same --classes."
             )
-    chosen = _matching(folders, list(map(_tested, folders, results)))
+    # A run that knows no frame labels can be compared only by its procedures.
+    unit = "frames" if all("accuracy" in got["test"] for got in results) else "procedures"
+    offer = _tested if unit == "frames" else _graded_procedures
+    chosen = _matching(folders, list(map(offer, folders, results)), unit)
     # Whichever run knows a frame's patient says it for all.
     units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
     truth, groups = data.class_indices(units, classes), data.patients(units)
@@ -89,7 +92,9 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             row[figure] = float(score[figure])
             row |= {f"{figure}_{end}": value for end, value in zip(_ENDS, ends, strict=True)}
         table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
-    text = _format(table) + "".join(f"\n{escape(note)}\n" for note in _caveats(folders, results))
+    text = _format(table, unit) + "".join(
+        f"\n{escape(note)}\n" for note in _caveats(folders, results)
+    )
     runs.write_text(out / "compare.md", text)
     runs.write_text(out / "compare.csv", run_tables.format_table(table))
     print(f"{text}\nSaved as {out / 'compare.md'} and {out / 'compare.csv'}")
@@ -110,13 +115,37 @@ def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
             {"patient": patients.get(row["path"]), **row, "path": _name(row)}
             for row in run_tables.read_rows(folder / file, results["classes"])
         ]
-        if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
-            raise ValueError(
-                f"{folder / file} repeats the row of {data.examples(twice)}, so it is not as its "
-                "run wrote it. Restore it."
-            )
-        sets[name] = sorted(rows, key=lambda row: row["path"])
+        sets[name] = _sorted(rows, folder / file)
     return sets
+
+
+def _graded_procedures(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
+    """`_tested`, with a row for each procedure that has a grade."""
+    files = {"pooled" if "folds" in results else "test": "procedures.csv"}
+    files["held_out"] = "held-out-procedures.csv"
+    sets = {}
+    for name, file in files.items():
+        if (folder / file).exists():
+            rows = run_tables.read_rows(folder / file, results["classes"], key="procedure")
+            for row in rows:
+                row["path"] = f"{row['procedure']} {row.get('patient', '')}".strip()
+            graded = (row for row in rows if "prediction" in row)
+            sets[name] = _sorted(list(graded), folder / file)
+    if not sets:
+        raise ValueError(
+            f"{folder} graded no procedures, and another run has labels only for procedures. Score "
+            "the models on one --data with --stage eval."
+        )
+    return sets
+
+
+def _sorted(rows: list[Any], file: Path) -> list[Row]:
+    if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
+        raise ValueError(
+            f"{file} repeats the row of {data.examples(twice)}, so it is not as its run wrote it. "
+            "Restore it."
+        )
+    return sorted(rows, key=lambda row: row["path"])
 
 
 def _name(row: Row) -> str:
@@ -126,7 +155,7 @@ def _name(row: Row) -> str:
 
 
 def _matching(
-    folders: Sequence[Path], offers: list[dict[str, list[Row]]]
+    folders: Sequence[Path], offers: list[dict[str, list[Row]]], unit: str
 ) -> list[tuple[str, list[Row]]]:
     """Of each run, the set that all have tested, with its name."""
     refusals = []
@@ -138,7 +167,7 @@ def _matching(
             theirs = same_run.Description(frames=run_tables.frames_of(sets[name]))
             if changes := same_run.differences(ours, theirs, "patient", "procedure", "quality"):
                 problem = (
-                    f"{folder} tested {len(sets[name])} frames ({name}) and {folders[0]} tested "
+                    f"{folder} tested {len(sets[name])} {unit} ({name}) and {folders[0]} tested "
                     f"{len(wanted)} ({wanted_name}), but not the same: {'; '.join(changes)}."
                 )
                 refusals.append((_distance(wanted, sets[name]), problem))
@@ -160,7 +189,7 @@ def _unit(rows: Sequence[Row]) -> data.Frame:
     return replace(frames[0], patient=patient, procedure=procedure)
 
 
-def _format(table: list[dict[str, Any]]) -> str:
+def _format(table: list[dict[str, Any]], unit: str) -> str:
     names = [terminal.NAMES[figure] for figure in terminal.HEADLINE]
     lines = [["run", "frames", *names, *(f"{name} difference" for name in names)]]
     for row in table:
@@ -170,7 +199,7 @@ def _format(table: list[dict[str, Any]]) -> str:
             + [format_difference(row, figure) for figure in terminal.HEADLINE]
         )
     return (
-        f"Figures on the same {table[0]['n']} frames, and the paired difference from the first "
+        f"Metrics on the same {table[0]['n']} {unit}, and the paired difference from the first "
         f"run.\n\n{markdown_table(lines)}\n"
         "The 95% intervals cover the patients, and not the seeds: training again can give another "
         "answer.\nA frame with no known patient is resampled with its procedure, or else alone.\n"

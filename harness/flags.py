@@ -36,7 +36,7 @@ DEFAULTS = {
 # These are the same for every stage.
 _FIXED = {
     name: getattr(Settings, name)
-    for name in (*train.DEFAULTS, "split_by", "fps", "share", "frames")
+    for name in (*train.DEFAULTS, "split_by", "fps", "share", "frames", "frames_per_procedure")
     if name not in DEFAULTS
 }
 
@@ -143,6 +143,9 @@ def make_parser() -> train.Parser:
     add("--coverage", "how often a grade interval should hold the truth", type=part)
     add("--fps", "frames to take from a second of video", type=number(float, 1e-3))
     add("--share", "of a procedure's frames that must reach its grade", type=share)
+    add(
+        "--frames-per-procedure", "the most to train on, with procedure labels", type=number(int, 1)
+    )
     add("--frames", "the most frames on a review page", type=number(int, 1))
     add("--hide-names", "put ids on the review page, and the names in key.csv", action="store_true")
     add("--skip-graded", "leave the frames that these tables grade off the review page", **files)
@@ -200,6 +203,10 @@ def _check(args: Args) -> None:
         raise ValueError("the checkpoint fixes --backbone, --image-size, --mean and --std")
     if (args.hide_names or args.skip_graded) and args.stage != "review":
         raise ValueError("--hide-names and --skip-graded are for --stage review. Leave them out.")
+    if args.procedure_labels and args.stage not in ("mes", "eval"):
+        raise ValueError("--procedure-labels is for --stage mes and eval. Leave it out.")
+    if "--frames-per-procedure" in args.given and args.stage != "mes":
+        raise ValueError("--frames-per-procedure is for --stage mes. Other stages follow --fps.")
     _check_paths(args)
 
 

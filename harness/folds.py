@@ -71,7 +71,10 @@ def pool(args: Settings) -> None:
         for row in same_run.tested_rows(folder)
     ]
     rows.sort(key=lambda row: videos.file_and_time(row["path"]))
-    if [row["path"] for row in rows] != [frame.path for frame in first.frames or ()]:
+    labels = {frame.path: frame.label for frame in first.frames or ()}
+    if args.procedure_labels:  # a fold's table leaves them out
+        rows = [row | {"label": labels[row["path"]]} for row in rows]
+    elif [row["path"] for row in rows] != list(labels):
         raise ValueError(
             f"the folds in {args.folder} do not test each frame once. Use --overwrite."
         )
@@ -81,25 +84,35 @@ def pool(args: Settings) -> None:
         scorer = first.settings["quality"]  # a resumed run has set it aside
         held_out = _held_out(listed, replace(args, quality=scorer and Path(scorer)))
     by_procedure = scoring.save_tables(rows, args)
-    saving.save(
-        "suspects.csv", run_tables.format_rows(suspects(rows, args.classes), args.classes), args
-    )
-
+    scoring.save_raters(listed, args)
     results = [runs.read_metrics(folder) for folder in folders]
+    by_fold, spread = _fold_by_fold(results, args)
+    if not args.procedure_labels:
+        doubted = run_tables.format_rows(suspects(rows, args.classes), args.classes)
+        saving.save("suspects.csv", doubted, args)
+        print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
+    test = scoring.figures(rows, args, listed, by_procedure)
+    pooled = {"test": test, "folds": by_fold, "spread": spread, **held_out}
+    saving.finish(pooled, _merged([got["warnings"] for got in results]) + notes, args)
+
+
+def _fold_by_fold(
+    results: list[dict[str, Any]], args: Settings
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each fold's main test metrics, and their spread, which is printed."""
+    tests = [runs.headline(got["test"]) for got in results]
+    keys = [key for key in SPREAD if key in tests[0]]
     by_fold = [
-        {"fold": fold, **got["selected"], **{key: got["test"][key] for key in ("n", *SPREAD)}}
+        {"fold": fold, **got["selected"], **{key: tests[fold][key] for key in ("n", *keys)}}
         for fold, got in enumerate(results)
     ]
-    spread = {key: _spread([fold[key] for fold in by_fold]) for key in SPREAD}
-    print(f"\nAll {len(folders)} folds. Their mean and standard deviation:")
+    spread = {key: _spread([test[key] for test in tests]) for key in keys}
+    print(f"\nAll {len(results)} folds. Their mean and standard deviation:")
     for key, got in spread.items():
         if key in terminal.worth_showing(args.classes):
             mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])
             print(f"  {terminal.NAMES[key]:21}{mean} +/- {sd}")
-    test = scoring.figures(rows, args, listed, by_procedure)
-    pooled = {"test": test, "folds": by_fold, "spread": spread, **held_out}
-    print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
-    saving.finish(pooled, _merged([got["warnings"] for got in results]) + notes, args)
+    return by_fold, spread
 
 
 def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
@@ -107,7 +120,8 @@ def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
     if table.exists():
         before = same_run.Description(frames=run_tables.read_frames(table, args.classes))
         now = same_run.Description(frames=[frame for frame in listed if frame.split == "test"])
-        changes = same_run.differences(before, now, "added", "split", "quality")
+        free = ["added", "split", "quality"] + ["label"] * args.procedure_labels
+        changes = same_run.differences(before, now, *free)
         runs.refuse_changes(args.folder, [f"in the named test split, {text}" for text in changes])
     try:
         rows = final_scoring.held_out(listed, args)
@@ -118,8 +132,8 @@ def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
         return {}
     if not rows:
         return {}
-    saving.save("held-out.csv", run_tables.format_rows(rows, args.classes), args)
-    return {"held_out": scoring.figures(rows, args, listed)}
+    by_procedure = scoring.save_tables(rows, args, held_out=True)
+    return {"held_out": scoring.figures(rows, args, listed, by_procedure)}
 
 
 def suspects(rows: list[Row], classes: list[Any]) -> list[Row]:

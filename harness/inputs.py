@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,8 @@ from torch import nn
 
 from . import data, devices, models, runs, train
 from .grading import grader
-from .networks import checkpoints, frozen, weights
-from .reading import cache, checks, decoding, folders, folds, tables, videos
+from .networks import checkpoints, frozen, pooling, weights
+from .reading import cache, checks, decoding, folders, folds, procedure_labels, tables, videos
 from .reading.videos import VIDEO_SUFFIXES
 from .settings import Settings
 
@@ -72,18 +72,23 @@ def missing_files(frames: list[data.Frame], args: Settings) -> dict[str, str]:
     return missing
 
 
+def _labelled_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
+    with_videos = args.procedure_labels or procedure_labels.only_videos(args.data)
+    return procedure_labels.settle(find_frames(args, with_videos and args.stage == "mes"), args)
+
+
 def list_again(args: Settings) -> list[data.Frame]:
-    """`find_frames` in silence, for a command that has given its account of the data already."""
+    """The labelled frames again, without printing what the command has already said about them."""
     with warnings.catch_warnings(), redirect_stdout(None):
         warnings.simplefilter("ignore")
-        return find_frames(args)
+        return _labelled_frames(args)[0]
 
 
 def training_frames(args: Settings) -> tuple[list[data.Frame], Settings]:
     """The labelled frames, and the settings with their classes."""
     if args.demo:
         devices.on_rank_zero(lambda: write_demo(args.data))
-    frames = find_frames(args)
+    frames, args = _labelled_frames(args)
     if args.rules == 1:
         _warn_of_older_rules(frames, args)
     if args.fold_count:
@@ -186,10 +191,18 @@ def warn_of_demo(checkpoint: Path | None, is_demo: bool) -> None:
         warnings.warn(f"{checkpoint} is a demo model, trained on synthetic frames")
 
 
-def _make_store(paths: list[str], model: nn.Module | None, args: Settings) -> cache.Store:
+def make_store(frames: list[data.Frame], model: nn.Module | None, args: Settings) -> cache.Store:
+    """The frames' pixels or, under --freeze, the features that the `model` gives them."""
+    paths = [frame.path for frame in frames]
     if model is None or not args.freeze:
         return cache.Images(paths, args.image_size, args.trim)
-    return frozen.Features(model, [frame.path for frame in list_again(args)], paths, args)
+    if not args.procedure_labels:
+        return frozen.Features(model, [frame.path for frame in list_again(args)], paths, args)
+    judge = _quality_model(args) if args.quality and not is_table(args.quality) else None
+    score = judge and (lambda images: [row["quality"] for row in judge.stream(images)])
+    samples = pooling.Samples(model, frames, score, args)
+    checks.report_unreadable(samples.errors, args.skip_unreadable)
+    return samples
 
 
 def decode_and_split(
@@ -200,10 +213,12 @@ def decode_and_split(
     Under --freeze, the `model`'s features take the pixels' place.
     """
     missing = missing_files(frames, args)
-    paths = [frame.path for frame in frames if frame.path not in missing]
+    if args.procedure_labels:
+        missing = {}  # a procedure counts a missing file as damage
+    present = [frame for frame in frames if frame.path not in missing]
     if dist.is_initialized():  # decode once; other machines then fill caches of their own
-        devices.on_rank_zero(lambda: _make_store(paths, model, args).unreadable)
-    store = _make_store(paths, model, args)
+        devices.on_rank_zero(lambda: make_store(present, model, args).unreadable)
+    store = make_store(present, model, args)
     # Split first, so that dropping an unreadable file does not move other frames to another split.
     data.draw_splits(drawn := _as_drawn(frames, args), by_patient=args.split_by == "patient")
     for frame, copy in zip(frames, drawn, strict=True):
@@ -217,7 +232,8 @@ def decode_and_split(
     checks.check_splits(frames, args.classes)
     checks.report_leaks(frames, [facts.digest for facts in store.facts])
     decoding.warn_of_pictures([frame.path for frame in frames], store.facts)
-    return frames, store, replace(args, skipped=[*args.skipped, *sorted(unreadable)])
+    damaged = store.errors if isinstance(store, pooling.Samples) else unreadable
+    return frames, store, replace(args, skipped=sorted({*args.skipped, *damaged}))
 
 
 def is_table(path: Path | None) -> bool:
@@ -233,6 +249,8 @@ def add_quality(
     """
     if args.quality and frames:
         print(f"Quality scores: {args.quality}")
+        if isinstance(store, pooling.Samples) and not is_table(args.quality):
+            return  # the model has scored the sampled frames already
         if is_table(args.quality):
             scores = tables.read_scores(args.quality, frames, **table_flags(args.quality, args))
         else:
@@ -251,21 +269,26 @@ def add_quality(
         warnings.warn(problem)
 
 
+def _quality_model(args: Settings) -> grader.Grader:
+    assert args.quality
+    judge = grader.Grader(args.quality, device=args.device, trim=args.trim or None)
+    judge.must_score_quality()
+    warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
+    return judge
+
+
 def model_scores(
     frames: list[data.Frame], args: Settings, store: cache.Store | None = None
 ) -> list[float | None]:
     """P(clean) from a quality model. It is cached, since every run of a study asks again."""
     assert args.quality
-    judge = grader.Grader(args.quality, device=args.device, trim=args.trim or None)
-    judge.must_score_quality()
-    warn_of_demo(args.quality, judge.about["demo"] and not args.demo)
+    judge = _quality_model(args)
     paths = [frame.path for frame in frames]
     purpose = f"scores-{'trimmed' if args.trim else 'whole'}.npz"
     judges = map(os.path.abspath, runs.model_files(args.quality))
     saved_as, sample = cache.file_for([*judges, *paths], purpose), cache.sample_digest(paths)
-    with suppress(Exception), np.load(saved_as) as saved:  # absent, or fails its checksum
-        if saved["sample"] == sample:
-            return saved["scores"].tolist()
+    if (saved := cache.read_arrays(saved_as)).get("sample") == sample:
+        return saved["scores"].tolist()
     scores: list[Any] = []
     if isinstance(store, cache.Images) and judge._decodes_as(store.size, store.trim):
         batches = torch.arange(len(paths)).split(grader.BATCH)

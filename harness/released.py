@@ -89,11 +89,15 @@ _MOVED = {
     "report": {
         "pages.results": "Inapplicable Run read_run",
         "pages.markup": "printable text table",
-        "pages.figures": """FEW_CLASSES TSNE_FRAMES MOST_VIDEOS COLOURS PLOT_STYLE decode as_seen
-            of_fold grade_colours label_ticks curves confusion roc reliability quality_scores
-            quality gallery by_sixes frames tsne mistakes suspects timelines occlusion""",
-        "pages.report": """PAGE_STYLE NAMES SECTIONS multiply_adds plain_words headline fold_table
-            procedure_table section model_size write_report""",
+        "pages.figures": """FEW_CLASSES TSNE_FRAMES MOST_VIDEOS COLOURS PLOT_STYLE of_fold
+            grade_colours label_ticks curves confusion roc reliability quality tsne timelines
+            occlusion""",
+        "pages.galleries": """decode as_seen quality_scores gallery by_sixes frames mistakes
+            suspects""",
+        "pages.entries": "procedure_table",
+        "pages.words": "plain_words",
+        "pages.report": """PAGE_STYLE NAMES SECTIONS multiply_adds headline fold_table section
+            model_size write_report""",
     },
     "train": {
         "training": "run run_once fit find_quality",

@@ -26,7 +26,7 @@ def take_up(listed: list[data.Frame], args: Settings) -> tuple[list[data.Frame],
         args,
         out=out,
         resumes=config["version"],
-        quality=None,
+        quality=args.quality if args.procedure_labels else None,  # else frames.csv has the scores
         skipped=config["skipped"],
         mean=args.mean or config["mean"],
         std=args.std or config["std"],

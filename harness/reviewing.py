@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from . import data, inputs, run_tables, runs, saving, scoring, terminal
+from . import data, inputs, run_tables, runs, saving, terminal
 from .grading import procedures
 from .pages import results, review
-from .reading import hidden_names, locating, tables, videos
+from .reading import decoding, hidden_names, locating, tables, videos
 from .run_tables import Row
 from .settings import Settings
 
@@ -66,9 +66,7 @@ def _from_run(args: Settings) -> tuple[list[Row], Settings]:
     rows = {row["path"]: row for row in _ungraded(list(named), args)}
 
     def listed(table: str, key: str, column: str) -> list[Row]:
-        file = run.folder / table
-        found = run_tables.read_rows(file, run.classes, key) if file.exists() else []
-        return [rows[row[column]] for row in found if row.get(column) in rows]
+        return [rows[row[column]] for row in run.table(table, key) if row.get(column) in rows]
 
     chosen = _even(listed("procedures.csv", "procedure", "worst_frame"), args.frames)
     for reason in ("uncertain", "unfamiliar", "quality"):  # a blank frame has nothing to grade
@@ -92,7 +90,7 @@ def _from_frames(args: Settings) -> tuple[list[Row], Settings]:
     rows: list[Any] = []
     frames = inputs.find_frames(args, videos=True)
     for frame in data.progress(frames, len(frames), "listing"):
-        row = {"path": frame.path, **scoring.known(frame)}
+        row = {"path": frame.path, **run_tables.known(frame)}
         if not videos.is_video(frame.path):
             rows.append(row)
             continue
@@ -149,6 +147,5 @@ def _even(rows: list[Row], count: int) -> list[Row]:
     while waiting:
         share = (count - len(chosen)) // len(waiting)
         group = waiting.pop()
-        share = min(share, len(group))
-        chosen += [group[(2 * i + 1) * len(group) // (2 * share)] for i in range(share)]
+        chosen += decoding.evenly(group, share)
     return chosen

@@ -31,12 +31,20 @@ class Row(TypedDict, total=False):
     high: Any
     review: str
     doubt: float
+    distance: float
     facts: Any  # decoding.Facts, which is never written
 
 
 # A row of procedures.csv: procedure, patient, label, prediction, frames, usable, share_<class>,
 # worst_frame and review.
 ProcedureRow = dict[str, Any]
+
+
+def known(frame: data.Frame) -> Row:
+    """What the data says about a frame."""
+    return Row(
+        label=frame.label, quality=frame.quality, patient=frame.patient, procedure=frame.procedure
+    )
 
 
 def probabilities(rows: Iterable[Mapping[str, Any]], classes: Sequence[Any]) -> NDArray[np.float64]:
@@ -70,7 +78,8 @@ def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> l
     def value(column: str, cell: str) -> Any:
         if column in ("label", "prediction", "low", "high"):
             return by_name[cell]
-        is_number = column in ("quality", "expected_grade", "seconds") or column.startswith("p_")
+        numbers = ("quality", "expected_grade", "seconds", "distance")
+        is_number = column in numbers or column.startswith("p_")
         return float(cell) if is_number else int(cell) if column == "fold" else cell
 
     with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
@@ -111,7 +120,7 @@ def format_rows(rows: Sequence[Mapping[str, Any]], classes: Sequence[data.Label]
     """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
     columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
     columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
-    columns += ["low", "high", "review", "doubt"]
+    columns += ["low", "high", "review", "doubt", "distance"]
     known = [name for name in columns if any(row.get(name) is not None for row in rows)]
     return format_table([{name: row.get(name) for name in known} for row in rows])
 

@@ -15,15 +15,14 @@ from typing import Any, BinaryIO
 
 FIGURES = (
     *("curves", "confusion", "quality", "frames", "tsne", "mistakes"),
-    *("roc", "reliability", "suspects", "timelines", "occlusion"),
+    *("roc", "reliability", "suspects", "timelines", "occlusion", "unfamiliar"),
 )
 # All that --overwrite removes. metrics.json, which marks a run as finished, goes first, and
 # config.json, which marks the folder as ours, goes last.
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
     *("log.jsonl", "frames.csv", "predictions.csv", "procedures.csv", "suspects.csv"),
-    "held-out.csv",
-    "review.html",
+    *("held-out.csv", "held-out-procedures.csv", "grades-by-rater.csv", "review.html"),
     *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
@@ -105,6 +104,16 @@ def read_metrics(folder: Path) -> dict[str, Any]:
     if not (isinstance(results, dict) and results.keys() >= {"classes", "warnings", "test"}):
         raise ValueError(f"{file} is empty or damaged. Restore it, or repeat that run.")
     return results
+
+
+def headline(split: dict[str, Any]) -> dict[str, Any]:
+    """The metrics by which to judge `val`, `test` or `held_out`, with the `unit` that they count.
+
+    They are the procedures' if the labels describe procedures, and otherwise the frames'.
+    """
+    if "procedures" in split and ("accuracy" not in split or split.get("labels") == "procedures"):
+        return {"resampled": "procedures", **split["procedures"], "unit": "procedures"}
+    return split | {"unit": "frames"}
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

@@ -86,8 +86,8 @@ def _of_settings(before: dict[str, Any], now: dict[str, Any], free: Sequence[str
         for key in sorted((before.keys() & now.keys()) - runs.INCIDENTAL - set(free))
         if before[key] != now[key]
     ]
-    # Training keeps its scores in frames.csv, where they are compared. Otherwise the flag counts.
-    if before.get("stage") == now.get("stage") == "predict":
+    # A run with frame labels has its scores in frames.csv. For other runs, the flag itself counts.
+    if all(c.get("stage") == "predict" or c.get("procedure_labels") for c in (before, now)):
         old, new = (config.get("quality") for config in (before, now))
         if bool(old) != bool(new):
             changes.append(f"--quality was {old or 'not given'}, and is now {new or 'not given'}")
@@ -162,8 +162,13 @@ def tested_rows(fold: Path) -> list[Row]:
     test = Description(frames=[frame for frame in run.frames or () if frame.split == "test"])
     tested = Description(frames=run_tables.frames_of(rows))
     changes = differences(test, tested, "split", "patient", "procedure", "quality")
-    if len(rows) != (count := runs.read_metrics(fold)["test"]["n"]):
-        changes = [f"it has {len(rows)} rows, and the fold tested {count} frames"]
+    if run.settings[
+        "procedure_labels"
+    ]:  # its rows are sampled frames, so only their number is known
+        changes = []
+    graded = sum("error" not in row for row in rows)
+    if graded != (count := runs.read_metrics(fold)["test"]["n"]):
+        changes = [f"it has {graded} rows, and the fold tested {count} frames"]
     if changes:
         raise ValueError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
     return rows

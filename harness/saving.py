@@ -67,10 +67,11 @@ def start_run(
             warnings.warn(f"--{flag} is repeated, and only the last is used: {getattr(args, flag)}")
     config = make_config(args) | noted
     begins = args.training and not args.resuming
-    if begins:
+    if begins or (args.training and args.procedure_labels):
         config |= weight_digests(args)
+    if begins:
         ours = same_run.describe(config, frames, facts)
-        for peer in args.peers:
+        for peer in args.peers or ():
             other = peer / args.folder.name if args.fold_count else peer
             if runs.has_begun(other):
                 same_run.check_paired(other, args.folder, ours, beginning=True)
@@ -113,7 +114,9 @@ def make_config(args: Settings) -> dict[str, Any]:
 
 def weight_digests(args: Settings) -> dict[str, int]:
     """Of the models that the flags name, since a file can be replaced under its name."""
-    flags = ("checkpoint", "weights") if args.training else ("checkpoint", "quality")
+    flags = ["checkpoint", "weights"] if args.training else ["checkpoint"]
+    if args.procedure_labels or not args.training:  # otherwise frames.csv holds the scores
+        flags.append("quality")
     files = {flag: runs.model_files(Path(getattr(args, flag) or "-")) for flag in flags}
     return {f"{flag}_digest": runs.files_digest(found) for flag, found in files.items() if found}
 
@@ -236,7 +239,11 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     if "held_out" in results:
         print("\nThe mean of the folds, on the named test split:")
         print(terminal.format_figures(results["held_out"], args.classes))
-    print("\nAll folds pooled, so that each frame counts once:" if "folds" in results else "")
+    print(
+        "\nAll folds pooled, each tested on data that it had not seen:"
+        if "folds" in results
+        else ""
+    )
     print(terminal.format_figures(results["test"], args.classes))
     count = len(notes + advice)
     print(f"{count or 'No'} warning(s). All metrics and warnings: {args.folder / 'metrics.json'}")

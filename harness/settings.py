@@ -97,8 +97,9 @@ class Settings:
     grades: list[Path] | None = None
     frames: int = 200
     backbone_digest: int | None = None  # of a frozen backbone's weights; it has no flag
-    peers: tuple[Path, ...] = ()  # ablate.py's other runs, with which this one must pair
+    peers: tuple[Path, ...] | None = None  # in ablate.py: the runs with which this one must pair
     procedure_labels: bool = False
+    frames_per_procedure: int = 64
     key: list[Path] | None = None
     hide_names: bool = False
     skip_graded: list[Path] | None = None
@@ -140,6 +141,8 @@ def applied(config: dict[str, Any]) -> dict[str, Any]:
         keys += "quality tau coverage share "
     if stage in ("eval", "predict"):
         keys += "fps "
+    if config.get("procedure_labels"):
+        keys += "procedure_labels " + "frames_per_procedure fps " * (stage == "mes")
     if stage in runs.TRAINING_STAGES:
         keys += "fold_count split_by weights_source protocol epochs patience select monitor "
         keys += "loss balance optimizer lr schedule batch_size seed "

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import baseline, devices, train
+from . import baseline, devices, runs, train
 from .settings import Settings
 
 DEMO_NOTE = (
@@ -122,18 +122,20 @@ def worth_showing(classes: Sized) -> list[str]:
     return [key for key in NAMES if len(classes) > 2 or key not in ("qwk", "top2", "mae")]
 
 
-def format_headline(figures: dict[str, Any]) -> str:
+def format_headline(split: dict[str, Any]) -> str:
+    figures = runs.headline(split)
     keys = [key for key in worth_showing(figures["confusion"]) if key in HEADLINE]
     return ", ".join(f"{NAMES[key]} {show(figures[key])}" for key in keys)
 
 
-def print_phase(log: list[train.Line], monitor: str) -> None:
+def print_phase(log: list[train.Line], args: Settings) -> None:
     """One line for the phase that has just ended."""
+    monitor, unit = args.monitor, "procedures" if args.procedure_labels else "frames"
     phase = [line for line in log if line["phase"] == log[-1]["phase"]]
     best = train.best_epoch(phase, "best", monitor)
     score = show(best["val_qwk"] if monitor == "qwk" else best["val_accuracy"])
     print(
-        f"Phase {best['phase']}: {len(phase)} epoch(s) on {best['frames']} frames. "
+        f"Phase {best['phase']}: {len(phase)} epoch(s) on {best['frames']} {unit}. "
         f"Best validation {NAMES[monitor]}: {score}, in epoch {best['epoch']}."
     )
 
@@ -146,7 +148,7 @@ def format_selection(results: dict[str, Any]) -> str:
 
 def warnings_about(test: dict[str, Any], args: Settings) -> list[str]:
     """Warnings for a model that is at chance, or clearly worse than the baseline."""
-    found = []
+    test, found = runs.headline(test), []
     if baseline.at_chance(test):
         name = "QWK" if len(args.classes) > 2 else "kappa"
         found.append(
@@ -179,6 +181,8 @@ def _remedy(args: Settings) -> str:
         return "--balance lowers the accuracy when some grades are rare, so try without it."
     if args.stage == "quality":
         return "Sort more frames into clean and noisy, and train again."
+    if args.procedure_labels:
+        return "Add procedures, or grade frames with --stage review and train on those."
     start = "Fine-tune instead of --freeze:" if args.freeze else "Add frames, or try"
     return f"{start} {RECOMMENDED}"
 
@@ -194,9 +198,12 @@ def format_raters(raters: dict[str, Any]) -> str:
 
 def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
     """The main metrics of the `test` part of metrics.json, beside the baseline's."""
+    raters, test = test.get("raters"), runs.headline(test)
     answer, constant = baseline.commonest(test["confusion"])
+    counted = f"{test['n']} {test['unit']}"
+    counted += f", with {test['ungraded']} more ungraded" if test.get("ungraded") else ""
     lines = [
-        f"Test metrics on {test['n']} frames [95% interval, resampling {test['resampled']}]",
+        f"Test metrics on {counted} [95% interval, resampling {test['resampled']}]",
         f"  {'':21}{'the model':25}always answering {classes[answer]}",
     ]
     for key in worth_showing(classes):
@@ -215,9 +222,11 @@ def format_figures(test: dict[str, Any], classes: list[Any]) -> str:
             f"procedures: {part['n']} graded and {part['ungraded']} ungraded, accuracy "
             f"{show(part['accuracy'])} (commonest grade: {usual}), QWK {show(part['qwk'])}"
         )
-    if "raters" in test:
-        lines.append(f"raters: {format_raters(test['raters'])}")
-        lines.append("  That comparison is fair only if those frames were chosen at random.")
+    if raters:
+        lines.append(f"raters: {format_raters(raters)}")
+        lines.append(
+            f"  That is a fair comparison only if those {test['unit']} were chosen at random."
+        )
     return "\n".join(lines)
 
 

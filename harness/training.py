@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from . import (
@@ -25,8 +26,8 @@ from . import (
     terminal,
     train,
 )
-from .networks import frozen
-from .reading import cache, checks
+from .networks import frozen, pooling
+from .reading import cache, checks, procedure_labels
 from .settings import Settings, accepts_namespace
 
 
@@ -71,7 +72,10 @@ def train_stage(args: Settings, notes: list[str]) -> Settings:
         readable, store, ready = inputs.decode_and_split(frames, settled, model)
         # The quality model scores each frame, which divides them into clean and noisy.
         inputs.add_quality(readable, ready, cloe.PROTOCOLS[ready.protocol].needs_scores, store)
-        print(checks.format_counts(readable, ready.classes, ready.tau))
+        counted, unit = readable, "frames"
+        if ready.procedure_labels:
+            counted, unit = [rows[0] for rows in procedure_labels.grouped(readable)], "procedures"
+        print(checks.format_counts(counted, ready.classes, ready.tau, unit))
     return _train_in_folder(model, readable, store, notes, ready)
 
 
@@ -86,6 +90,7 @@ def _train_in_folder(
         checks.check_severity(frames, args.tau)
     scores, curriculum = train.plan(frames, args)
     seen = lineage.record(frames, store, curriculum, args)
+    bags = pooling.Bags(store, frames, args.tau) if isinstance(store, pooling.Samples) else None
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
@@ -93,52 +98,58 @@ def _train_in_folder(
         run = replace(args, out=out)
         devices.on_rank_zero(lambda: saving.start_run(frames, run, store.facts, warnings=notes))
 
+        def first_state(network: nn.Module) -> saving.State:
+            return devices.on_rank_zero(
+                lambda: resuming.first_state(network, frames, store, seen, run)
+            )
+
         # Train. Then calibrate the selected weights, and score them on the test frames.
-        features = store if isinstance(store, frozen.Features) else None
-        if features:
-            _fit_head(model, features, frames, scores, curriculum, seen, run)
+        if bags:
+            _fit_head(model, bags, bags.frames, *train.plan(bags.frames, run), first_state, run)
+        elif isinstance(store, frozen.Features):
+            _fit_head(model, store, frames, scores, curriculum, first_state, run)
         elif isinstance(store, cache.Images):
-            _fit_whole(model, store, frames, scores, curriculum, seen, run)
-        devices.on_rank_zero(lambda: final_scoring.conclude(frames, notes, run, features))
+            state = first_state(model)
+            store.keep_on(run.device)
+            preprocess = data.Preprocess(run.image_size, run.mean, run.std)
+            fit(model, store, preprocess, frames, scores, curriculum, state, run)
+        devices.on_rank_zero(lambda: final_scoring.conclude(frames, notes, run, store))
     return run
 
 
-def _fit_whole(
+def _new_head(
     model: nn.Module,
-    store: cache.Images,
+    store: frozen.Features | pooling.Bags,
     frames: list[data.Frame],
-    scores: Tensor,
-    curriculum: cloe.Curriculum,
-    seen: lineage.Seen,
     args: Settings,
-) -> None:
-    state = devices.on_rank_zero(lambda: resuming.first_state(model, frames, store, seen, args))
-    store.keep_on(args.device)
-    preprocess = data.Preprocess(args.image_size, args.mean, args.std)
-    fit(model, store, preprocess, frames, scores, curriculum, state, args)
+) -> frozen.Head:
+    training, continued = data.positions(frames, "train"), bool(args.checkpoint)
+    if isinstance(store, pooling.Bags):  # the frames' prior is unknown, so the bias starts at zero
+        features = torch.cat([store.values[i] for i in training.tolist()])
+        return pooling.PooledHead(model, features, continued, args.share)
+    head = frozen.Head(model, store.values[training], continued)
+    if args.rules >= 3 and not (continued or args.balance):
+        head.start_at_prior(data.class_indices(frames, args.classes)[training])
+    return head
 
 
 def _fit_head(
     model: nn.Module,
-    store: frozen.Features,
+    store: frozen.Features | pooling.Bags,
     frames: list[data.Frame],
     scores: Tensor,
     curriculum: cloe.Curriculum,
-    seen: lineage.Seen,
+    first_state: Callable[[nn.Module], saving.State],
     args: Settings,
 ) -> None:
     """--freeze: the same loop, on the head alone. --precision was for the features."""
     plain = replace(args, precision="fp32", compile=False, no_cuda_graph=True)
-    training = store.values[data.positions(frames, "train")]
-    head = frozen.Head(model, training, continued=bool(args.checkpoint)).to(args.device)
-    if args.rules >= 3 and not (args.checkpoint or args.balance):
-        labels = data.class_indices(frames, args.classes)
-        head.start_at_prior(labels[data.positions(frames, "train")])
+    head = _new_head(model, store, frames, args).to(args.device)
     # Under torchrun each rank has a share of every batch, so the gradients must be averaged.
     shared = replay.accelerate(head, plain) if args.rules >= 3 else head
     frozen.warm_up(shared, store, frames, scores, curriculum, plain)
     del shared  # the loop wraps the head again
-    state = devices.on_rank_zero(lambda: resuming.first_state(head, frames, store, seen, args))
+    state = first_state(head)
     _run_epochs(head, store, frozen.unchanged, frames, scores, curriculum, state, plain)
     state["phase_best"] = frozen.whole_weights(model, state["phase_best"])
     state["selected"] = frozen.whole_weights(model, state["selected"])
@@ -183,7 +194,7 @@ def _run_epochs(
                 if not args.freeze:
                     train.print_epoch(state["log"][-1], curriculum, qwk)
                 elif curriculum.epoch == 0:  # a head's epochs are too quick to follow
-                    terminal.print_phase(state["log"], args.monitor)
+                    terminal.print_phase(state["log"], args)
         except FloatingPointError:
             raise terminal.divergence(len(state["log"]) + 1, args) from None
 

@@ -52,7 +52,7 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     cli(f"--stage mes {MES} --classes {','.join(names)} --out run")
     html = page("run")
     assert html.count('src="data:image/png') == 9 and "Left out" not in html
-    assert not re.search(r'href=|<script|url\(|src="(?!data:)', html)
+    assert not re.search(r'href="(?!#)|<script|url\(|src="(?!data:)', html)
     assert "<b>" not in html and "&lt;b&gt;mild" in html
     test = read_json("run/metrics.json")["test"]
     low, high = test["intervals"]["qwk"]
@@ -62,7 +62,8 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
 
     shutil.move("set", "moved")
     html = page("run")
-    assert html.count("<img") == 5 and html.count("moved or cannot be read") == 4
+    assert html.count("<img") == 7 and html.count("Left out") == 2  # t-SNE and occlusion
+    assert re.search(r"<ol><li>score 0.90: \S+png It has moved", html)
     os.remove("run/model.pt")
     assert page("run").count("model.pt: no such file") == 3
 

@@ -293,7 +293,11 @@ def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
     assert (reviews[:6], reviews[18:24]) == (["blank"] * 6, ["quality"] * 6)
     assert set(reviews[6:18]) <= {"", "uncertain"}
     html = report.write_report(Path("runs/predict")).read_text(encoding="utf-8")
-    assert 'alt="Timelines"' in html and "not been validated" in html and "Left out" not in html
+    assert (
+        html.count('alt="Timeline of') == 3
+        and "not been validated" in html
+        and "Left out" not in html
+    )
 
 
 def test_the_quick_look_changes_no_blank_verdict():
@@ -318,7 +322,7 @@ def test_a_quality_model_of_the_same_size_shares_the_decoded_frames(tiny, monkey
     cli(f"--stage mes --data set {SMALL} --protocol std-a --quality {judge} --out run")
     frames = rows("run/frames.csv")
     assert [float(row["quality"]) for row in frames] == alone
-    assert len(calls) == 60 + sum(row["split"] != "train" for row in frames)
+    assert len(calls) == 60
     calls.clear()
     assert [row["quality"] for row in grader.Grader("run/model.pt", judge)(paths)] == alone
     assert len(calls) == 60

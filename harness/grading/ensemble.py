@@ -47,7 +47,9 @@ def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
     )
     about["seen"] = {"train": trained, "val": validated[~torch.isin(validated, trained)]}
     rows = [row for fold in folds for row in same_run.tested_rows(fold)]
-    if about["stage"] == "mes":
+    fitted = [fold.get("familiar", []) for fold in abouts]
+    about["familiar"] = [own for (own,) in fitted] if all(fitted) else []
+    if about["conformal"] is not None:
         classes = about["classes"]
         labels = data.class_indices(run_tables.frames_of(rows), classes)
         probs = run_tables.probabilities(rows, classes)

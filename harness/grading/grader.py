@@ -17,7 +17,7 @@ from .. import baseline, data, metrics, models, runs, train
 from ..networks import checkpoints, frozen
 from ..reading import decoding, videos
 from ..run_tables import Row
-from . import ensemble, export
+from . import ensemble, export, unfamiliar
 
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
@@ -188,8 +188,8 @@ class Grader:
         graded: Iterator[Row] = iter([])
         if readable:
             theirs = [k for got, k in zip(decoded, known, strict=True) if not isinstance(got, str)]
-            logits = self._logits(self.view(readable))
-            graded = iter(self._rows(logits, [got.facts for got in readable], theirs))
+            logits, features = self._infer(self.view(readable), bool(self.about.get("familiar")))
+            graded = iter(self._rows(logits, features, [got.facts for got in readable], theirs))
         for got, row in zip(decoded, known, strict=True):
             yield {**row, "error": got} if isinstance(got, str) else next(graded)
 
@@ -199,12 +199,12 @@ class Grader:
 
     def forward(self, images: Tensor) -> list[list[float]]:
         """Calibrated probabilities (B, K) for images from `view`."""
-        return self._calibrated(self._logits(images))
+        return self._calibrated(self._infer(images, tapped=False)[0])
 
-    @torch.no_grad()
-    def _logits(self, images: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            return self.model(images).float()
+    def _infer(self, images: Tensor, tapped: bool) -> tuple[Tensor, list[Tensor]]:
+        """Logits (B, K) and, if `tapped`, the features (B, D) of each network in the model."""
+        networks = self.model.members if isinstance(self.model, ensemble.Mean) else [self.model]
+        return frozen.infer(self.model, images, self._dtype, list(networks) if tapped else [])
 
     def _calibrated(self, logits: Tensor) -> list[list[float]]:
         if not logits.isfinite().all():
@@ -214,13 +214,22 @@ class Grader:
         return (logits / self.about["temperature"]).softmax(dim=1).tolist()
 
     def _rows(
-        self, logits: Tensor, facts: Iterable[decoding.Facts], known: Iterable[Row]
+        self,
+        logits: Tensor,
+        features: list[Tensor],
+        facts: Sequence[decoding.Facts],
+        known: Iterable[Row],
     ) -> list[Row]:
-        """What `stream` yields for frames whose logits (N, K) are at hand."""
-        return [
-            {**self._row(probs, row, got.blank), "facts": got}
+        """What `stream` yields for frames whose logits (N, K) and features are at hand."""
+        rows = [
+            self._row(probs, row, got.blank)
             for probs, got, row in zip(self._calibrated(logits), facts, known, strict=True)
         ]
+        if fitted := self.about.get("familiar"):
+            for row, distance in zip(rows, unfamiliar.distances(features, fitted), strict=True):
+                row["review"] = row["review"] or ("unfamiliar" if distance > 1 else "")
+                row["distance"] = distance
+        return [{**row, "facts": got} for row, got in zip(rows, facts, strict=True)]
 
     def _threshold(self) -> float:
         return metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])

@@ -8,6 +8,7 @@ from typing import Any
 from .. import metrics, run_tables
 from ..reading import videos
 from ..run_tables import Row
+from . import unfamiliar
 
 FEW_FRAMES = 10  # with fewer usable frames than this, a procedure needs review
 
@@ -56,6 +57,7 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.
         "few frames": len(usable) < FEW_FRAMES,
         "borderline": borderline,
         "focal": focal,
+        "unfamiliar": 2 * len(unfamiliar.among(usable)) > len(usable),
     }
     return {
         "label": max(labels, key=classes.index, default=None),

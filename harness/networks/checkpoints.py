@@ -38,6 +38,7 @@ class About(TypedDict, total=False):
     conformal: Tensor | None
     near_chance: bool
     freeze: bool
+    familiar: list[dict[str, Tensor]]  # unfamiliar.Statistics: the model's, or each fold's
 
 
 # Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
@@ -144,6 +145,10 @@ def check_entries(
         flat = isinstance(values, Tensor) and values.ndim == 1
         return flat and bool((values.diff() >= 0).all() and values.isfinite().all())
 
+    def statistics(folds: Any) -> bool:
+        names = {"mean", "directions", "variances", "rest", "scale"}
+        return isinstance(folds, list) and all(tensors(f) and f.keys() == names for f in folds)
+
     backbones = [*models.RECIPES, *models.OWN_BACKBONES, *models.TORCHVISION]
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "stage": ("quality or mes", lambda v: v in ("quality", "mes")),
@@ -169,6 +174,7 @@ def check_entries(
         "temperature": ("from 0.01 to 100", lambda v: number(v, 0.01, 100)),
         "coverage": ("from 0 to 1", lambda v: number(v, 0, 1)),
         "conformal": ("a sorted tensor of scores", lambda v: v is None or rising(v)),
+        "familiar": ("the statistics of the training frames' features", statistics),
         "state_dict": ("tensors of finite numbers", tensors),
     }
     for key, (expected, holds) in rules.items():

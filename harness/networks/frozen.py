@@ -4,9 +4,11 @@ Shapes: N frames, B in a batch, D features and K classes.
 """
 
 import hashlib
+import itertools
+import threading
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,19 +66,35 @@ def logits(model: nn.Module, features: Tensor) -> Tensor:
     return F.linear(features, *_last_weights(model))
 
 
+def feature_count(model: nn.Module) -> int:
+    return _last_weights(model)[0].shape[1]
+
+
 @torch.no_grad()
+def infer(
+    model: nn.Module, images: Tensor, dtype: torch.dtype, tapped: Sequence[nn.Module] = ()
+) -> tuple[Tensor, list[Tensor]]:
+    """A model's logits (B, K), and on the CPU the features (B, D) of each `tapped` part."""
+    found: dict[nn.Module, Tensor] = {}
+    thread = threading.get_ident()
+
+    def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if threading.get_ident() == thread:  # a server may use one model in several threads
+            found[layer] = inputs[0].flatten(1).float()
+
+    layers = [last_layers(part) for part in tapped]
+    with ExitStack() as hooks:
+        for layer in itertools.chain(*layers):
+            hooks.enter_context(layer.register_forward_pre_hook(keep))
+        with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
+            outputs = model(images).float()
+    nothing = outputs[:, :0]  # for a model that never calls such a layer
+    features = [torch.cat([nothing, *(found[k] for k in own if k in found)], 1) for own in layers]
+    return outputs, [values.cpu() for values in features]
+
+
 def _extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
-    """The input of the last layers (B, D), on the CPU."""
-    found: list[Tensor] = []
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, given: found.append(given[0].flatten(1)))
-        for layer in last_layers(model)
-    ]
-    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
-        model(images)
-    for hook in hooks:
-        hook.remove()
-    return torch.cat(found, dim=1).float().cpu()
+    return infer(model, images, dtype, [model])[1][0]
 
 
 def check_head(model: nn.Module, args: Settings) -> None:
@@ -100,6 +118,22 @@ def warn_of_precision(precision: str | None) -> None:
         )
 
 
+def cache_purpose(args: Settings, *more: Any) -> str:
+    """The end of a cache file's name, which follows all that decides the features."""
+    key = [args.backbone, args.backbone_digest, args.mean, args.std, args.trim, args.precision]
+    return f"{args.image_size}px-features-{runs.digest(repr([*key, *more]).encode()) % 2**48:x}.npz"
+
+
+def features_of(model: nn.Module, frames: Sequence[decoding.Decoded], args: Settings) -> Tensor:
+    images = decoding.view(
+        frames, data.Preprocess(args.image_size, args.mean, args.std), args.device
+    )
+    values = _extract(model.eval(), images, train.dtype(args))
+    if not values.isfinite().all():
+        raise ValueError("the features are not finite. Check --weights and --precision.")
+    return values
+
+
 class Features:
     """Frames as the backbone sees them. It stands in for cache.Images.
 
@@ -109,9 +143,7 @@ class Features:
     def __init__(
         self, model: nn.Module, listed: Sequence[str], paths: Sequence[str], args: Settings
     ) -> None:
-        key = [args.backbone, args.backbone_digest, args.mean, args.std, args.trim, args.precision]
-        purpose = f"{args.image_size}px-features-{decoding.digest(repr(key).encode()) % 2**48:x}"
-        file = cache.file_for(listed, f"{purpose}.npz")
+        file = cache.file_for(listed, cache_purpose(args))
         values, facts = _read(file, listed, args) or _compute(file, model, listed, args)
 
         position = {path: i for i, path in enumerate(listed)}
@@ -127,16 +159,9 @@ class Features:
 
 def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] | None:
     """The cached features and facts, unless they are stale or lack a frame that is readable."""
-    try:
-        with open(file, "rb") as opened, np.load(opened) as saved:
-            values, facts = saved["values"], saved["facts"]
-    except FileNotFoundError:
+    if not (saved := cache.read_arrays(file)):
         return None
-    except Exception:  # the archive has checksums, and a damaged one can fail in any way
-        print(f"{file} is damaged, so the features are computed again.")
-        return None
-    with suppress(OSError):
-        file.touch()  # the time of its last use decides how long it stays
+    values, facts = saved["values"], saved["facts"]
     bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
     if len(decoding.unreadable(bad, args.image_size, args.trim)) < len(bad):
         return None
@@ -148,8 +173,7 @@ def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] |
 
 def _compute(file: Path, model: nn.Module, paths: Sequence[str], args: Settings) -> tuple[Any, Any]:
     print(f"Computing the backbone's features of {len(paths)} frames, once.")
-    preprocess = data.Preprocess(args.image_size, args.mean, args.std)
-    values = np.zeros((len(paths), _last_weights(model)[0].shape[1]), np.float32)
+    values = np.zeros((len(paths), feature_count(model)), np.float32)
     facts = np.zeros(len(paths), cache.Images.FACTS)
     cache.make_room(file, values.nbytes)
     decoded = decoding.decode_all(paths, args.image_size, args.trim)
@@ -158,11 +182,8 @@ def _compute(file: Path, model: nn.Module, paths: Sequence[str], args: Settings)
     with runs.atomic(file, cache.remedy(file)) as out:
         for batch in decoding.batched(readable, train.EVAL_BATCH):
             rows, frames = map(list, zip(*batch, strict=True))
-            images = decoding.view(frames, preprocess, args.device)
-            values[rows] = _extract(model.eval(), images, train.dtype(args)).numpy()
+            values[rows] = features_of(model, frames, args).numpy()
             facts[rows] = [frame.facts for frame in frames]
-        if not np.isfinite(values).all():
-            raise ValueError("the features are not finite. Check --weights and --precision.")
         np.savez(out, values=values, facts=facts)
     return values, facts
 
@@ -214,7 +235,7 @@ def unchanged(features: Tensor, *_: Any) -> Tensor:
 
 def warm_up(
     head: nn.Module,
-    store: Features,
+    store: train.Store,
     frames: list[data.Frame],
     scores: Tensor,
     curriculum: cloe.Curriculum,
@@ -241,7 +262,7 @@ def warm_up(
 def whole_weights(model: nn.Module, head: dict[str, Tensor]) -> dict[str, Tensor]:
     """Put a `Head`'s weights into the model, with the standardisation folded in."""
     weight = (head["basis"] @ head["directions"]).double() / head["std"]
-    bias = head["bias"] - weight @ head["mean"].double()
+    bias = head["bias"] * head.get("bias_rate", 1) - weight @ head["mean"].double()
     layers = last_layers(model)
     parts = weight.split([layer.weight.shape[1] for layer in layers], dim=1)
     for layer, part in zip(layers, parts, strict=True):

@@ -1,5 +1,7 @@
-"""All text reaches a page through `text` or `table`, which escape it."""
+"""All text reaches a page through these functions, which escape it."""
 
+import base64
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
@@ -18,3 +20,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines += ["".join(text(cell, "td") for cell in row) for row in rows]
     body = "".join(f"<tr>{line}</tr>\n" for line in lines)
     return f"<div class=table><table>{body}</table></div>"
+
+
+def heading(title: str) -> str:
+    return f'<h2 id="{anchor(title)}">{escape(title)}</h2>'
+
+
+def anchor(title: str) -> str:
+    return re.sub(r"\W+", "-", title.lower())
+
+
+def items(lines: Iterable[Any], tag: str = "ul") -> str:
+    return f"<{tag}>{''.join(text(line, 'li') for line in lines)}</{tag}>"
+
+
+def image(contents: bytes, kind: str, description: str, width: float) -> str:
+    """A picture inside the page. `kind` is the end of its media type, such as png."""
+    source = f"data:image/{kind};base64,{base64.b64encode(contents).decode()}"
+    return f'<img alt="{escape(printable(description))}" width="{width:.0f}" src="{source}">'

@@ -1,32 +1,49 @@
 """The report: one page about a finished run, with its figures embedded."""
 
-import base64
 import io
-from collections import Counter
 from collections.abc import Callable
+from datetime import date
 from pathlib import Path
 
 import matplotlib
-import numpy as np
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import run_tables, runs, settings, terminal
-from . import figures
-from .markup import table, text
+from .. import baseline, runs, settings, terminal
+from . import entries, figures, galleries, words
+from .markup import anchor, heading, image, items, table, text
 from .results import Inapplicable, Run, read_run
 
 PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
        color: #222; background: #fff; overflow-wrap: break-word }
-h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd }
-img { max-width: 100% }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd; break-after: avoid }
+img { max-width: 100%; max-height: 22cm; object-fit: contain }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .9em .2em 0; text-align: left; border-bottom: 1px solid #eee }
+figure { margin: 0 }
+figcaption, details, nav { font-size: .9em }
+nav ul { columns: 16em }
+li, details td + td, figcaption, h1, h3 { overflow-wrap: anywhere }
+figure, tr, nav, .head, .entry { break-inside: avoid }
+.lead { font-size: 1.25em; font-weight: 600 }
 .table { overflow-x: auto }
 .note { background: #fff6e0; padding: .5em 1em; white-space: pre-wrap }
+.entry { margin: 1em 0; padding: .3em 0 .3em .8em; border-left: 5px solid #ddd }
+.entry h3, .entry p { margin: 0 }
+.flagged { border-color: #c00 }
+.unsure { border-color: #e69f00 }
+.pictures { display: flex; flex-wrap: wrap; gap: .3em 1em; margin-top: .4em }
+.worst { width: 220px }
+.timeline { flex: 1 1 300px; max-width: 480px }
+@media print {
+  body { font-size: 10.5pt; margin: 0 }
+  .table { overflow: visible }
+  details::details-content { content-visibility: visible }
+}
 """
 NAMES = {key: name[0].upper() + name[1:] for key, name in terminal.NAMES.items()}
 SECTIONS: dict[str, Callable[[Run], tuple[Figure, str]]] = {
@@ -36,9 +53,10 @@ SECTIONS: dict[str, Callable[[Run], tuple[Figure, str]]] = {
     "Reliability": figures.reliability,
     "Learning curves": figures.curves,
     "Clean and noisy frames by label": figures.quality,
-    "Cleanest, borderline and noisiest frames": figures.frames,
-    "Doubtful labels": figures.suspects,
-    "Most confident mistakes": figures.mistakes,
+    "Cleanest, borderline and noisiest frames": galleries.frames,
+    "Doubtful labels": galleries.suspects,
+    "Most confident mistakes": galleries.mistakes,
+    "Unfamiliar frames": galleries.unfamiliar,
     "Where the model looks": figures.occlusion,
     "t-SNE of test features": figures.tsne,
 }
@@ -51,94 +69,55 @@ def multiply_adds(model: torch.nn.Module, size: int) -> int:
     return counter.get_total_flops() // 2
 
 
-def plain_words(run: Run) -> list[str]:
-    """The opening sentences: what the figures support, and what they do not."""
-    if "test" not in run.results:
-        grades = Counter(row["prediction"] for row in run.rows if "review" not in row)
-        marked = Counter(row["review"] for row in run.rows if "review" in row)
-        reasons = ", ".join(f"{count:,} as {why}" for why, count in marked.items())
-        others = ", ".join(f"{grades[g]:,} of grade {g}" for g in run.classes if grades[g])
-        return [
-            f"The model graded {len(run.rows):,} frames.",
-            f"Marked for review: {reasons or 'none'}. Not marked: {others or 'none'}.",
-            "No labels were scored, so nothing on this page says how often it is right.",
-        ]
-    test = run.figures()
-    ends, counts = test["intervals"] or {}, np.array(test["confusion"])
-
-    def share(key: str) -> str:
-        around = " (95% interval {:.0%} to {:.0%})".format(*ends[key]) if key in ends else ""
-        return f"{terminal.flatten(test)[key]:.0%}{around}"
-
-    commonest = counts.sum(axis=1).max() / test["n"]
-    better = ends.get("accuracy", [0])[0] > commonest
-    said = [
-        f"The model gives the labelled grade to {share('accuracy')} of {test['n']:,} test frames.",
-        f"Always answering the commonest grade would give {commonest:.0%}, so "
-        + ("it does better than that." if better else "it is not shown to do better than that."),
-    ]
-    if "folds" in run.results:
-        folds = len(run.results["folds"])
-        said.append(f"This is a {folds}-fold cross-validation: each frame was held out once.")
-    if None not in test.get("remission", {"none": None}).values():
-        said.append(
-            f"It recognises {share('remission_sensitivity')} of the remission frames (Mayo 0-1), "
-            f"and {share('remission_specificity')} of those with active disease."
-        )
-    if "coverage" in test:
-        said.append(
-            f"Its grade intervals hold the label for {share('coverage')} of the frames, and span "
-            f"{test['width']:.1f} of the {len(counts)} grades on average."
-        )
-    if test["resampled"] != "patients":
-        said.append("No patients are known, so any that recur make these figures look too good.")
-    else:
-        count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
-        few = ", too few for the 95% intervals to be trusted" if count < 30 else ""
-        said.append(f"The frames come from {count:,} patient(s){few}.")
-    return [*said, "This holds for frames like these, and not for another hospital or endoscope."]
+_SPLITS = {"test": "test", "val": "validation", "held_out": "named test split"}
 
 
 def headline(run: Run) -> str:
     splits = {
-        name: run.results[name] for name in ("test", "val", "held_out") if name in run.results
+        name: runs.headline(run.results[key]) for key, name in _SPLITS.items() if key in run.results
     }
-    header = ["", *(f"{name}, {got['n']} frames" for name, got in splits.items())]
+    test = splits["test"]
+    _, constant = baseline.commonest(test["confusion"])
+    header = ["", *(f"{name}, {got['n']} {got['unit']}" for name, got in splits.items())]
     rows = [
         [NAMES[key], *(terminal.show_with_interval(got, key) for got in splits.values())]
+        + [terminal.show(constant[key]) if key in (*terminal.HEADLINE, "mae") else ""]
         for key in terminal.worth_showing(run.classes)
-        if key in terminal.flatten(splits["test"])
+        if all(key in terminal.flatten(got) for got in splits.values())
     ]
     for part in ("clean", "noisy", "procedures"):
         if all(part in got for got in splits.values()):
             found = [got[part] for got in splits.values()]
-            rows.append([f"{part.capitalize()}: number", *(got["n"] for got in found)])
+            rows.append([f"{part.capitalize()}: number", *(got["n"] for got in found), ""])
             for key in ("accuracy", "qwk"):
                 cells = [terminal.show_with_interval(got, key) for got in found]
-                rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells])
-    flatters = " Validation chose the epoch and the calibration, so its figures flatter."
-    held_out = " held_out is the mean of the folds, on the named test split." * (
-        "held_out" in splits
+                rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells, ""])
+    caption = (
+        f"Brackets are 95% confidence intervals, from resampling the {test['resampled']}. Training "
+        "again can give a result outside them. The baseline always gives the commonest test label."
     )
-    return table(header, rows) + text(
-        f"Brackets are 95% bootstrap intervals, resampling {splits['test']['resampled']}. They "
-        f"leave out the variation between seeds.{flatters if 'val' in splits else ''}{held_out}"
-    )
+    if "validation" in splits:
+        caption += (
+            " The validation data was used to choose the model, so its results are optimistic."
+        )
+    if "held_out" in run.results:
+        caption += " The named test split was graded by the mean of the folds' models."
+    return table([*header, "baseline"], rows) + text(caption)
 
 
 def rater_table(run: Run) -> str:
-    splits = [name for name in ("test", "val", "held_out") if "raters" in run.results.get(name, {})]
     rows = []
-    for name in splits:
-        got = run.results[name]["raters"]
-        shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
-        rows.append([name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"]))])
-    header = ["split", "frames", "raters' QWK", "model's QWK", "difference", "95% interval"]
+    for key, name in _SPLITS.items():
+        if got := run.results.get(key, {}).get("raters"):
+            shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
+            rows.append([name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"]))])
+    unit = "procedures" if run.by_procedure else "frames"
+    header = ["split", unit, "readers' QWK", "model's QWK", "difference", "95% interval"]
     caption = text(
-        "On frames with two grades or more, each rater and the model are compared with the median "
-        "of the other raters. This is fair only if those frames were chosen at random."
+        f"On {unit} with two grades or more, each reader and the model are compared with the "
+        f"middle grade of the other readers. This is fair only if those {unit} were chosen at random."
     )
-    return text("Raters", "h2") + table(header, rows) + caption if rows else ""
+    return table(header, rows) + caption if rows else ""
 
 
 def fold_table(run: Run) -> str:
@@ -151,41 +130,27 @@ def fold_table(run: Run) -> str:
     means = [
         f"{terminal.show(got['mean'])} ± {terminal.show(got['sd'])}" for got in spread.values()
     ]
-    header = ["fold", "frames", *(NAMES[key] for key in spread)]
+    header = ["fold", "tested", *(NAMES[key] for key in spread)]
     return table(header, [*rows, ["mean ± SD", "", *means]])
 
 
-def procedure_table(run: Run) -> str:
-    columns = ["procedure", "patient", "label", "prediction", "usable", "frames", "review"]
-    rows = run_tables.read_rows(run.folder / "procedures.csv", run.classes, key="procedure")
-    columns = [name for name in columns if any(name in row for row in rows)]
-    cells = [[row.get(name, "") for name in columns] for row in rows]
-    return table(columns, cells) + text(
-        f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
-        "reach. This rule has not been validated on real procedures."
-    )
-
-
 def section(run: Run, title: str, draw: Callable[[Run], tuple[Figure, str]]) -> str:
+    """Save a figure as a PNG and a PDF, and give its part of the page."""
     try:
         figure, below = draw(run)
     except Inapplicable:
         return ""
     except (OSError, ValueError, ImportError) as error:
         print(f"Left out {title}: {error}")
-        return text(title, "h2") + text(f"Left out: {error}", kind="note")
-    (run.folder / "figures").mkdir(exist_ok=True)
-    most = 20_000 / figure.get_figheight()  # dots per inch, for the timelines of many videos
-    for kind in ("png", "pdf"):
-        with runs.atomic(run.folder / "figures" / f"{draw.__name__}.{kind}") as file:
-            figure.savefig(file, format=kind, dpi=min(300, most))
-    png = (run.folder / "figures" / f"{draw.__name__}.png").read_bytes()
-    if most > 160:  # the page needs less detail than print does
-        figure.savefig(smaller := io.BytesIO(), format="png", dpi=160)
-        png = smaller.getvalue()
-    source = "data:image/png;base64," + base64.b64encode(png).decode()
-    image = f'<img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" src="{source}">'
-    return text(title, "h2") + image + below
+        return heading(title) + text(f"Left out: {error}", kind="note")
+    files = {kind: run.folder / "figures" / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")}
+    for kind, path in files.items():
+        with runs.atomic(path) as file:
+            figure.savefig(file, format=kind, dpi=300)
+    with Image.open(files["png"]) as printed:  # the page needs less detail than print does
+        printed.convert("RGB").reduce(2).save(smaller := io.BytesIO(), "PNG")
+    picture = image(smaller.getvalue(), "png", title, figure.get_figwidth() * 110)
+    return f"{heading(title)}<figure>{picture}</figure>{below}"
 
 
 def model_size(run: Run) -> str:
@@ -201,41 +166,67 @@ def model_size(run: Run) -> str:
     )
 
 
+def _origin(run: Run) -> str:
+    selected, weights = run.results.get("selected"), ""
+    if selected and selected["epoch"] is None:
+        weights = ", with the mean of a cross-validation's folds"
+    elif selected:
+        weights = ", with the weights of epoch {epoch} ({phase} phase)".format(**selected)
+    return text(
+        f"Written on {date.today().isoformat()}, for stage {run.config['stage']} on "
+        f"{run.config['data']}{weights}. This is research software, not a medical device."
+    )
+
+
+def _warnings(own: list[str]) -> str:
+    return "".join(text(warning, kind="note") for warning in own)
+
+
+def _parts(run: Run) -> dict[str, str]:
+    """The page below its opening, by heading. A part that does not apply is empty."""
+    tested = "test" in run.results
+    parts = {
+        "Results": headline(run) if tested else "",
+        "Readers": rater_table(run),
+        "Folds": fold_table(run) if "folds" in run.results else "",
+        "Warnings": _warnings(run.results["warnings"]),
+    }
+    if (run.folder / "procedures.csv").exists():
+        parts["Procedures"] = entries.procedure_table(run)
+    parts = {title: body and heading(title) + body for title, body in parts.items()}
+    with matplotlib.rc_context(figures.PLOT_STYLE):
+        plots = {title: section(run, title, draw) for title, draw in SECTIONS.items()}
+    del plots["Timelines"]  # that one is only saved, since each procedure shows its own
+    procedures = {"Procedures": parts.pop("Procedures", "")}
+    applied = table(["setting", "value"], settings.applied(run.config).items())
+    technical = model_size(run) + f"<details><summary>From config.json</summary>{applied}</details>"
+    last = {"Model and settings": heading("Model and settings") + technical}
+    return parts | (plots | procedures if tested else procedures | plots) | last
+
+
 def write_report(folder: Path) -> Path:
     run = read_run(folder)
     title = f"CLoE report: {folder.resolve().name}"
-    selected, warnings = run.results.get("selected"), run.results["warnings"]
-    weights = (
-        ", with the weights of epoch {epoch} ({phase} phase)".format(**selected) if selected else ""
-    )
-    if selected and selected["epoch"] is None:
-        weights = ", with the mean of a cross-validation's folds"
-    opening = plain_words(run)
-    if warnings:
-        opening.append(f"Read the {len(warnings)} warning(s) below before you rely on this.")
-    parts = [
+    lead, *more = words.plain_words(run)
+    if count := len(run.results["warnings"]):
+        more.append(f"Read the {count} warning(s) below before you rely on this.")
+    opening = text(lead, kind="lead") + items(more)
+    if "test" not in run.results:
+        said, warnings = words.of_model(run)
+        opening += text(" ".join(said))
+        opening += _warnings([f"From the model's training: {warning}" for warning in warnings])
+    parts = {name: part for name, part in _parts(run).items() if part}
+    links = "".join(f'<li><a href="#{anchor(name)}">{name}</a></li>' for name in parts)
+    page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{text(title, 'title')}<style>{PAGE_STYLE}</style>{text(title, 'h1')}",
         text(terminal.DEMO_NOTE.strip(), kind="note") if run.results["demo"] else "",
-        text(" ".join(opening)),
-        text(
-            f"Stage {run.config['stage']} on {run.config['data']}{weights}. Thumbnails show frames "
-            "as the model saw them. Research software, not a medical device."
-        ),
-        text("Results", "h2") + headline(run) if "test" in run.results else "",
-        rater_table(run),
-        text("Folds", "h2") + fold_table(run) if "folds" in run.results else "",
-        text("Leakage and other warnings", "h2"),
-        *(text(warning, kind="note") for warning in warnings),
-        "" if warnings else text("The run gave no warnings."),
+        opening,
+        _origin(run),
+        f"<nav><strong>Contents</strong><ul>{links}</ul></nav>",
+        *parts.values(),
+        "</html>",
     ]
-    if (folder / "procedures.csv").exists():
-        parts.append(text("Procedures", "h2") + procedure_table(run))
-    with matplotlib.rc_context(figures.PLOT_STYLE):
-        parts += [section(run, name, draw) for name, draw in SECTIONS.items()]
-    parts += [text("Model size", "h2"), model_size(run), text("Settings", "h2")]
-    applied = table(["setting", "value"], settings.applied(run.config).items())
-    parts.append(f"<details><summary>From config.json</summary>{applied}</details></html>")
-    runs.write_text(folder / "report.html", "\n".join(parts))
+    runs.write_text(folder / "report.html", "\n".join(page))
     return folder / "report.html"

@@ -37,13 +37,28 @@ class Run:
             return runs.fold_folders(self.folder, len(self.results["folds"]))
         return [self.folder] if self.config["stage"] in runs.TRAINING_STAGES else []
 
+    @property
+    def is_quality(self) -> bool:
+        return self.classes == data.QUALITY_CLASSES
+
+    @property
+    def by_procedure(self) -> bool:
+        """Whether the labels describe whole procedures, and no single frame."""
+        return "test" in self.results and runs.headline(self.figures())["unit"] == "procedures"
+
     def require_labels(self) -> None:
-        if "test" not in self.results:
-            raise Inapplicable("`predict` scores no labels")
+        if "test" not in self.results or self.by_procedure:
+            raise Inapplicable("this run has no frame labels")
 
     def figures(self) -> dict[str, Any]:
-        self.require_labels()
+        if "test" not in self.results:
+            raise Inapplicable("`predict` scores no labels")
         return self.results["test"]
+
+    def table(self, name: str, key: str = "path") -> list[Any]:
+        """The rows of one of the run's tables, or none if it has no such table."""
+        file = self.folder / name
+        return run_tables.read_rows(file, self.classes, key) if file.exists() else []
 
     def labels(self) -> Any:
         self.require_labels()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data, runs, train
+from .. import data, runs
 from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
@@ -84,6 +84,21 @@ def is_stale(paths: Sequence[str], file_digests: Any) -> bool:
     )
 
 
+def read_arrays(file: Path) -> dict[str, Any]:
+    """The contents of a cached .npz, or nothing if it is absent or damaged."""
+    try:
+        with open(file, "rb") as opened, np.load(opened) as saved:
+            arrays = dict(saved)
+    except FileNotFoundError:
+        return {}
+    except Exception:  # the archive has checksums, and a damaged one can fail in any way
+        print(f"{file} is damaged, so it is computed again.")
+        return {}
+    with suppress(OSError):
+        file.touch()  # the time of its last use decides how long it stays
+    return arrays
+
+
 def remedy(file: Path) -> str:
     return f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
 
@@ -110,8 +125,8 @@ def make_room(keep: Path, needed: int) -> None:
                 file.unlink()
 
 
-class Store(train.Store, Protocol):
-    """A source of batches that also says what decoding found."""
+class Store(Protocol):
+    """A run's decoded frames, or their features."""
 
     facts: list[decoding.Facts]  # of the readable frames
     unreadable: dict[str, str]  # the others, with the reasons

@@ -21,19 +21,26 @@ FEW_PATIENTS = 10
 def drop_unreadable(
     frames: list[data.Frame], unreadable: dict[str, str], skip: bool
 ) -> list[data.Frame]:
-    lines = [f"\n  {path}: {reason}" for path, reason in unreadable.items()]
-    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
-    problem = f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
     if len(unreadable) == len(frames):
         raise ValueError(
-            f"{problem}\nNo file can be read. If a table's files are in another folder, or have "
-            "moved, pass that folder as --images."
+            f"{_listing(unreadable)}\nNo file can be read. If a table's files are in another "
+            "folder, or have moved, pass that folder as --images."
         )
-    if unreadable and not skip:
-        raise ValueError(f"{problem}\nReplace them, or pass --skip-unreadable.")
-    if unreadable:
-        warn(f"skipped {problem}")
+    report_unreadable(unreadable, skip)
     return [frame for frame in frames if frame.path not in unreadable]
+
+
+def report_unreadable(unreadable: dict[str, str], skip: bool) -> None:
+    if unreadable and not skip:
+        raise ValueError(f"{_listing(unreadable)}\nFix these files, or pass --skip-unreadable.")
+    if unreadable:
+        warn(f"skipped {_listing(unreadable)}")
+
+
+def _listing(unreadable: dict[str, str]) -> str:
+    lines = [f"\n  {path}: {reason}" for path, reason in unreadable.items()]
+    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
+    return f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
 
 
 def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], owner: str) -> None:
@@ -134,7 +141,9 @@ def check_patients(frames: Sequence[data.Frame]) -> None:
             )
 
 
-def format_counts(frames: Sequence[data.Frame], classes: Sequence[data.Label], tau: float) -> str:
+def format_counts(
+    frames: Sequence[data.Frame], classes: Sequence[data.Label], tau: float, counted: str = "frames"
+) -> str:
     """Frames by split and grade, and the training frames on each side of `tau`."""
     groups = {split: [f.label for f in frames if f.split == split] for split in data.SPLITS}
     groups["total"] = [f.label for f in frames]
@@ -142,7 +151,7 @@ def format_counts(frames: Sequence[data.Frame], classes: Sequence[data.Label], t
     if scored:
         groups["train, clean"] = [label for label, score in scored if score >= tau]
         groups["train, noisy"] = [label for label, score in scored if score < tau]
-    rows: list[list[Any]] = [["frames", *classes, "all"]]
+    rows: list[list[Any]] = [[counted, *classes, "all"]]
     rows += [[name, *map(got.count, classes), len(got)] for name, got in groups.items()]
     width = max(7, *(len(str(label)) + 2 for label in classes))
     lines = [f"\n{row[0]:12}" + "".join(f"{n:>{width}}" for n in row[1:]) for row in rows]

@@ -129,7 +129,7 @@ def reason(error: Exception, source: Source) -> str:
     """Why a frame cannot be read, in plain words."""
     if isinstance(error, Image.UnidentifiedImageError):
         if videos.is_video(source):
-            return "a video, and training needs frames: name them as clip.mp4#t=12.5"
+            return "a whole video, where a frame is needed. Name a frame as clip.mp4#t=12.5"
         return "not a JPEG, PNG, BMP, TIFF or WebP image"
     if isinstance(error, FileNotFoundError):
         return videos.why_missing(source)
@@ -172,6 +172,12 @@ def unreadable(paths: Sequence[str], size: int, trim: bool) -> dict[str, str]:
     """The files that cannot be decoded, with the reasons."""
     tried = zip(paths, decode_all(paths, size, trim), strict=True)
     return {path: reason for path, reason in tried if isinstance(reason, str)}
+
+
+def evenly(items: Sequence[T], most: int) -> list[T]:
+    """Up to `most` items: the middle one of each of as many equal stretches."""
+    count = min(most, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -147,7 +147,7 @@ def _files_in_folder(
     if others:
         warn(
             f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export them as PNG or JPEG frames. To train on videos, grade them with --stage review."
+            "Export them as PNG or JPEG frames. To train on videos, keep them apart from images."
         )
     hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""

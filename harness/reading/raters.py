@@ -124,7 +124,7 @@ def _follow_splits(added: Sequence[data.Frame], own: Sequence[data.Frame]) -> No
         frame.split = splits.get(data.patients([frame])[0], split) if has_unit else split
 
 
-def _rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list[Any]:
+def rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list[Any]:
     """From the mildest to the worst. Noisy is worse than clean."""
     if classes and isinstance(classes[0], str):
         return sorted(grades, key=classes.index, reverse=list(classes) == data.QUALITY_CLASSES)
@@ -133,8 +133,8 @@ def _rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list
 
 def median(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> Any:
     """The worse of the middle two, if their number is even."""
-    rising = _rising(grades, classes)
-    return rising[len(rising) // 2] if rising else None
+    ordered = rising(grades, classes)
+    return ordered[len(ordered) // 2] if ordered else None
 
 
 def settle(
@@ -145,9 +145,9 @@ def settle(
         return frames
     ties = 0
     for frame in frames:
-        rising = _rising(grades_of(frame).values(), classes)
-        frame.label = median(rising, classes)
-        ties += bool(rising) and rising[(len(rising) - 1) // 2] != frame.label
+        ordered = rising(grades_of(frame).values(), classes)
+        frame.label = median(ordered, classes)
+        ties += bool(ordered) and ordered[(len(ordered) - 1) // 2] != frame.label
     if not labelled:
         return frames
 

@@ -1,0 +1,200 @@
+"""The report's list of procedures: each one's grade, reason, worst frame and timeline."""
+
+import io
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from ..grading import procedures
+from ..reading import decoding, trimming, videos
+from ..run_tables import ProcedureRow, Row
+from .markup import image, printable, text
+from .results import Run
+
+MOST_PICTURES = 200  # procedures that get pictures, so that the page stays small
+REASONS = {
+    "damaged": "Part of it could not be read, so the grade may miss something.",
+    "few frames": "Fewer than ten frames are usable, which is too few for a reliable grade.",
+    "borderline": "The grade is borderline: a few frames more or less would change it.",
+    "focal": "A short stretch looks much worse than the grade. It may be a small lesion.",
+    "unfamiliar": "Most frames are unlike those that the model learned from.",
+}
+
+
+@dataclass
+class Entry:
+    name: str
+    row: ProcedureRow
+    frames: list[Row]
+
+    @property
+    def reason(self) -> str:
+        return self.row.get("review", "")
+
+    @property
+    def uncertain(self) -> int:
+        return sum(frame.get("review") == "uncertain" for frame in self.frames)
+
+    @property
+    def mostly_uncertain(self) -> bool:
+        return 2 * self.uncertain > int(self.row["usable"])
+
+
+def read(run: Run) -> list[Entry]:
+    """The run's procedures, with those that need a person first."""
+    frames = defaultdict(list)
+    for row in run.rows:
+        frames[row.get("procedure"), row.get("patient")].append(row)
+    rows = run.table("procedures.csv", key="procedure")
+    names = short_names([row["procedure"] for row in rows])
+    found = [
+        Entry(names[row["procedure"]], row, frames[row["procedure"], row.get("patient")])
+        for row in rows
+    ]
+    return sorted(found, key=lambda entry: (not entry.reason, not entry.mostly_uncertain))
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """For a video's path, its shortest ending that no other has. Other names stay whole."""
+    parts = {name: re.split(r"[/\\]", name) for name in names}
+    endings = {name: ["/".join(p[-n:]) for n in range(1, len(p) + 1)] for name, p in parts.items()}
+    counts = Counter(itertools.chain(*endings.values()))
+    return {
+        name: next((end for end in own if counts[end] == 1), name)
+        if videos.is_video(name)
+        else name
+        for name, own in endings.items()
+    }
+
+
+def clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(int(seconds), 60))
+
+
+def procedure_table(run: Run) -> str:
+    listed = read(run)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        pictures = list(pool.map(partial(_pictures, run), listed[:MOST_PICTURES]))
+    rule = (
+        f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
+        "reach. A frame is usable unless it is blank or noisy. It is uncertain if the model cannot "
+        "rule out a clearly different grade. This rule has not been validated on real procedures."
+    )
+    if len(listed) > len(pictures):
+        rule += f" Only the first {len(pictures)} procedures have pictures."
+    pairs = itertools.zip_longest(listed, pictures, fillvalue="")
+    return text(rule) + "".join(_entry(*pair) for pair in pairs)
+
+
+def _entry(entry: Any, pictures: str) -> str:
+    row = entry.row
+    title = entry.name + (f" (patient {row['patient']})" if "patient" in row else "")
+    grade = f"Grade {row['prediction']}" if "prediction" in row else "No grade"
+    grade += f". Label {row['label']}" if "label" in row else ""
+    counts = f"{row['usable']} of {row['frames']} frames are usable."
+    if any("low" in frame for frame in entry.frames):
+        counts += f" {entry.uncertain} of those are uncertain."
+    why, kind = "Nothing is flagged.", "entry"
+    if entry.reason:
+        why, kind = f"Needs a person. {REASONS.get(entry.reason, entry.reason)}", "entry flagged"
+    elif entry.mostly_uncertain:
+        why, kind = "The model is uncertain of most frames, so check this grade.", "entry unsure"
+    head = text(title, "h3") + text(f"{grade}.", "strong") + " " + text(why, "span") + text(counts)
+    return f'<div class="{kind}"><div class=head>{head}</div>{pictures}</div>\n'
+
+
+def _pictures(run: Run, entry: Entry) -> str:
+    worst, parts = entry.row.get("worst_frame"), []
+    file, seconds = videos.file_and_time(worst or "")
+    if worst:
+        where = f"at {clock(seconds)} in " if seconds >= 0 else ""
+        caption = text(f"Worst frame: {where}{os.path.basename(file)}", "figcaption")
+        parts.append(f"<figure class=worst>{_thumbnail(worst, run)}{caption}</figure>")
+    by_video = defaultdict(list)
+    for frame in entry.frames:
+        video, time = videos.file_and_time(procedures.frame_name(frame))
+        if time >= 0:
+            by_video[video].append((time, frame))
+    for video, timed in by_video.items():
+        drawn = _timeline(timed, run.classes, seconds if video == file else None)
+        name = os.path.basename(video)
+        caption = text(name, "figcaption") if len(by_video) > 1 else ""
+        picture = image(drawn.encode(), "svg+xml", f"Timeline of {name}", 480)
+        parts.append(f"<figure class=timeline>{picture}{caption}</figure>")
+    return f"<div class=pictures>{''.join(parts)}</div>"
+
+
+def _thumbnail(name: str, run: Run) -> str:
+    try:
+        picture = decoding.read_image(name, 320)
+    except (OSError, ValueError):
+        return text("The frame has moved or cannot be read.", kind="note")
+    picture = picture.crop(trimming.find_picture(picture) if run.config.get("trim") else None)
+    picture.thumbnail((400, 400))
+    picture.save(file := io.BytesIO(), "JPEG", quality=80, comment="")
+    return image(file.getvalue(), "jpeg", "The worst frame", 220)
+
+
+# The timeline, as SVG: a row for each grade, and then one for each reason to doubt a frame
+
+_LEFT, _WIDTH, _TOP, _ROW = 86, 340, 18, 15  # in pixels
+_NARROWEST = 4  # so that two seconds still show in a long video
+
+
+def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float | None) -> str:
+    times, frames = zip(*timed, strict=True)
+    step = float(np.median(np.diff(times))) if len(times) > 1 else 1
+    usable, end = [procedures.is_usable(frame) for frame in frames], times[-1] + step
+    grades = [f["prediction"] if ok else None for f, ok in zip(frames, usable, strict=True)]
+    lanes = [(f"grade {g}", "#0b5394", [own == g for own in grades]) for g in reversed(classes)]
+    doubts = {
+        "uncertain": [frame.get("review") == "uncertain" for frame in frames],
+        "unfamiliar": [frame.get("distance", 0) > 1 for frame in frames],
+        "blank or noisy": [not ok for ok in usable],
+    }
+    lanes += [(name, "#999", marked) for name, marked in doubts.items() if any(marked)]
+    bottom = _TOP + _ROW * len(lanes)
+
+    def x(seconds: float) -> float:
+        return round(_LEFT + _WIDTH * seconds / end, 1)
+
+    def label(words: str, left: float, top: float, anchor: str, colour: str = "#222") -> str:
+        place = f'x="{left}" y="{top}" text-anchor="{anchor}" fill="{colour}"'
+        return f"<text {place}>{escape(printable(words))}</text>"
+
+    def bar(left: float, top: float, width: float, height: float, colour: str) -> str:
+        return f'<path d="M{left} {top}h{width:.1f}v{height}h{-width:.1f}z" fill="{colour}"/>'
+
+    shapes = []
+    for row, (name, colour, marked) in enumerate(lanes):
+        top = _TOP + _ROW * row
+        shapes += [label(name, _LEFT - 5, top + 11, "end"), bar(_LEFT, top, _WIDTH, 13, "#f1f1f1")]
+        for is_marked, stretch in itertools.groupby(
+            zip(marked, times, strict=True), lambda p: p[0]
+        ):
+            if is_marked:
+                first, *_, last = [time for _, time in stretch] * 2
+                width = max(x(last + step) - x(first), _NARROWEST)
+                shapes.append(bar(x(first), top, width, 13, colour))
+    gap = next((s for s in (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800) if end / s <= 6), end // 5)
+    for tick in np.arange(0, end, gap).tolist():
+        shapes += [
+            bar(x(tick), bottom, 1, 4, "#222"),
+            label(clock(tick), x(tick), bottom + 16, "middle"),
+        ]
+    key = "A bar marks when frames had that row's grade (min:s)."
+    if worst is not None:
+        shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
+        key += " ▼ is the worst."
+    shapes.append(label(key, 2, bottom + 33, "start", "#555"))
+    size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

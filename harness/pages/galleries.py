@@ -1,0 +1,157 @@
+"""The report's rows of thumbnails. Each is numbered, and comes with the list of its files."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from .. import data
+from ..grading import procedures
+from ..grading.unfamiliar import among
+from ..reading import decoding
+from .markup import items, text
+from .results import Inapplicable, Run
+
+_Pictures = Sequence[tuple[str, ...]]  # each one's path, its title, and any more words for the list
+
+
+def decode(name: str, config: dict[str, Any]) -> decoding.Decoded:
+    """A frame as its run decoded it. `name` is a path, or a video's path and time."""
+    try:
+        return decoding.decode(name, config.get("image_size") or 224, config.get("trim", False))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{name} has moved or cannot be read") from error
+
+
+def as_seen(name: str, config: dict[str, Any]) -> Any:
+    """The pixels (size, size, 3) that the model saw of a frame, from 0 to 1."""
+    pixels, aspect = decode(name, config)
+    view = data.Preprocess(config.get("image_size") or 224, mean=[0, 0, 0], std=[1, 1, 1])
+    (image,) = view(torch.tensor(pixels[None]), torch.tensor([aspect]))
+    return image.permute(1, 2, 0).clamp(0, 1).numpy()
+
+
+def quality_scores(run: Run) -> Any:
+    if not run.scored:
+        raise Inapplicable("this run has no quality scores")
+    return np.array([frame.quality for frame in run.scored])
+
+
+def gallery(
+    rows: Sequence[tuple[str, _Pictures]], config: dict[str, Any] | None = None
+) -> tuple[Figure, str]:
+    """Named rows of up to six thumbnails, and their list, which needs no image."""
+    figure = Figure((8, 1.7 * len(rows)), layout="constrained")
+    grid = figure.add_gridspec(len(rows), 6)
+    lines: list[str] = []
+    for i, (name, pictures) in enumerate(rows):
+        for j, (path, title, *more) in enumerate(pictures):
+            axes = figure.add_subplot(grid[i, j], xticks=[], yticks=[], frame_on=False)
+            try:
+                axes.imshow(as_seen(path, config or {}))
+            except ValueError:
+                axes.text(0.5, 0.5, "no image", ha="center", color="#999999")
+                more.append("It has moved or cannot be read.")
+            axes.set_title(f"No. {len(lines) + 1}: {title}", fontsize=8)
+            axes.set_ylabel("" if j else name)
+            lines.append(" ".join([title.replace("\n", ", ") + f": {path}", *more]))
+    return figure, f"<details><summary>The files, by number</summary>{items(lines, 'ol')}</details>"
+
+
+def by_sixes(pictures: _Pictures, run: Run) -> tuple[Figure, str]:
+    rows = [("", pictures[at : at + 6]) for at in range(0, len(pictures), 6)]
+    return gallery(rows, run.config)
+
+
+def _varied(rows: Iterable[Any], count: int) -> list[Any]:
+    """The first `count` rows, taking one from each procedure before a second from any."""
+    taken: Counter[Any] = Counter()
+    ranked = []
+    for row in rows:
+        key = (row.get("procedure") or row["path"], row.get("patient"))
+        taken[key] += 1
+        ranked.append((taken[key], row))
+    return [row for _, row in sorted(ranked, key=lambda pair: pair[0])[:count]]
+
+
+def frames(run: Run) -> tuple[Figure, str]:
+    scores, tau = quality_scores(run), run.config["tau"]
+    rows = []
+    for name, key in (
+        ("cleanest", -scores),
+        ("borderline", abs(scores - tau)),
+        ("noisiest", scores),
+    ):
+        chosen = _varied((asdict(run.scored[i]) for i in key.argsort()), 6)
+        rows.append((name, [(row["path"], f"score {row['quality']:.2f}") for row in chosen]))
+    figure, files = gallery(rows, run.config)
+    caption = text(
+        f"A frame counts as clean if its quality score reaches the threshold, {tau:g}. Borderline "
+        "frames lie nearest to it. If those look clearly clean or clearly noisy, change --tau."
+    )
+    return figure, caption + files
+
+
+def _disputed(rows: Iterable[Any], score: Callable[[Any], str], run: Run) -> tuple[Figure, str]:
+    """Frames with their label and the model's answer, and in the list each reader's grade."""
+    readers = defaultdict(list)
+    for given in run.table("grades-by-rater.csv"):
+        rater = given["rater"]
+        name = os.path.basename(rater) if os.path.isabs(rater) else rater  # a file is one rater
+        readers[given["path"]].append(f"{name} gave {given['grade']}.")
+    pictures = [
+        (
+            procedures.frame_name(row),
+            f"{row['label']} → {row['prediction']}\n{score(row)}",
+            *readers[row["path"]],
+        )
+        for row in _varied(rows, 12)
+    ]
+    figure, files = by_sixes(pictures, run)
+    return figure, files.replace("<details>", "<details open>") if any(readers.values()) else files
+
+
+def mistakes(run: Run) -> tuple[Figure, str]:
+    def sureness(row: Any) -> float:
+        return row[f"p_{row['prediction']}"]
+
+    run.require_labels()
+    wrong = [row for row in run.rows if row["prediction"] != row["label"]]
+    if not wrong:
+        raise ValueError("no test frame was misclassified")
+    wrong.sort(key=sureness, reverse=True)
+    figure, files = _disputed(wrong, lambda row: f"{sureness(row):.0%} sure", run)
+    caption = "Each shows its label → the model's answer. A confident mistake may be a wrong label."
+    return figure, text(caption) + files
+
+
+def suspects(run: Run) -> tuple[Figure, str]:
+    if not (rows := run.table("suspects.csv")):
+        raise Inapplicable("only a cross-validation predicts every labelled frame")
+    figure, files = _disputed(rows, lambda row: f"doubt {float(row['doubt']):.2f}", run)
+    caption = text(
+        "Each shows its label → the model's answer. Doubt is how many grades the model expects the "
+        "label to be off. Have a person look again: the model may be the one that is wrong. A weak "
+        "model mostly doubts the lowest and the highest grades."
+    )
+    return figure, caption + files
+
+
+def unfamiliar(run: Run) -> tuple[Figure, str]:
+    if not (far := sorted(among(run.rows), key=lambda row: -row["distance"])):
+        raise Inapplicable("no frame is unfamiliar")
+    shown = [row for row in far if row.get("review") != "blank"] or far
+    pictures = [
+        (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in _varied(shown, 6)
+    ]
+    figure, files = by_sixes(pictures, run)
+    caption = text(
+        "These are the frames least like those that the model learned from. A distance over 1 is "
+        "unfamiliar, and such a frame's grade may be wrong."
+    )
+    return figure, caption + files

@@ -1,0 +1,149 @@
+"""What a report says in sentences, for a reader who knows no machine learning."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from .. import baseline, runs, terminal
+from ..grading import unfamiliar
+from . import entries
+from .results import Run
+
+QWK = (
+    "QWK (quadratic weighted kappa) measures agreement with the labels: 1 is perfect, 0 is no "
+    "better than chance, and a mistake counts more the further off it is."
+)
+FRAME_REASONS = {
+    "blank": "blank, with no picture to grade",
+    "quality": "noisy, with too poor a view",
+    "uncertain": "uncertain, since the model cannot rule out a clearly different grade",
+    "unfamiliar": "unfamiliar, which means unlike the frames that the model learned from",
+}
+
+
+def plain_words(run: Run) -> list[str]:
+    """The opening sentences: what the run's results support, and what they do not."""
+    said = _of_prediction(run) if "test" not in run.results else _of_test(run)
+    if share := unfamiliar.summary(run.rows):
+        said.append(f"{share}: they are unlike the frames that the model learned from.")
+    if run.is_quality:
+        about = (
+            "This model does not grade disease. It sorts frames into clean and noisy (too poor a "
+            "view to grade), and its probabilities are not calibrated."
+        )
+        said.insert(0, about)
+    return said
+
+
+def _of_prediction(run: Run) -> list[str]:
+    said = []
+    if listed := entries.read(run):
+        flagged = sum(bool(entry.reason) for entry in listed)
+        said.append(f"{flagged} of {len(listed)} procedures need{'s' * (flagged == 1)} a person.")
+        if unsure := sum(entry.mostly_uncertain and not entry.reason for entry in listed):
+            said.append(f"In {unsure} more, the model is uncertain of most frames.")
+    grades = Counter(row["prediction"] for row in run.rows if row.get("review") != "blank")
+    word = "" if run.is_quality else "grade "
+    counts = ", ".join(f"{grades[g]:,} as {word}{g}" for g in run.classes if grades[g])
+    said.append(f"The model looked at {len(run.rows):,} frames, and judged {counts or 'none'}.")
+    marked = Counter(row["review"] for row in run.rows if "review" in row)
+    for reason in filter(marked.get, ("blank", "quality", "uncertain")):
+        said.append(f"{marked[reason]:,} frame(s) are {FRAME_REASONS[reason]}.")
+    return said
+
+
+def of_model(run: Run) -> tuple[list[str], list[str]]:
+    """For a prediction: sentences on the model and on its own test, and its run's warnings."""
+    model = Path(run.config["checkpoint"])
+    said = [f"The model is {model}."]
+    if run.config.get("quality"):
+        said.append(f"Noisy frames were found with {run.config['quality']}.")
+    elif not (run.is_quality or run.scored):
+        said.append("No quality model was used, so frames with a poor view count like any other.")
+    folder = model.parent if model.name == "model.pt" else model
+    same = run.config.get("checkpoint_digest") == runs.files_digest(runs.model_files(model))
+    if not (same and runs.read_config(folder) and runs.is_finished(folder)):
+        return [
+            *said,
+            "Its test result is not at hand, so this page cannot say how good it is.",
+        ], []
+    results = runs.read_metrics(folder)
+    said.append("Its own test was on other data than that of this page.")
+    return said + _scores(results.get("held_out", results["test"])), results["warnings"]
+
+
+def _share(test: dict[str, Any], key: str) -> str:
+    ends = (test["intervals"] or {}).get(key)
+    around = " (95% confidence interval {:.0%} to {:.0%})".format(*ends) if ends else ""
+    return f"{terminal.flatten(test)[key]:.0%}{around}"
+
+
+def _scores(split: dict[str, Any]) -> list[str]:
+    """How a model did on one split, beside the baseline and the readers."""
+    test = runs.headline(split)
+    _, constant = baseline.commonest(test["confusion"])
+    verdicts = {
+        "better": "so it is clearly better than that",
+        "worse": "so it is clearly worse than that",
+        "": "so it is not shown to do better than that",
+    }
+    said = [
+        f"The model agrees with the label for {_share(test, 'accuracy')} of {test['n']:,} test "
+        f"{test['unit']}.",
+        f"Always giving the commonest label would agree for {constant['accuracy']:.0%}, "
+        f"{verdicts[baseline.verdict(test, 'accuracy')]}.",
+    ]
+    if len(test["confusion"]) > 2:
+        said += [
+            f"On average the model is off by {test['mae']:.2f} grades. The commonest label would "
+            f"be off by {constant['mae']:.2f}, {verdicts[baseline.verdict(test, 'mae')]}.",
+            f"Its QWK is {terminal.show(test['qwk'])}. {QWK}",
+        ]
+    if raters := split.get("raters"):
+        low, high = (end or 0 for end in raters["interval"])
+        how = "clearly more than" if low > 0 else "clearly less than" if high < 0 else ""
+        said.append(
+            f"The model agrees with the readers {how} they agree with each other."
+            if how
+            else "The test cannot tell whether the model agrees with the readers more or less than "
+            "they agree with each other."
+        )
+    return said
+
+
+def _of_test(run: Run) -> list[str]:
+    test = runs.headline(run.figures())
+    said = _scores(run.figures())
+    if "raters" in run.figures() or (run.folder / "grades-by-rater.csv").exists():
+        tie = "noisy" if run.is_quality else "the higher one"
+        said.append(
+            f"Where several readers graded, the label is their middle grade, and {tie} in a tie."
+        )
+    if "folds" in run.results:
+        said.append(
+            f"This is a {len(run.results['folds'])}-fold cross-validation: each part of the data "
+            "was tested by a model that had not learned from it."
+        )
+    if None not in test.get("remission", {"none": None}).values():
+        said.append(
+            f"The model recognises {_share(test, 'remission_sensitivity')} of the {test['unit']} "
+            f"in remission (Mayo 0-1), and {_share(test, 'remission_specificity')} of the others."
+        )
+    if "coverage" in test:
+        said.append(
+            f"It also gives each frame a range of plausible grades, its grade interval. That holds "
+            f"the label for {_share(test, 'coverage')} of the frames, and spans "
+            f"{test['width']:.1f} of the {len(run.classes)} grades on average."
+        )
+    if run.by_procedure:
+        said.append(
+            "The labels describe whole procedures. ROC curves, calibration and doubtful labels "
+            "need a label for each frame, so they are left out."
+        )
+    if test["resampled"] != "patients":
+        said.append("No patients are known. If some appear twice, these results look too good.")
+    else:
+        count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
+        few = ", too few for the confidence intervals to be trusted" if count < 30 else ""
+        said.append(f"The test data comes from {count:,} patient(s){few}.")
+    return [*said, "This holds for data like this, and not for another hospital or endoscope."]

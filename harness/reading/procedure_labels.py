@@ -1,0 +1,104 @@
+"""Labels that describe a whole procedure, as the one score in an endoscopy report does."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .. import data
+from ..settings import Settings
+from . import raters, videos
+
+
+def only_videos(folder: Path) -> bool:
+    """Whether the grade folders hold videos and no images. A stray video changes nothing."""
+    if not folder.is_dir():
+        return False
+    kinds = set()
+    for inner, names in data.walk(str(folder)):
+        if os.path.relpath(inner, folder) != ".":  # a file at the top is in no grade folder
+            kinds |= {videos.is_video(n) for n in names if videos.is_video(n) or data.is_image(n)}
+    return kinds == {True}
+
+
+def settle(frames: list[data.Frame], args: Settings) -> tuple[list[data.Frame], Settings]:
+    """If the labels are procedures', give each row its procedure's, and set `procedure_labels`."""
+    whole = [frame for frame in frames if videos.is_video(frame.path)]
+    mixed = 0 < len(whole) < len(frames)
+    implied = bool(whole) and args.stage == "mes" and not (mixed and args.skip_unreadable)
+    if not (args.procedure_labels or implied):
+        if "--frames-per-procedure" in args.given:
+            raise ValueError(
+                "--frames-per-procedure is for labels of whole procedures, and --data labels "
+                "single frames. Leave it out, or pass --procedure-labels."
+            )
+        return frames, args
+    if mixed:
+        still = next(frame.path for frame in frames if not videos.is_video(frame.path))
+        raise ValueError(
+            f"--data mixes whole videos, such as {whole[0].path}, with single frames, such as "
+            f"{still}. Keep the two kinds apart. To train on the frames alone, pass "
+            "--skip-unreadable and no --procedure-labels."
+        )
+    _check_flags(args)
+    require_procedures(frames)
+    frames = videos.as_procedures(frames)
+    _take_highest(frames, "video(s)" if whole else "image(s)", args)
+    return frames, replace(args, procedure_labels=True, protocol="std-a")
+
+
+def require_procedures(frames: list[data.Frame]) -> None:
+    if loose := [frame.path for frame in videos.as_procedures(frames) if not frame.procedure]:
+        raise ValueError(
+            f"--procedure-labels needs a table with a `procedure` for every image. It is "
+            f"missing for {data.examples(loose)}. Add that column, or name it with --columns."
+        )
+
+
+def grouped(frames: Sequence[data.Frame]) -> list[list[data.Frame]]:
+    """The rows of each procedure. Two patients may each have one that is called "baseline"."""
+    groups = defaultdict(list)
+    for frame in frames:
+        groups[frame.procedure, frame.patient].append(frame)
+    return list(groups.values())
+
+
+def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
+    groups, raised = grouped(frames), 0
+    for rows in groups:
+        if len({frame.split or "train" for frame in rows}) > 1:
+            raise ValueError(
+                f"the procedure {rows[0].procedure} has rows in two splits. It has only one label, "
+                "so put all its rows in one split."
+            )
+        labels = raters.rising({frame.label for frame in rows}, args.classes)
+        raised += len(labels) > 1
+        for frame in rows:
+            frame.label = labels[-1]
+    print(
+        f"Each label describes a whole procedure: {len(groups)} procedure(s), from {len(frames)} "
+        f"{kind}. Training takes up to {args.frames_per_procedure} frames of each."
+    )
+    if raised:
+        print(f"  {raised} procedure(s) have rows with different labels, and take the highest.")
+
+
+def _check_flags(args: Settings) -> None:
+    problem = "--data has one label for each procedure"
+    if args.peers is not None:
+        raise ValueError(
+            f"{problem}, and ablate.py's studies need frame labels. Train with train.py, and then "
+            "use ablate.py --compare."
+        )
+    if not args.freeze:
+        raise ValueError(
+            f"{problem}, and training from those needs a frozen backbone. Pass --freeze --backbone "
+            "timm:vit_small_patch14_dinov2 --weights hf:facebook/dinov2-small"
+        )
+    for flag, allowed in (("protocol", "std-a"), ("optimizer", "adamw"), ("split_by", "patient")):
+        name = f"--{flag.replace('_', '-')}"
+        if name in args.given and getattr(args, flag) != allowed:
+            raise ValueError(f"{problem}, so pass {name} {allowed}, or leave that flag out.")
+    if "--coverage" in args.given:
+        raise ValueError(f"{problem}, and grade intervals need frame labels. Leave out --coverage.")
