@@ -1,10 +1,12 @@
-"""Synthetic endoscopy-like frames, and controlled soiling of any graded dataset.
+"""Synthetic endoscopy-like frames and videos, and controlled soiling of any graded dataset.
 
 python demo.py frames OUT      draw frames in which the grade shows as redness and ulcers
+python demo.py videos OUT      record videos of such frames, with their grades, for the tutorial
 python demo.py soil DATA OUT   copy DATA with some frames soiled and some of their labels moved
 """
 
 import argparse
+import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.random import Generator
-from PIL import Image, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter
 
 if TYPE_CHECKING or not __package__:
     from harness import data, run_tables, runs, terminal
-    from harness.reading import checks, decoding, folders
+    from harness.reading import checks, decoding, folders, playback
 else:
     from .harness import data, run_tables, runs, terminal
-    from .harness.reading import checks, decoding, folders
+    from .harness.reading import checks, decoding, folders, playback
 
 
 def smooth_noise(rng: Generator, cells: int, size: tuple[int, int]) -> Any:
@@ -89,6 +91,66 @@ def write_frames(out: Path, seed: int = 0, soiled: float = 0.35) -> None:
             save(soil(frame, rng) if noisy else frame, folder / name)
 
 
+def _record(path: Path, scenes: list[Image.Image]) -> None:
+    """Pan over each scene for a second, on a screen that has a panel beside the picture."""
+    av = playback.library()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264", 4, {"g": "8", "crf": "18"}, width=208, height=144)
+        for scene, step in itertools.product(scenes, range(4)):
+            screen = Image.new("RGB", (208, 144))
+            screen.paste(scene.crop((5 * step, 8, 5 * step + 144, 152)), (64, 0))
+            ImageDraw.Draw(screen).text((6, 8), "SYNTHETIC", "white")
+            video.mux(stream.encode(av.VideoFrame.from_image(screen)))
+        video.mux(stream.encode())
+
+
+def _procedure(rng: Generator, grade: int, seconds: int = 10) -> list[tuple[int, bool]]:
+    """Each second's grade, and whether it is soiled. Three in a row have the procedure's grade."""
+    grades = rng.integers(max(grade, 1), size=seconds).tolist()
+    start = rng.integers(seconds - 2)
+    grades[start : start + 3] = [grade] * 3
+    return [(own, rng.random() < 0.2) for own in grades]
+
+
+def _scenes(rng: Generator, truth: list[tuple[int, bool]]) -> list[Image.Image]:
+    frames = [(draw_frame(rng, grade, side=160), soiled) for grade, soiled in truth]
+    return [soil(frame, rng) if soiled else frame for frame, soiled in frames]
+
+
+def _reading(rng: Generator, grade: int, soiled: bool) -> dict[str, Any]:
+    """A simulated reader is sometimes one grade off, and more often on a soiled frame."""
+    slip = rng.choice([-1, 1]) * (rng.random() < (0.4 if soiled else 0.1))
+    return {"label": int(np.clip(grade + slip, 0, 3)), "view": "noisy" if soiled else "clean"}
+
+
+def _write_videos(out: Path, seed: int) -> None:
+    """out/videos has the recordings of reports.csv, and out/new has six with no report."""
+    rng = np.random.default_rng(seed)
+    reports, readers = [], dict[str, list[Any]](A=[], B=[])
+    with new_folder(out) as folder:
+        for i, split in enumerate(["train"] * 36 + ["val"] * 12 + ["test"] * 12):
+            path, truth = f"videos/visit_{i + 1:02}.mp4", _procedure(rng, i % 4)
+            _record(folder / path, _scenes(rng, truth))
+            patient = f"P{i + 1:02}"
+            reports.append({"path": path, "mayo": i % 4, "patient": patient, "split": split})
+            # The readers never see the test videos, so those can judge every model.
+            for name, second in itertools.product(readers, range(0, 10, 2) if i < 48 else ()):
+                row = {"path": f"{path}#t={second}", **_reading(rng, *truth[second])}
+                readers[name].append(row | {"patient": patient, "rater": name})
+        tables = {"reports": reports} | {f"grades-{name}": rows for name, rows in readers.items()}
+        for name, rows in tables.items():
+            runs.write_text(folder / f"{name}.csv", run_tables.format_table(rows))
+
+        new = [_scenes(rng, _procedure(rng, grade)) for grade in (0, 2, 3)]
+        new.append(_scenes(rng, [(3 * (30 <= s < 32), False) for s in range(50)]))  # a small lesion
+        new.append(_scenes(rng, _procedure(rng, 1, seconds=3)))  # cut short
+        blotches = rng.integers(256, size=(10, 12, 12, 3), dtype=np.uint8)  # no colon at all
+        new.append([Image.fromarray(one).resize((160, 160)) for one in blotches])
+        for i, scenes in enumerate(new, 61):
+            _record(folder / f"new/visit_{i}.mp4", scenes)
+
+
 def write_soiled(args: argparse.Namespace) -> None:
     """OUT/mes is the soiled copy, listed in OUT/frames.csv. OUT/quality has other frames."""
     rng = np.random.default_rng(args.seed)
@@ -147,7 +209,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     frames, soiling = commands.add_parser("frames"), commands.add_parser("soil")
     soiling.add_argument("data", type=Path, help="a graded folder or table")
-    for command in (frames, soiling):
+    for command in (frames, soiling, commands.add_parser("videos")):
         command.add_argument("out", type=Path, help="a new folder")
         command.add_argument("--seed", type=int, default=0)
     frames.add_argument("--soiled", type=float, default=0.35, help="share to soil (default: 0.35)")
@@ -164,6 +226,9 @@ def main() -> None:
         if args.command == "frames":
             write_frames(args.out, args.seed, args.soiled)
             print(f"Wrote synthetic frames to {args.out / 'mes'} and {args.out / 'quality'}")
+        elif args.command == "videos":
+            _write_videos(args.out, args.seed)
+            print(f"Wrote 66 synthetic videos, reports.csv and two readers' tables to {args.out}")
         elif min(args.train_frames, args.quality_frames) < 0:
             raise ValueError("--train-frames and --quality-frames are counts: pass 1 or more")
         else:

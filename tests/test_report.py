@@ -39,7 +39,7 @@ def test_a_prediction_opens_with_the_procedures_that_need_a_person(predicted):
     assert re.findall("<h3>(.*?)</h3>", html)[:2] == ["visit_7.mp4", "visit_0.mp4"]
     assert "Fewer than ten frames are usable" in html and "12 of those are uncertain" in html
     seconds = int(float(table[0]["worst_frame"].partition("#t=")[2]))
-    assert f"at {seconds // 60}:{seconds % 60:02} in visit_0.mp4" in html
+    assert f"Worst frame at {seconds // 60}:{seconds % 60:02}" in html
     assert html.count('alt="The worst frame"') == html.count('alt="Timeline of') == 8
     own = read_json("run/metrics.json")
     assert f"label for {own['test']['accuracy']:.0%}" in html and "validation has only" in html
@@ -88,14 +88,14 @@ def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     doubted = html.partition('id="doubtful-labels"')[2].partition("</ol>")[0]
     assert len(re.findall(r"Ann gave (\d)\. &lt;b&gt; gave \1\.", doubted)) == 12
     by_path = {row["path"]: row["procedure"] for row in rows("cv/predictions.csv")}
-    assert len({by_path[path] for path in re.findall(r": (\S+png)", doubted)}) == 12
+    assert len({by_path[path] for path in re.findall(r" (\S+png)", doubted)}) == 12
 
     graded("uneven", (50, 5, 5))
     model = torch.load(checkpoint("model.pt", classes=[0, 1, 2]))
     model["state_dict"]["6.bias"][2] = 99
     torch.save(model, "model.pt")
     cli("--stage eval --checkpoint model.pt --data uneven --out e")
-    assert "83%, so it is clearly worse" in page("e")
+    assert "83%, so the model is clearly worse" in page("e")
 
 
 def test_a_quality_report_is_about_clean_and_noisy(tiny):

@@ -63,7 +63,7 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     shutil.move("set", "moved")
     html = page("run")
     assert html.count("<img") == 7 and html.count("Left out") == 2  # t-SNE and occlusion
-    assert re.search(r"<ol><li>score 0.90: \S+png It has moved", html)
+    assert re.search(r"<ol><li>score 0.90. It has moved or cannot be read. \S+png", html)
     os.remove("run/model.pt")
     assert page("run").count("model.pt: no such file") == 3
 
@@ -85,7 +85,9 @@ def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, mon
     monkeypatch.setattr(figures, "TSNE_FRAMES", 20)
     cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
     html = page("e")
-    assert "sample of 20 of the 60" in html and "33%, so it is not shown to do better" in html
+    assert (
+        "sample of 20 of the 60" in html and "33%, so the model is not shown to do better" in html
+    )
 
 
 def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):

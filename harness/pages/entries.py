@@ -115,15 +115,16 @@ def _entry(entry: Any, pictures: str) -> str:
 def _pictures(run: Run, entry: Entry) -> str:
     worst, parts = entry.row.get("worst_frame"), []
     file, seconds = videos.file_and_time(worst or "")
-    if worst:
-        where = f"at {clock(seconds)} in " if seconds >= 0 else ""
-        caption = text(f"Worst frame: {where}{os.path.basename(file)}", "figcaption")
-        parts.append(f"<figure class=worst>{_thumbnail(worst, run)}{caption}</figure>")
     by_video = defaultdict(list)
     for frame in entry.frames:
         video, time = videos.file_and_time(procedures.frame_name(frame))
         if time >= 0:
             by_video[video].append((time, frame))
+    if worst:
+        where = f" at {clock(seconds)}" if seconds >= 0 else ""
+        where += f" in {os.path.basename(file)}" if len(by_video) != 1 else ""
+        caption = text(f"Worst frame{where}", "figcaption")
+        parts.append(f"<figure class=worst>{_thumbnail(worst, run)}{caption}</figure>")
     for video, timed in by_video.items():
         drawn = _timeline(timed, run.classes, seconds if video == file else None)
         name = os.path.basename(video)

@@ -59,7 +59,7 @@ def gallery(
                 more.append("It has moved or cannot be read.")
             axes.set_title(f"No. {len(lines) + 1}: {title}", fontsize=8)
             axes.set_ylabel("" if j else name)
-            lines.append(" ".join([title.replace("\n", ", ") + f": {path}", *more]))
+            lines.append(" ".join([title.replace("\n", ", ") + ".", *more, path]))
     return figure, f"<details><summary>The files, by number</summary>{items(lines, 'ol')}</details>"
 
 

@@ -115,7 +115,7 @@ def rater_table(run: Run) -> str:
     header = ["split", unit, "readers' QWK", "model's QWK", "difference", "95% interval"]
     caption = text(
         f"On {unit} with two grades or more, each reader and the model are compared with the "
-        f"middle grade of the other readers. This is fair only if those {unit} were chosen at random."
+        f"other readers' middle grade. This is fair only if those {unit} were chosen at random."
     )
     return table(header, rows) + caption if rows else ""
 

@@ -16,7 +16,8 @@ let lastGradeTime = -Infinity;
 let message = "";
 let revealed = false;
 let compared = false;
-let guided = innerWidth > 900; // on a narrow screen, the guide would cover the picture
+const narrow = matchMedia("screen and (max-width: 900px)"); // there the guide covers the picture
+let guided = !narrow.matches;
 
 // Storage. All local pages share it, so keys hold the page's digest, and no value holds a path.
 
@@ -116,6 +117,10 @@ function record(change) {
 }
 
 function grade(index) {
+  if (guided && narrow.matches) {
+    guided = false;
+    return say("Look at the frame first, and then give its grade.");
+  }
   const now = performance.now();
   const tooQuick = now - lastGradeTime < TOO_QUICK;
   lastGradeTime = now;
@@ -324,6 +329,10 @@ for (const button of document.querySelectorAll("[data-key]")) {
     if (!secondClick) actions.get(button.dataset.key)();
   };
 }
+narrow.onchange = () => {
+  guided = !narrow.matches;
+  if ($("welcome").hidden) show();
+};
 $("compare").onclick = compare;
 $("change").onclick = handOver;
 $("name").oninput = () => {

@@ -68,7 +68,7 @@ def of_model(run: Run) -> tuple[list[str], list[str]]:
             "Its test result is not at hand, so this page cannot say how good it is.",
         ], []
     results = runs.read_metrics(folder)
-    said.append("Its own test was on other data than that of this page.")
+    said.append("The following is from its own test, at the end of its training.")
     return said + _scores(results.get("held_out", results["test"])), results["warnings"]
 
 
@@ -83,9 +83,9 @@ def _scores(split: dict[str, Any]) -> list[str]:
     test = runs.headline(split)
     _, constant = baseline.commonest(test["confusion"])
     verdicts = {
-        "better": "so it is clearly better than that",
-        "worse": "so it is clearly worse than that",
-        "": "so it is not shown to do better than that",
+        "better": "so the model is clearly better than that",
+        "worse": "so the model is clearly worse than that",
+        "": "so the model is not shown to do better than that",
     }
     said = [
         f"The model agrees with the label for {_share(test, 'accuracy')} of {test['n']:,} test "
