@@ -89,7 +89,7 @@ def _trainings(run: Args) -> list[Path]:
 
 
 def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[str, Any]:
-    """A finished run's cost, its figures, and their draws over resampled patients."""
+    """A finished run's cost, its metrics, and their bootstrap draws over patients."""
     classes = runs.read_config(run.out)["classes"]
     frames, probs, log = [], [], []
     for out in _trainings(run):
@@ -109,7 +109,7 @@ def score(run: Args, select: str, split: str, decide: str = "argmax") -> dict[st
 
 
 def at_chance(seeds: Sequence[dict[str, Any]]) -> str:
-    """The figures whose interval reaches that of always answering the commonest grade."""
+    """The metrics whose confidence interval reaches the score of the commonest grade."""
     floors = {"accuracy": seeds[0].get("commonest", 0), "qwk": 0}
     lows = {
         figure: metrics.interval(np.mean([run["draws"][figure] for run in seeds], axis=0))[0]
@@ -150,7 +150,7 @@ def caveats(own: Args, planned: list[Args]) -> list[str]:
     if planned[0].freeze:
         notes.append("Only the heads trained, so this speaks for a frozen backbone alone.")
     if own.split == "val":
-        notes.append("Validation chose the epochs, so its figures flatter the longer runs.")
+        notes.append("Validation chose the epochs, so it is optimistic for the longer runs.")
     if len(set(own.seeds)) == 2:
         notes.append("Two seeds make the intervals uselessly wide. Use three or more.")
     if "last-phase" in own.select:
@@ -192,7 +192,7 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
     seeds = rows[0]["seeds"]
     covers = "seeds and patients" if seeds > 1 else "patients only: one seed hides training noise"
     return (
-        f"Figures on the {split} split and the cost of a run: mean ± SD over {seeds} seed(s).\n\n"
+        f"Metrics on the {split} split and the cost of a run: mean ± SD over {seeds} seed(s).\n\n"
         + table([*FIGURES.values(), "epochs", "frames seen", "minutes"], means)
         + f"\nPaired difference from the baseline, with a 95% interval over {covers}.\n"
         + "A frame with no known patient is resampled alone.\n\n"
@@ -215,15 +215,19 @@ def plan(argv: Sequence[str] | None = None) -> tuple[Args, list[Args]]:
         parser.add_argument(flag, nargs="+", default=default, help=text, **options)
 
     add("--protocols", "as in train.py; PROTOCOL:MIX fixes that row's mix", ["std-a", "cl"])
-    add("--mixes", "for the other protocols", [], choices=[*cloe.MIXES, "none"])
+    add("--mixes", "the mixes for protocols that name none", [], choices=[*cloe.MIXES, "none"])
     add("--backbones", "as in train.py", ["convnext_tiny"])
-    add("--seeds", "a run for each", [0, 1, 2], type=int)
-    add("--select", "a row for each, from the same runs", ["best"], choices=["best", "last-phase"])
-    add("--decide", "a row for each, from the same runs", ["argmax"], choices=metrics.DECISIONS)
+    add("--seeds", "train a run with each seed", [0, 1, 2], type=int)
+    add("--select", "tabulate each of these rules", ["best"], choices=["best", "last-phase"])
+    add("--decide", "tabulate each of these rules", ["argmax"], choices=metrics.DECISIONS)
     add("--epochs", "for each phase: N for all protocols, and PROTOCOL=N for one", [])
     parser.add_argument("--split", choices=["val", "test"], default="test", help="(default: test)")
     parser.add_argument(
-        "--compare", nargs="+", type=Path, metavar="RUN", help="finished runs, against the first"
+        "--compare",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="compare finished runs with the first",
     )
     parser.add_argument(
         "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate or runs/compare)"

@@ -1,7 +1,7 @@
 """Time CLoE beside the loops that people write themselves.
 
 train    epochs of the conventional loop, timm's, ours, and the ceiling: our step with no loading
-predict  the conventional inference loop, Grader, and onnxruntime on the exported model
+predict  the conventional loop, Grader with and without allocator tuning, and onnxruntime
 scale    start-up and memory of train.py on --frames frames: first run, second run, predict
 """
 
@@ -180,6 +180,11 @@ def grader_for(model: nn.Module, args: Args) -> grader.Grader:
 
 def our_predict(model: nn.Module, args: Args) -> Epoch:
     return partial(grader_for(model, args), sorted(args.data.glob("*/*")))
+
+
+def _untuned(set_up: Callable[..., Epoch], model: nn.Module, args: Args) -> Epoch:
+    """As in a user's own program, which never gets the allocator setting of our commands."""
+    return set_up(model, Args(**vars(args) | {"no_malloc_tuning": True}))
 
 
 def onnx_predict(model: nn.Module, args: Args) -> Epoch:
@@ -370,9 +375,13 @@ def main() -> None:
         if own.task == "scale":
             scale(flags, args, Path(scratch))
         elif own.task == "predict":
-            predictors = {"conventional": conventional_predict, "Grader": our_predict}
+            predictors: dict[str, Callable[..., Epoch]] = {
+                "conventional": conventional_predict,
+                "Grader, imported": partial(_untuned, our_predict),
+                "Grader, as in the commands": our_predict,
+            }
             if importlib.util.find_spec("onnxruntime") and args.device.type == "cpu":
-                predictors["onnxruntime, fp32"] = onnx_predict
+                predictors["onnxruntime, fp32"] = partial(_untuned, onnx_predict)
             _race_in_both(predictors, args, own.rounds)
         else:
             contenders: dict[str, Callable[..., Epoch]] = {"conventional": conventional}

@@ -129,7 +129,7 @@ def split_of(folders: Sequence[str]) -> str | None:
 
 
 def walk(folder: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with its file names. Follows links, except those that lead back up."""
+    """Each folder with its file names. Follows symbolic links, except those that form a loop."""
     real = Path(folder).resolve()
     if any(parent.is_relative_to(real) for parent in above):
         return
@@ -164,7 +164,7 @@ def _depths(folders: list[list[str]], classes: Sequence[Label] | None) -> dict[i
         here = {names[depth] for names in folders if len(names) > depth}
         if grades := sorted(name for name in here if parse_label(name, classes) is not None):
             found[depth] = grades
-    # A name such as "Mayo 2" is surer than a bare number, and several grades are surer than one.
+    # Prefer a depth with names like "Mayo 2" to bare numbers, and one with several grades to one.
     named = {depth: names for depth, names in found.items() if not all(map(str.isdigit, names))}
     candidates = named or found
     candidates = {d: names for d, names in candidates.items() if len(names) > 1} or candidates
@@ -218,7 +218,7 @@ def is_image(name: str) -> bool:
 
 
 def patients(frames: Sequence[Frame]) -> list[str]:
-    """What a split or a resample keeps whole: the patient, else the procedure, else the frame."""
+    """For each frame, the unit that a split keeps together: its patient, procedure or itself."""
 
     def unit(i: int, frame: Frame) -> str:
         if frame.patient:
@@ -263,7 +263,7 @@ def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
 def _choose_groups(
     groups: list[list[Frame]], have: dict[Any, int], want: dict[Any, int]
 ) -> list[list[Frame]]:
-    """Whole groups whose frames come as near as a greedy search can to `want` of each grade."""
+    """Choose whole groups, by greedy search, that hold about `want` frames of each grade."""
 
     def cost(grade: Any, got: int) -> float:
         untrained = got == have[grade]
@@ -307,7 +307,7 @@ def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
 
 
 def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
-    """The one way from a file to pixels: upright, RGB, 8 bits. It may shrink as far as `side`."""
+    """Read an image as upright 8-bit RGB. A large JPEG may be reduced, but not below `side`."""
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
@@ -347,7 +347,7 @@ def stored_side(size: int) -> int:
 
 
 def squeeze(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], float]:
-    """A frame as a square (S, S, 3), and its true width / height, which the crops then follow."""
+    """A frame resized to a square (S, S, 3), and its true aspect ratio, which the crops use."""
     square = image.resize((stored_side(size),) * 2, Image.Resampling.BILINEAR)
     return np.asarray(square), image.width / image.height
 

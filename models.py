@@ -119,7 +119,7 @@ def make_optimizer(
         raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZER_RATES)}")
     if saved:
         optimizer.load_state_dict(saved)
-        # Fused kernels walk raw memory: state in another layout would update the wrong weights.
+        # Fused optimizers need each state tensor in the same memory layout as its parameter.
         for param, state in optimizer.state.items():
             for key, value in state.items():
                 if value.ndim > 1:
@@ -210,7 +210,7 @@ def head(model: Any) -> nn.Module:
 
 
 def calm_head(model: nn.Module) -> nn.Module:
-    """EfficientNets scale a new head by its number of outputs, which suits only many classes."""
+    """Shrink a new head's initial weights. EfficientNet's are too large for a few classes."""
     for layer in heads(model):
         if isinstance(layer, nn.Linear) and layer.weight.std() > 2 / math.sqrt(layer.in_features):
             nn.init.normal_(layer.weight, std=0.01)
@@ -289,7 +289,7 @@ def read_file(path: str | Path) -> dict[str, Any]:
 
 
 def body(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors of `state` that are not the model's head, or a counter that old files lack."""
+    """The tensors of `state`, without the head and without batch norm's step counters."""
     layers = heads(model)
     names = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
     return {
@@ -345,7 +345,7 @@ def tool(name: str) -> Any:
 
 
 def forward_name(module: dict[str, Any], name: str) -> Any:
-    """A name that a module once had. harness/released.py says where each went."""
+    """Look up a name that has moved to the tools. harness/released.py lists them."""
     if name.startswith("_") and name != "__all__":
         raise AttributeError(name)
     if released := tool("released"):

@@ -1,4 +1,4 @@
-"""Draw a finished run's figures, and write RUN/report.html: one page that needs no network."""
+"""Draw a finished run's plots, and write RUN/report.html: one page that needs no network."""
 
 import argparse
 import importlib.util

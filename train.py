@@ -236,7 +236,7 @@ def epochs(
         if best_epoch(state["log"], args.select, args.monitor) is line:
             state["selected"] = state["model"]
 
-        # When a phase stops gaining, the next starts from its best, with a new optimizer.
+        # When a phase stops improving, the next starts from its best weights and a new optimizer.
         phase_ended = curriculum.step(monitored(line, args.monitor))
         if curriculum.improved:
             state["phase_best"] = state["model"]
@@ -263,7 +263,7 @@ class Line(TypedDict):
 
 
 class State(TypedDict, total=False):
-    """All that training needs in order to go on. At the start, it has `log` and `model` alone."""
+    """Everything that training needs to continue. At the start, it has `log` and `model` alone."""
 
     log: list[Line]
     model: dict[str, Tensor]
@@ -281,7 +281,7 @@ class Store(Protocol):
 
 
 def plan(frames: list[data.Frame], args: Flags) -> tuple[Tensor, cloe.Curriculum]:
-    """The quality scores that training follows (all frames,), and the protocol's phases."""
+    """Every frame's quality score (N,), and the curriculum that the protocol makes of them."""
     protocol = cloe.PROTOCOLS[args.protocol]
     labels, train = data.class_indices(frames, args.classes), data.positions(frames, "train")
     # Only std-a, which ignores the scores, can have training frames without one.
@@ -385,7 +385,7 @@ def train_epoch(
     """Train on the frames in `order`, and return the mean loss. `targets` is (all frames, K)."""
     criterion, mix, precision = choose_loss(args), cloe.MIXES.get(args.mix), dtype(args)
     model.train()
-    total = torch.zeros((), device=args.device)  # read once, at the end: reading waits for a GPU
+    total = torch.zeros((), device=args.device)  # read only at the end, to avoid GPU syncs
     batches = data.batches(order, args.batch_size, smallest_batch(args))
     for batch in data.progress(batches, len(batches), "training"):
         # Under torchrun each rank takes a part, weighted by its size. Alone, a process takes all.
@@ -516,30 +516,26 @@ def flag_group(
 def add_method_flags(parser: argparse.ArgumentParser) -> None:
     count = number(int, 1)
     add = flag_group(parser, "method")
-    add("--protocol", "which frames, in which order (default: cl)", choices=list(cloe.PROTOCOLS))
-    add("--tau", "the lowest score of a clean frame", type=number(float, 0, 1))
-    add("--epochs", "the most epochs of one phase", type=count)
-    add("--patience", "epochs without gain that end a phase", type=count)
-    add("--select", "the weights to keep", choices=["best", "last-phase"])
-    add(
-        "--monitor",
-        "the validation metric that ends a phase and picks the best epoch",
-        choices=["accuracy", "qwk"],
-    )
-    add("--decide", "from probabilities to a grade; model.pt keeps it", choices=metrics.DECISIONS)
+    add("--protocol", "which frames to train on (default: cl)", choices=list(cloe.PROTOCOLS))
+    add("--tau", "a frame is clean if its quality score reaches this", type=number(float, 0, 1))
+    add("--epochs", "the maximum number of epochs in each phase", type=count)
+    add("--patience", "end a phase after this many epochs with no better validation", type=count)
+    add("--select", "which phase's best epoch to keep", choices=["best", "last-phase"])
+    add("--monitor", "the validation metric that ranks the epochs", choices=["accuracy", "qwk"])
+    add("--decide", "the rule that turns probabilities into a grade", choices=metrics.DECISIONS)
     add("--mix", "(default: resizemix; none for quality)", choices=[*cloe.MIXES, "none"])
-    add("--crop-scale", "a random crop's smallest share of the area", type=number(float, 0.001, 1))
-    add("--loss", "cdw-ce punishes far mistakes more", choices=["ce", "cdw-ce"])
-    add("--cdw-power", "the distance's power in cdw-ce", type=number(float, 0.1, 10))
-    add("--balance", "draw frames so that grades are equally likely", action="store_true")
+    add("--crop-scale", "the smallest area of a random crop", type=number(float, 0.001, 1))
+    add("--loss", "cdw-ce penalises distant mistakes more than ce does", choices=["ce", "cdw-ce"])
+    add("--cdw-power", "the exponent of the distance in cdw-ce", type=number(float, 0.1, 10))
+    add("--balance", "sample frames so that all grades are equally likely", action="store_true")
     add("--optimizer", "(default: the backbone's recipe)", choices=list(models.OPTIMIZER_RATES))
     add("--lr", "learning rate (default: the recipe's)", type=number(float, 1e-12))
-    add("--batch-size", "over all processes (default: the recipe's)", type=number(int, 2))
-    add("--seed", "for weights, order and crops; not for splits", type=number(int, 0))
+    add("--batch-size", "total over all GPUs (default: the recipe's)", type=number(int, 2))
+    add("--seed", "the random seed, which does not affect the splits", type=number(int, 0))
 
 
 def stage_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """The values of the flags that were not given: the table's, the stage's and the recipe's."""
+    """Defaults for the flags that were not given, from DEFAULTS, the stage and the recipe."""
     values = DEFAULTS | STAGE_DEFAULTS[given["stage"]] | {"data": DATASETS[given["stage"]]}
     recipe = models.recipe(given.get("backbone", values["backbone"]), given.get("optimizer"))
     return values | asdict(recipe)
@@ -554,8 +550,8 @@ def read_flags(argv: Sequence[str]) -> argparse.Namespace:
     add("--out", "the folder for model.pt (default: one in runs/plain)", type=Path)
     add("--backbone", "a torchvision name (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, or a FILE that holds a state dict")
-    add("--image-size", "the input's side", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
-    add("--train-blocks", "a pretrained ViT's last blocks to train", type=number(int, 0))
+    add("--image-size", "in pixels", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
+    add("--train-blocks", "how many last blocks of a pretrained ViT train", type=number(int, 0))
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
     add("--precision", "(default: fp32; half on CUDA)", choices=["fp32", "bf16", "fp16"])
     add_method_flags(parser)
@@ -595,13 +591,13 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
 
 
 def smallest_batch(args: Flags) -> int:
-    """The fewest frames that make a batch, since batch norm is unstable on very few values."""
+    """The smallest batch allowed, since batch norm is unstable on very few values."""
     per_rank = 8 if args.image_size <= 32 else 2  # at 32 px, the last feature map is one pixel
     return min(per_rank * ranks()[1], args.batch_size)
 
 
 def my_share(batch: Tensor, args: Flags) -> tuple[Tensor, float]:
-    """This rank's frames of a batch, and the weight that makes up for an uneven division."""
+    """This rank's part of a batch, and a loss weight that corrects for unequal parts."""
     rank, world = ranks()
     if len(batch) < max(smallest_batch(args), 2 * world):
         return batch, 1.0  # too few to divide, so every rank takes them all

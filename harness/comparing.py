@@ -19,7 +19,7 @@ _ENDS = ("diff", "low", "high")
 
 
 def scored(truth: Any, predicted: Any, classes: int, groups: list[str]) -> dict[str, Any]:
-    """The figures, and their `draws` over resampled patients."""
+    """The metrics, and their bootstrap `draws` over patients."""
     figures = metrics.overall(metrics.confusion_matrix(truth, predicted, classes))
     return {**figures, "draws": metrics.bootstrap(truth, predicted, classes, groups)}
 
@@ -62,7 +62,7 @@ def markdown_table(lines: list[list[str]]) -> str:
 
 
 def compare(folders: Sequence[Path], out: Path) -> None:
-    """Print and write each run's figures, and its difference from the first."""
+    """Print and write each run's metrics, and its difference from the first."""
     results = [runs.read_metrics(folder) for folder in folders]
     classes = results[0]["classes"]
     for folder, got in zip(folders, results, strict=True):
@@ -157,7 +157,7 @@ def _name(row: Row) -> str:
 def _matching(
     folders: Sequence[Path], offers: list[dict[str, list[Row]]], unit: str
 ) -> list[tuple[str, list[Row]]]:
-    """Of each run, the set that all have tested, with its name."""
+    """From each run, the test set that all the runs have in common, with its name."""
     refusals = []
     for wanted_name, wanted in offers[0].items():
         chosen, ours = [], same_run.Description(frames=run_tables.frames_of(wanted))
@@ -201,8 +201,8 @@ def _format(table: list[dict[str, Any]], unit: str) -> str:
     return (
         f"Metrics on the same {table[0]['n']} {unit}, and the paired difference from the first "
         f"run.\n\n{markdown_table(lines)}\n"
-        "The 95% intervals cover the patients, and not the seeds: training again can give another "
-        "answer.\nA frame with no known patient is resampled with its procedure, or else alone.\n"
+        "The 95% confidence intervals come from resampling the patients (or, if those are unknown, "
+        "the procedures or frames).\nThey leave out the variation between training seeds.\n"
     )
 
 

@@ -86,16 +86,22 @@ def make_parser() -> train.Parser:
     add = group("what to run")
     add(
         "--stage",
-        "what to do",
+        "quality trains the clean/noisy model, and mes the grader. eval tests a model on labelled "
+        "data, predict applies it, export writes it as ONNX, and review makes a page for readers",
         choices=[*DATASETS, "eval", "predict", "export", "review"],
         required=True,
     )
     add(
         "--data",
-        "folder, CSV, video, or a run to review (default: datasets/hyperkvasir or datasets/limuc)",
+        "a folder, a CSV table, a video, or for review a finished run's folder "
+        "(default: datasets/hyperkvasir or datasets/limuc)",
         type=Path,
     )
-    add("--quality", "quality model or CSV (default: the newest runs/quality*)", type=Path)
+    add(
+        "--quality",
+        "a quality model or a table of scores (default: the newest runs/quality*)",
+        type=Path,
+    )
     add("--checkpoint", "a run's model.pt, or a cross-validation's folder", type=Path)
     add("--out", "the run's folder (default: a new one in runs/)", type=Path)
     add("--resume", "continue the run in --out (else the newest), or start it", action="store_true")
@@ -103,16 +109,20 @@ def make_parser() -> train.Parser:
 
     add = group("data")
     add("--classes", "the grades in order, such as mild,moderate,severe", type=class_list)
-    add("--columns", "a table's headers, such as path=id_code,label=diagnosis", type=column_names)
+    add("--columns", "which header is which column, as in path=id,label=score", type=column_names)
     files: dict[str, Any] = {"nargs": "+", "action": "extend", "type": Path, "metavar": "FILE"}
-    add("--grades", "further raters' tables", **files)
+    add("--grades", "tables with more readers' grades, to join to --data", **files)
     add("--key", "the key.csv of each page that was made with --hide-names", **files)
     add("--images", "the folder that a table's files are in, or have moved to", type=Path)
     add("--procedure-labels", "each label is for a whole video or procedure", action="store_true")
-    add("--split-by", "what a split keeps whole", choices=["patient", "image"])
-    add("--patient-pattern", r"regex for the patient in a path (default: patient_(\d+))")
-    add("--folds", "N, to cross-validate; or LIMUC's fold folder, or a table of folds", type=Path)
-    add("--fold", "only this one of the --folds, from 0", type=index)
+    add(
+        "--split-by",
+        "keep each patient in one split, or split image by image",
+        choices=["patient", "image"],
+    )
+    add("--patient-pattern", r"a regex that finds the patient in a path (default: patient_(\d+))")
+    add("--folds", "the number of cross-validation folds, or published folds' path", type=Path)
+    add("--fold", "train only this fold, counting from 0", type=index)
     add("--trim", "cut each frame to the endoscope's picture", action="store_true")
     add("--skip-unreadable", "leave out bad files, and rows with no label", action="store_true")
 
@@ -121,17 +131,17 @@ def make_parser() -> train.Parser:
     add("--backbone", f"{backbones} (default: convnext_tiny; mobilenet_v2 for quality)")
     add("--weights", "imagenet, none, FILE or hf:OWNER/NAME")
     add("--freeze", "train the head alone, on features computed once", action="store_true")
-    add("--train-blocks", "a pretrained ViT's last blocks to train", type=index)
+    add("--train-blocks", "how many last blocks of a pretrained ViT are trained", type=index)
     add(
         "--image-size",
-        "the input's side in pixels",
+        "the width and height of the model's input, in pixels",
         type=number(int, models.MIN_SIZE, models.MAX_SIZE),
     )
     rgb: dict[str, Any] = {"nargs": 3, "metavar": ("R", "G", "B")}
-    add("--mean", "the normalisation that the weights expect", type=share, **rgb)
+    add("--mean", "the mean that inputs are normalised by", type=share, **rgb)
     add(
         "--std",
-        "(default for both: the weights' own, else ImageNet's)",
+        "their standard deviation (default for both: the weights' own, else ImageNet's)",
         type=number(float, 1e-6, 1),
         **rgb,
     )
@@ -140,24 +150,30 @@ def make_parser() -> train.Parser:
 
     add = group("intervals, videos, procedures and review")
     part = number(float, 0.001, 1)
-    add("--coverage", "how often a grade interval should hold the truth", type=part)
+    add("--coverage", "how often a grade interval should contain the true grade", type=part)
     add("--fps", "frames to take from a second of video", type=number(float, 1e-3))
-    add("--share", "of a procedure's frames that must reach its grade", type=share)
     add(
-        "--frames-per-procedure", "the most to train on, with procedure labels", type=number(int, 1)
+        "--share",
+        "a procedure gets the highest grade that this share of its frames reach",
+        type=share,
     )
-    add("--frames", "the most frames on a review page", type=number(int, 1))
+    add(
+        "--frames-per-procedure",
+        "with procedure labels, the maximum number of frames to train on from each",
+        type=number(int, 1),
+    )
+    add("--frames", "the maximum number of frames on a review page", type=number(int, 1))
     add("--hide-names", "put ids on the review page, and the names in key.csv", action="store_true")
     add("--skip-graded", "leave the frames that these tables grade off the review page", **files)
 
     add = group("machine")
     add("--device", "cpu, cuda, cuda:N or mps (default: the best present)")
     usual = "(default: fp32; to train on CUDA, bf16 or else fp16)"
-    add("--precision", f"to train, eval or predict in {usual}", choices=["fp32", "bf16", "fp16"])
+    add("--precision", f"the floating-point format {usual}", choices=["fp32", "bf16", "fp16"])
     add("--compile", "train through torch.compile", action="store_true")
     add("--no-cuda-graph", "on one GPU, do not replay the step as a graph", action="store_true")
-    add("--no-malloc-tuning", "leave glibc's allocator alone: slower, leaner", action="store_true")
-    add("--plain", "run train.py's own stages, with fewer flags and files", action="store_true")
+    add("--no-malloc-tuning", "use less memory on Linux, but run slower", action="store_true")
+    add("--plain", "run the five files alone, without the tools", action="store_true")
     parser.set_defaults(**_FIXED)
     return parser
 
@@ -174,7 +190,7 @@ def _check(args: Args) -> None:
     if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
         raise ValueError(f"--out is a folder for several files, not a {args.out.suffix}")
     if args.fold_count is None and (args.folds is None) != (args.fold is None):
-        raise ValueError("pass --folds and --fold together, or a whole number as --folds")
+        raise ValueError("pass --folds N to cross-validate, or published --folds with one --fold K")
     if args.fold_count is not None and not training:
         raise ValueError("--folds N is for training. To score a fold again, pass its frames.csv.")
     if args.fold_count is not None and args.fold_count < max(2, (args.fold or 0) + 1):
@@ -200,7 +216,9 @@ def _check(args: Args) -> None:
     if args.checkpoint and args.weights:
         raise ValueError("pass either --checkpoint or --weights")
     if not training and (args.backbone or args.image_size or args.mean or args.std):
-        raise ValueError("the checkpoint fixes --backbone, --image-size, --mean and --std")
+        raise ValueError(
+            "the checkpoint sets --backbone, --image-size, --mean and --std: omit them"
+        )
     if (args.hide_names or args.skip_graded) and args.stage != "review":
         raise ValueError("--hide-names and --skip-graded are for --stage review. Leave them out.")
     if args.procedure_labels and args.stage not in ("mes", "eval"):
@@ -266,7 +284,7 @@ def _training_values(args: Args, root: Path, demo: bool) -> dict[str, Any]:
     if args.freeze and "--patience" not in args.given:
         given["patience"] = args.epochs or frozen.DEFAULTS["epochs"]  # each phase runs to its end
     if args.freeze and args.stage == "mes" and "--monitor" not in args.given:
-        given["monitor"] = "qwk"  # a head's accuracy hardly moves, so luck would choose its epoch
+        given["monitor"] = "qwk"  # its accuracy barely changes, so it cannot rank epochs
     if args.backbone == "vit":
         given["backbone"] = "vit_b_16"
     if args.checkpoint and args.checkpoint.is_file():  # a folder is refused on loading

@@ -128,7 +128,7 @@ def _held_out(listed: list[data.Frame], args: Settings) -> dict[str, Any]:
     except (ValueError, OSError) as error:
         if table.exists():  # so the pooled metrics are saved already, beside those of this split
             raise
-        warnings.warn(f"the named test split is not scored: {error}\nThen add --resume.")
+        warnings.warn(f"the named test split is not scored: {error}\nFix that, and add --resume.")
         return {}
     if not rows:
         return {}
@@ -145,7 +145,7 @@ def suspects(rows: list[Row], classes: list[Any]) -> list[Row]:
 
 
 def _spread(values: list[Any]) -> dict[str, float | None]:
-    if None in values:  # the figure is undefined in some fold
+    if None in values:  # the metric is undefined in some fold
         return dict.fromkeys(("mean", "sd", "min", "max"))
     mean, sd = statistics.fmean(values), statistics.stdev(values)
     return {"mean": mean, "sd": sd, "min": min(values), "max": max(values)}

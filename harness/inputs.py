@@ -107,10 +107,10 @@ def _warn_of_older_rules(frames: list[data.Frame], args: Settings) -> None:
     if args.split_by == "patient" and any(f.procedure and not f.patient for f in frames):
         warnings.warn(
             "this study keeps the split that it began with, which can cut a procedure in two and "
-            "flatter the figures. To keep procedures whole, start again in another --out."
+            "make the metrics optimistic. To keep procedures whole, start again in another --out."
         )
     if args.trim:
-        warnings.warn("--trim now keeps glare, and this study goes on with the new pixels")
+        warnings.warn("--trim has changed since this study began, and now keeps glare in frames")
 
 
 def _as_drawn(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
@@ -130,8 +130,8 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
         print(f"The {len(frames) - len(pool)} frames of the named test split are in no fold.")
     if not any(frame.patient for frame in pool):
         warnings.warn(
-            "no patients are known, so one can be in several folds, which flatters the figures. "
-            "Give them with --columns patient=HEADER or --patient-pattern."
+            "no patients are known, so a patient may be in several folds, which makes the metrics "
+            "optimistic. Name them with --columns patient=HEADER or --patient-pattern."
         )
     drawn = folds.draw_folds(_as_drawn(pool, args), args.fold_count, args.split_by == "patient")
     for frame, fold in zip(pool, drawn, strict=True):

@@ -1,4 +1,4 @@
-"""What a model and its ancestors have seen, so that nobody tests it on those frames unawares."""
+"""The frames that a model, and any it was fine-tuned from, have seen: to warn of test leaks."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence

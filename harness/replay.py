@@ -62,7 +62,7 @@ def record_graph(model: nn.Module, sample: Tensor) -> Forward:
 
 
 def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forward | None:
-    """A recording that gives the model's own loss and gradients, or else a warning and None."""
+    """Record a graph, and check its loss and gradients. If they are wrong, warn and give None."""
     try:
         with _without_zeros(model):
             replay = _record_if_faithful(record, model, images)

@@ -17,7 +17,7 @@ FIGURES = (
     *("curves", "confusion", "quality", "frames", "tsne", "mistakes"),
     *("roc", "reliability", "suspects", "timelines", "occlusion", "unfamiliar"),
 )
-# All that --overwrite removes. metrics.json, which marks a run as finished, goes first, and
+# The files that --overwrite removes. metrics.json, which marks a run as finished, goes first, and
 # config.json, which marks the folder as ours, goes last.
 FILES = (
     *("metrics.json", "last.pt", "model.pt", "model-last-phase.pt"),
@@ -68,7 +68,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON in which an undefined figure is null, never NaN."""
+    """JSON in which an undefined metric is null, never NaN."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, dict):
@@ -193,7 +193,7 @@ def newest_quality_model(root: Path, demo: bool) -> Path | None:
 
 
 def default_folder(base: Path, resume: bool) -> Path:
-    """`base`, numbered if taken. To resume, the highest number there is."""
+    """`base`, with a number added if it exists. To `resume`, the highest existing number."""
     if not base.exists():
         return base
     names = (re.fullmatch(re.escape(base.name) + r"-(\d+)", n) for n in os.listdir(base.parent))
@@ -231,7 +231,7 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
 
 @contextmanager
 def lock(out: Path, shared: bool = False) -> Iterator[None]:
-    """Be the folder's only writer, or one of several that are all `shared`.
+    """Lock the folder against other writers. Several `shared` locks can be held at once.
 
     The system drops the lock if the process dies. A new folder that stays empty is removed.
     """
@@ -286,7 +286,7 @@ def has_begun(out: Path) -> bool:
         return False
     if is_cross_validation(out):
         count = read_config(out)["fold_count"]
-        raise ValueError(f"{out} was made with --folds {count}. Do likewise, or use another --out.")
+        raise ValueError(f"{out} was made with --folds {count}. Pass that, or another --out.")
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
         raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
     return True

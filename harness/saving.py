@@ -1,4 +1,4 @@
-"""What a run saves. docs/runs.md describes the files."""
+"""What a run saves. docs/files.md describes the files."""
 
 import platform
 import sys
@@ -40,7 +40,9 @@ def check_out(out: Path, args: Settings) -> None:
     replaced = args.overwrite and (args.fold_count or not is_fold)
     if config and folds != args.fold_count and not replaced:
         how = f"with --folds {folds}" if folds else "without --folds"
-        raise ValueError(f"{out} holds a run made {how}. Do likewise, or choose another --out.")
+        raise ValueError(
+            f"{out} holds a run made {how}. Pass the same flags, or choose another --out."
+        )
 
 
 def lock_run(held: ExitStack, args: Settings) -> Path:
@@ -113,7 +115,7 @@ def make_config(args: Settings) -> dict[str, Any]:
 
 
 def weight_digests(args: Settings) -> dict[str, int]:
-    """Of the models that the flags name, since a file can be replaced under its name."""
+    """Digests of the model files that the flags name, to notice if one is replaced."""
     flags = ["checkpoint", "weights"] if args.training else ["checkpoint"]
     if args.procedure_labels or not args.training:  # otherwise frames.csv holds the scores
         flags.append("quality")
@@ -122,7 +124,7 @@ def weight_digests(args: Settings) -> dict[str, int]:
 
 
 def _join_folds(top: Path, ours: same_run.Description, args: Settings) -> None:
-    """Before a fold begins, see that the others are like it, and drop what was pooled from them."""
+    """Before a fold begins, check that it matches the others, and remove the pooled results."""
     pooled = runs.FILES[:-1]  # config.json is replaced, since other folds may be reading it
     runs.spare_inputs(top, [top / name for name in pooled], runs.inputs_of(ours.settings))
     if args.replaces_folds:
@@ -227,7 +229,7 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     """Write metrics.json, which marks the run as finished, and print the test metrics."""
     # A resumed run does not repeat every check, so config.json keeps the first start's warnings.
     notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
-    is_fold = args.fold_count and args.fold is not None  # the pooled figures are those to read
+    is_fold = args.fold_count and args.fold is not None  # the pooled metrics are the ones to read
     advice = [] if is_fold else terminal.warnings_about(results["test"], args)
     about = {"classes": args.classes, "demo": args.demo, "warnings": notes + advice}
     save("metrics.json", runs.to_json(about | {"skipped": args.skipped} | results, indent=2), args)

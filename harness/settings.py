@@ -125,13 +125,13 @@ class Settings:
 
 
 def recorded(folder: Path) -> dict[str, Any]:
-    """A run's config.json, with what applied for any setting that came later. Else nothing."""
+    """A run's config.json, with defaults for settings that were added later. Empty if none."""
     config = runs.read_config(folder)
     return config and vars(Settings()) | {"rules": 1} | config
 
 
 def applied(config: dict[str, Any]) -> dict[str, Any]:
-    """Of a run's config.json, what had a bearing on its result."""
+    """The settings in a run's config.json that affected its result."""
     stage, backbone = config["stage"], str(config.get("backbone"))
     keys = "stage checkpoint backbone classes image_size mean std decide trim demo libraries "
     if stage != "export":

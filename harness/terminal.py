@@ -18,14 +18,14 @@ from . import baseline, devices, runs, train
 from .settings import Settings
 
 DEMO_NOTE = (
-    "DEMO on synthetic frames: the figures mean nothing clinically. For real ones, pass --data: "
+    "DEMO on synthetic frames: the results mean nothing clinically. For real ones, pass --data: "
     "folders named clean and noisy for the quality stage, and by grade for mes. Or unpack "
     "HyperKvasir (osf.io/mh9sj) into datasets/hyperkvasir, and LIMUC (zenodo.org/record/5827695) "
     "into datasets/limuc.\n"
 )
 
 
-NAMES = {  # of the figures, in the order in which they are shown
+NAMES = {  # of the metrics, in the order in which they are shown
     "accuracy": "accuracy",
     "macro_f1": "macro F1",
     "qwk": "QWK",
@@ -107,7 +107,7 @@ def show(value: float | None) -> str:
 
 
 def flatten(figures: dict[str, Any]) -> dict[str, Any]:
-    """A split's figures under the names that its `intervals` use, such as `auroc_2`."""
+    """A split's metrics under the names that its `intervals` use, such as `auroc_2`."""
     parts = [part for part in ("auroc", "remission") if part in figures]
     return figures | {f"{p}_{key}": value for p in parts for key, value in figures[p].items()}
 
@@ -118,7 +118,7 @@ def show_with_interval(figures: dict[str, Any], key: str) -> str:
 
 
 def worth_showing(classes: Sized) -> list[str]:
-    """The keys of NAMES, less those that say nothing new about two classes."""
+    """The keys of NAMES. With two classes, QWK, top-2 accuracy and MAE add nothing."""
     return [key for key in NAMES if len(classes) > 2 or key not in ("qwk", "top2", "mae")]
 
 
@@ -153,7 +153,7 @@ def warnings_about(test: dict[str, Any], args: Settings) -> list[str]:
         name = "QWK" if len(args.classes) > 2 else "kappa"
         found.append(
             f"the model is not shown to be better than chance: its test {name} of "
-            f"{show_with_interval(test, 'qwk')} cannot be told from zero, or is below it."
+            f"{show_with_interval(test, 'qwk')} is not clearly above zero."
         )
     answer, constant = baseline.commonest(test["confusion"])
     worse = [
@@ -190,8 +190,8 @@ def _remedy(args: Settings) -> str:
 def format_raters(raters: dict[str, Any]) -> str:
     low, high = map(show, raters["interval"])
     return (
-        f"n {raters['n']}, QWK with the other raters: a rater {show(raters['rater_qwk'])}, "
-        f"the model {show(raters['model_qwk'])}, "
+        f"{raters['n']} have several grades. QWK against the other raters: "
+        f"a rater {show(raters['rater_qwk'])}, the model {show(raters['model_qwk'])}, "
         f"difference {show(raters['difference'])} [{low}, {high}]"
     )
 

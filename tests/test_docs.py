@@ -1,15 +1,18 @@
 """The docs' commands and examples, and the installed package."""
 
+import importlib
+import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, graded, read_log
+from support import ROOT, SMALL, from_hub, graded, read_log, rows
 
 import ablate
 import train
@@ -36,8 +39,48 @@ def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exis
     for flags in commands(page, "ablate.py"):
         own, planned = ablate.plan(flags)
         assert planned or own.compare
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert os.path.exists(page.parent / link)
+    text = page.read_text(encoding="utf-8")
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert os.path.exists(target), link
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
+
+
+def anchors(page):
+    """As GitHub makes them from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def blocks(name, language):
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_each_recommended_name_is_defined_where_the_docs_say():
+    names, older = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("### Older names")
+    table = names.partition("## The names to use")[2]
+    listed = re.findall(r"`(cloe|data|metrics|models|train|grader)\.(\w+)", table)
+    assert len(listed) > 15
+    for module, name in listed:
+        assert name in vars(importlib.import_module(module)), name
+    for module, name, file in re.findall(r"`(\w+)\.(\w+)` \| `(\S+)`", older):
+        assert inspect.getfile(getattr(importlib.import_module(module), name)) == str(ROOT / file)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written():
+    from_hub("facebook/dinov2-small")
+    shutil.copytree(ROOT / "harness", "harness")
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, ".")
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    script = "".join(blocks("tutorial.md", "bash"))
+    subprocess.run(["bash", "-ec", script], env={**os.environ, "PATH": path}, check=True)
+    flagged = {row["review"] for row in rows("runs/new/procedures.csv")}
+    assert flagged >= {"focal", "few frames", "unfamiliar"}
+    assert all(float(row["qwk"]) > 0.7 for row in rows("runs/compare/compare.csv"))
+    assert Path("runs/exported/model.onnx").exists()
 
 
 def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
@@ -57,10 +100,8 @@ def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
     assert {args.mix for args in rows[-6:] + table_9} == {"none"}
 
 
-def test_the_readmes_example_runs_through_three_phases(capsys):
-    *_, example = re.findall(
-        r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL
-    )
+def test_the_documented_loop_runs_through_three_phases(capsys):
+    *_, example = blocks("api.md", "python")
     exec(example, {})
     phases = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert list(dict.fromkeys(phases)) == ["clean", "all", "noisy"]

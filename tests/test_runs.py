@@ -311,7 +311,7 @@ def test_a_folder_is_never_reused_by_accident(tiny, capsys):
 
 
 def version_1():
-    """A model.pt made from docs/runs.md alone. Its head always gives 0.25 and 0.75."""
+    """A model.pt made from docs/files.md alone. Its head always gives 0.25 and 0.75."""
     state = torchvision.models.resnet18(num_classes=2).state_dict()
     state |= {"fc.weight": torch.zeros(2, 512), "fc.bias": torch.tensor([1.0, 3.0]).log()}
     return {

@@ -73,7 +73,7 @@ class Grader:
         elif coverage and self._threshold() == math.inf:
             warnings.warn(
                 f"{self.name} had too few validation frames for a coverage of {coverage}, so every "
-                "interval spans all grades. Ask for less."
+                "interval spans all grades. Use a lower coverage."
             )
         self.classes = list(self.about["classes"])
         self.device = models.find_device(device)
@@ -94,7 +94,7 @@ class Grader:
         if self.about.get("near_chance") or _run_was_near_chance(self.name):
             warnings.warn(
                 f"the quality model {self.name} was itself near chance on its test frames, so its "
-                "scores say little. Sort more frames and train it again, or do without it."
+                "scores say little. Sort more frames and train it again, or leave it out."
             )
 
     def __call__(self, images: Any) -> Any:
@@ -278,7 +278,7 @@ def _video_frames(images: Any) -> list[str]:
 
 
 def near_chance(test: dict[str, Any]) -> bool:
-    """Whether a quality model's test figures are too poor for its scores to be of use."""
+    """Whether a quality model's test metrics are too poor for its scores to be of use."""
     weak = sum(map(any, test["confusion"])) > 1 and (test["qwk"] or 0) < 0.2
     return weak or baseline.at_chance(test)
 

@@ -1,4 +1,4 @@
-"""Reading our own checkpoints, with every entry checked. docs/runs.md describes the format."""
+"""Reading our own checkpoints, with every entry checked. docs/files.md describes the format."""
 
 import importlib
 import re

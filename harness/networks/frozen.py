@@ -30,7 +30,7 @@ DEFAULTS: dict[str, Any] = {
     "mix": "none",
 }
 _WARM_UP_FRAMES = 500
-_OWN_RATE = 0.03  # of a grade's own direction in `Head`, against the shared one
+_OWN_RATE = 0.03  # the learning rate of a grade's own direction, relative to the shared one
 
 
 def last_layers(model: nn.Module) -> list[Any]:
@@ -44,7 +44,7 @@ def last_layers(model: nn.Module) -> list[Any]:
 
 
 def backbone_digest(model: nn.Module) -> int:
-    """Of all weights but the last layers'."""
+    """A digest of all weights except those of the last layers."""
     last = {id(param) for layer in last_layers(model) for param in layer.parameters()}
     digest = hashlib.sha256()
     for value in model.state_dict(keep_vars=True).values():
@@ -241,9 +241,9 @@ def warm_up(
     curriculum: cloe.Curriculum,
     args: Settings,
 ) -> None:
-    """Pass over a small first phase several times before its first epoch.
+    """If the first phase is small, train on it several times before its first epoch.
 
-    That epoch is a step or two, and a few validation frames could select it by luck.
+    Otherwise that epoch is only a step or two, and validation could select it by luck.
     """
     labels = data.class_indices(frames, args.classes)
     first = data.positions(frames, "train")[curriculum.indices]

@@ -13,14 +13,14 @@ from ..run_tables import Row
 
 
 class Inapplicable(ValueError):
-    """This kind of run has no such figure, so the page does not mention it."""
+    """This kind of run has no such plot, so the page does not mention it."""
 
 
 @dataclass
 class Run:
     folder: Path
     config: dict[str, Any]
-    results: dict[str, Any]  # metrics.json. For `predict`, it has no figures.
+    results: dict[str, Any]  # metrics.json. For `predict`, it has no metrics.
     test: list[data.Frame]
     probs: Any  # (test frames, K)
     scored: list[data.Frame]  # the frames that have a quality score

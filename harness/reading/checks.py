@@ -54,7 +54,7 @@ def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], ow
         warn(f"{owner} has {grades} out of numerical order, and QWK and MAE follow that order")
     present = {frame.label for frame in frames}
     if absent := [label for label in classes if label not in present]:
-        warn(f"the data has no frames of class {examples(absent, 9)}: macro means count it too")
+        warn(f"the data has no frames of class {examples(absent, 9)}: macro means count it as 0")
 
 
 def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) -> None:
@@ -70,7 +70,7 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
             warn(f"the {split} split has no frames of class {examples(absent, 9)}")
     if 0 < len(unknown := [frame.path for frame in frames if not frame.patient]) < len(frames):
         warn(
-            f"{len(unknown)} of {len(frames)} frames have no patient, so one can be "
+            f"{len(unknown)} of {len(frames)} frames have no patient, so a patient could be "
             f"in two splits unnoticed: {examples(unknown)}. Give every frame its patient."
         )
     if odd := [frame.path for frame in frames if re.search("[\r\n\ud800-\udfff]", frame.path)]:
@@ -82,8 +82,8 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
     if (count := len(set(data.patients(val)))) < FEW_PATIENTS:
         warn(
             f"validation has only {count} {data.patients(val)[0].split()[0]}(s), too few "
-            f"to choose an epoch or to calibrate. Below {FEW_PATIENTS}, both are "
-            "largely chance: add patients if you can."
+            f"to choose an epoch or to calibrate. With fewer than {FEW_PATIENTS}, both "
+            "depend largely on chance. Add patients if you can."
         )
     grades = [label for label in classes if isinstance(label, int)]
     if grades and max(grades) - min(grades) >= len(grades):
@@ -95,7 +95,7 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
 
 def check_spread(scores: Sequence[float]) -> None:
     if set(scores) == {0, 1}:
-        warn("the quality scores are only 0 and 1. Check that 1 means clean, since it is read so.")
+        warn("the quality scores are only 0 and 1. Check that 1 means clean and 0 means noisy.")
     if len(scores) > 1 and np.std(scores) < 0.01:
         warn(
             f"the quality scores are nearly constant ({min(scores):.3f} to {max(scores):.3f}), so "
@@ -113,7 +113,7 @@ def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
     ranked = sorted(shares, key=shares.__getitem__)
     if ranked and shares[low := ranked[0]] < shares[high := ranked[-1]] / 2:
         warn(
-            f"quality follows severity: {shares[low]:.0%} of grade {low} is clean, against "
+            f"quality depends on severity: {shares[low]:.0%} of grade {low} is clean, against "
             f"{shares[high]:.0%} of grade {high}. The clean phase sees little of grade {low}, and "
             "the procedure rule would set its frames aside. Compare with --protocol std-a, and "
             "sort clean frames of every grade for the quality stage."
@@ -162,7 +162,7 @@ def format_counts(
 
 
 def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
-    """Warn of patients, pictures and names that occur on two sides."""
+    """Warn of patients, videos and pictures that occur in two splits or under two grades."""
 
     def straddling(keys: Iterable[Any], field: str) -> dict[Any, list[data.Frame]]:
         groups = defaultdict(list)
@@ -189,8 +189,8 @@ def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
         (f.procedure if f.procedure in loose else None for f in frames), "split"
     ):
         warn(
-            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which flatters "
-            "the figures"
+            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which makes "
+            "the metrics optimistic. Put all frames of a procedure in one split."
         )
     clips = (videos.video_of(frame.path) for frame in frames)
     split_clips = straddling((clip and os.path.realpath(clip) for clip in clips), "split")

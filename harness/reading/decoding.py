@@ -28,11 +28,11 @@ class Facts(NamedTuple):
     """What decoding found out about a frame."""
 
     aspect: float = 0  # the true width / height, or 0 if the frame is unreadable
-    digest: int = 0  # of the stored pixels
+    digest: int = 0  # of the stored pixels, which can depend on Pillow's version
     file_digest: int = 0  # of the file's bytes, which no setting changes
     dark: bool = False
     blank: bool = False  # there is almost no picture, whatever a panel beside it shows
-    dead: float = 0  # the share that trimming would still remove, or 0 if it is plainly small
+    dead: float = 0  # the share of the frame that --trim would remove, or 0 if clearly small
 
 
 class Decoded(tuple[NDArray[np.uint8], float]):
@@ -94,7 +94,7 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     image = path if isinstance(path, Image.Image) else read_image(path, side * (2 if trim else 1))
     if not (isinstance(path, Image.Image) or videos.timed(path)):
         file_digest = digest(Path(path).read_bytes())
-    else:  # some of its own pixels, which like a file's bytes depend on no setting
+    else:  # there is no file, so use a sample of the pixels, which no flag changes
         file_digest = digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
     whole = not trim and trimming.fills_frame(image)
     box = (0, 0, *image.size) if whole else trimming.find_picture(image)
@@ -120,8 +120,8 @@ def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
     framed = [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]
     if len(framed) > len(names) / 10:  # a few ordinary frames have a dark side
         warnings.warn(
-            f"{len(framed)} of {len(names)} frames have a large dead area, such as {framed[0]}. If "
-            "that is a screen's panel or border, pass --trim (in Python, trim=True)."
+            f"{len(framed)} of {len(names)} frames have a large border, such as {framed[0]}. If "
+            "that is not part of the endoscope's picture, pass --trim (in Python, trim=True)."
         )
 
 
@@ -159,7 +159,7 @@ def decode_all(paths: Sequence[Source], size: int, trim: bool = False) -> Iterat
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for chunk in batched(paths, 32):
-            # A tiny file is mostly Python's work, for which threads would only queue.
+            # For tiny files, Python's overhead dominates, and threads would not help.
             apply = map if all(map(_is_tiny, chunk)) else pool.map
             yield from apply(attempt, map(fetch, chunk))
 

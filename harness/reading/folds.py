@@ -66,7 +66,7 @@ def _limuc_splits(frames: Sequence[data.Frame], folder: Path) -> list[set[str | 
 def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | None]]:
     """For each path, the values of the listed paths that share its longest ending.
 
-    Suffixes are ignored. None joins the values if that ending fits more frames than rows.
+    Suffixes are ignored. If that ending fits more frames than rows, None is added to the values.
     """
 
     def stem(path: str) -> str:

@@ -102,7 +102,7 @@ def _stated_length(container: Any, stream: Any) -> float:
 
 
 def _stamp(item: Any, container: Any) -> int | None:
-    """A packet's or frame's time. An AVI has none of presentation, and FFmpeg guesses badly."""
+    """A packet's or frame's time stamp. AVI stores only decoding times, so those are used."""
     return item.dts if container.format.name == "avi" else item.pts
 
 
@@ -130,7 +130,7 @@ def _stamped(container: Any, stream: Any) -> Iterator[_Stamped]:
 
 
 def _without_strays(frames: Iterator[_Stamped]) -> Iterator[_Stamped]:
-    """One frame whose stamp does not lie between its neighbours' is put there."""
+    """Give a single frame with a stray time stamp the time midway between its neighbours."""
     before, held = None, next(frames)
     try:
         for following in frames:

@@ -23,7 +23,7 @@ def frames_in_table(
     skip_unlabelled: bool,
     rated: bool,
 ) -> list[data.Frame]:
-    """A table with raters, or one that is said to be `rated`, gives frames with their `grades`."""
+    """The table's frames. If it has raters, or `rated` is set, each keeps all its `grades`."""
     rows = _with_views(path, table)
     filled = {column for _, row in rows for column, cell in row.items() if cell}
     rated = rated or any(row.keys() & {"rater", "label 2"} for _, row in rows)
@@ -90,7 +90,7 @@ def _with_views(path: Path, rows: tables.Rows) -> tables.Rows:
 
 
 def _grades(where: str, row: dict[str, str], classes: _Classes, strict: bool) -> raters.Grades:
-    """By column. An empty cell gives none. One that is no grade is an error if `strict`."""
+    """A row's grades, by column. If `strict`, a filled cell that is not a grade is an error."""
     named = classes and isinstance(classes[0], str)
     expected = f"one of {classes}" if named else "a whole grade (2, Mayo 2), or named in --classes"
     parse = partial(data.parse_label, classes=classes)
@@ -103,6 +103,6 @@ def _grades(where: str, row: dict[str, str], classes: _Classes, strict: bool) ->
 
 
 def _rater(path: Path, row: dict[str, str], columns: tables.Columns, column: str) -> str:
-    """A column is named by its header, a row by its `rater`, and else the whole file is one."""
+    """The rater's name: from the `rater` cell or the column's header, or else the file's path."""
     header = columns[column] if "label 2" in row else ""
     return f"{row.get('rater', '')} {header}".strip() or str(path.resolve())

@@ -87,11 +87,11 @@ def read_table(
     need = "label" if need == "view" else need
     wanted = {"path": "path", need: need} | {k: v for k, v in (columns or {}).items() if v}
     seen = examples((repr(cell[:60]) for cell in widest), 20) or "missing"
-    remedy = "Say which is which: --columns " + ",".join(
+    remedy = "Say which header is which column: --columns " + ",".join(
         f"{name.split()[0]}=HEADER" for name in wanted
     )
     if len(widest) == 1:
-        remedy += "\nIf that is several, check the separator: a comma, semicolon, tab or bar."
+        remedy += "\nAlso check the separator: it must be a comma, semicolon, tab or bar."
     needed = examples(wanted.values(), 9)
     raise ValueError(f"{path} needs the column(s) {needed}, but its headers are {seen}.\n{remedy}")
 
@@ -136,7 +136,7 @@ def _find_columns(header: list[str], need: str, given: Columns, where: str) -> d
     print(f"{where}: reading {used}.")
     if unused:
         listing = ", ".join(repr(header[i]) for i in unused)
-        print(f"  Not used: {listing}. To use one: --columns split=HEADER or patient=HEADER.")
+        print(f"  Not used: {listing}. To use one, name it, as in --columns patient=HEADER.")
     for i in unused:
         if names[i] == "seconds":
             warn(f"{where}: `seconds` is not used. To name one frame, write clip.mp4#t=12.5")

@@ -40,7 +40,7 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
 
 
 def fills_frame(image: Image.Image) -> bool:
-    """A quick look. If it says yes, the picture fills nearly all of the frame, and is not blank."""
+    """A quick test. True means that the picture fills nearly all the frame and is not blank."""
     cells = _small_copy(image, 16)
     # A smooth or faint picture could turn out flat at a closer look.
     steps = [(abs(np.diff(cells, axis=axis)).max(axis=0) > 3) for axis in (1, 2)]
@@ -78,7 +78,10 @@ def _panel_cells(cells: NDArray[np.int16]) -> NDArray[np.bool_]:
 
 
 def _fullest_run(shares: NDArray[np.float64], least: float) -> slice:
-    """The run that holds most, of lines that are each at `least` that share of the fullest."""
+    """The largest stretch of adjacent rows or columns that are mostly picture.
+
+    `shares` says how much of each is picture. One counts if it has `least` times the highest share.
+    """
     full = np.concatenate([[False], shares >= least * shares.max(), [False]])
     edges = np.flatnonzero(full[1:] != full[:-1]).tolist()
     return max(map(slice, edges[::2], edges[1::2]), key=lambda run: shares[run].sum())
@@ -98,7 +101,7 @@ def _with_glare(
         passable = (white | live).mean(axis=1) > 0.5
         ends = []
         for edge, step in ((span.start, -1), (span.stop - 1, 1)):
-            # Glare bites into the picture. A panel meets it in a straight line, or at its corners.
+            # Glare reaches into the picture. A panel has a straight edge, or cuts only its corners.
             line = white[edge]
             bites = line.mean() > 0.1 and not (line[0] and line[-1] and not line[len(line) // 2])
             beyond = range(edge + step, -1 if step < 0 else len(white), step)
