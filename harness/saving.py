@@ -247,6 +247,6 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
         else ""
     )
     print(terminal.format_figures(results["test"], args.classes))
-    count = len(notes + advice)
-    print(f"{count or 'No'} warning(s). All metrics and warnings: {args.folder / 'metrics.json'}")
+    count = f"{len(notes + advice)} warning(s)" if notes + advice else "No warnings"
+    print(f"{count}. All metrics and warnings: {args.folder / 'metrics.json'}")
     terminal.print_next_step(args)

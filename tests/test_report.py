@@ -88,7 +88,7 @@ def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     doubted = html.partition('id="doubtful-labels"')[2].partition("</ol>")[0]
     assert len(re.findall(r"Ann gave (\d)\. &lt;b&gt; gave \1\.", doubted)) == 12
     by_path = {row["path"]: row["procedure"] for row in rows("cv/predictions.csv")}
-    assert len({by_path[path] for path in re.findall(r" (\S+png)", doubted)}) == 12
+    assert len({by_path[path] for path in re.findall(r" (\S+\.png)", doubted)}) == 12
 
     graded("uneven", (50, 5, 5))
     model = torch.load(checkpoint("model.pt", classes=[0, 1, 2]))
