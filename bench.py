@@ -364,7 +364,7 @@ def main() -> None:
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")
         if own.task == "scale" and own.frames < 200:
-            raise ValueError("--task scale needs --frames 200 or more, to draw its splits")
+            raise ValueError("--task scale needs --frames 200 or more, to make three splits")
         if args.optimizer == "lars":
             raise ValueError("the conventional loop has no LARS: pass --optimizer adamw or sgd")
         print(

@@ -298,8 +298,8 @@ def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
     for split in SPLITS:
         if not any(frame.split == split for frame in frames):
             raise ValueError(
-                f"--data has too few frames or patients for a {split} split. Add frames (at least "
-                f"three of a grade), or name the splits.{remedy}"
+                f"--data has too few frames or patients for a {split} split. Give each grade three "
+                f"frames or more, or put the frames in train, val and test folders.{remedy}"
             )
 
 

@@ -308,7 +308,7 @@ def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> int:
     unused = [name for name in found if name not in wanted]
     if unfilled or any(name.split(".")[0] in stages for name in unused):
         raise ValueError(
-            f"--weights {source} does not fit this backbone. Missing or of another shape: "
+            f"--weights {source} does not fit this backbone. Tensors missing or of another shape: "
             f"{len(unfilled)} of {len(wanted)} {unfilled[:3]}. Only in the file: {len(unused)} "
             f"{unused[:3]}. Pass the --backbone that these weights were trained with, and a state "
             "dict with that model's names."

@@ -23,7 +23,7 @@ __getattr__ = partial(models.forward_name, globals())
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "run", type=Path, help="the folder of a finished run of any stage but export"
+        "run", type=Path, help="the folder of a finished run of any stage except export"
     )
     folder = parser.parse_args().run
     with terminal.plain_errors():

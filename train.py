@@ -634,7 +634,7 @@ def refuse_flags(given: argparse.Namespace, unknown: list[str]) -> None:
         raise needs_tools(f"--weights {weights} is in the Hugging Face hub's format, and so")
     is_vit = re.fullmatch(r"vit(_[blh]_\d+)?", backbone)
     if is_vit and weights != "none" and given.image_size not in (None, 224):
-        raise needs_tools("a pretrained ViT at another --image-size than 224")
+        raise needs_tools("using a pretrained ViT at an --image-size other than 224")
 
 
 def needs_tools(what: str) -> ValueError:

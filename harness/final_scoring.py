@@ -151,7 +151,7 @@ def _calibrate(model: grader.Grader, val: _Outputs, training: Tensor, args: Sett
         fitted["familiar"] = [unfamiliar.fit(training, _usable_features(val, args))]
     except ValueError as reason:
         if Path(model.name).name == "model.pt" and terminal.is_new(str(reason)):
-            print(f"The model stores no distance, so it marks no frame as unfamiliar: {reason}.")
+            print(f"This model cannot flag unfamiliar frames, because {reason}.")
     model.about |= fitted
     saving.save(Path(model.name).name, checkpoints.read_model(model.name) | fitted, args)
 

@@ -68,7 +68,8 @@ def grade(
                 done += rows
                 continue
             if len(pieces) > 1:
-                print(f"Grading part {number} of {len(pieces)}, from {piece[0].path}")
+                more = f" and {len(piece) - 1} more" if len(piece) > 1 else ""
+                print(f"Grading {number}/{len(pieces)}: {piece[0].path}{more}")
             done += (rows := work(piece))
             if not grader.errors(rows):  # what could not be read gets another try
                 print("\n" + json.dumps([key, rows]), end="", file=file, flush=True)

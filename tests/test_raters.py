@@ -44,7 +44,7 @@ def test_rows_columns_and_files_give_the_same_labels_and_scikit_learns_agreement
         table(f"{who}.csv", "path,label", *(line[:-2] for line in long if line[-1] == who))
     cli(f"{MES} --data rows.csv --out rows")
     said = capsys.readouterr().out
-    assert all(f"20 frame(s) with {count} grade(s)" in said for count in (1, 2, 3))
+    assert all(f"20 frame(s) were graded by {count} reader(s)" in said for count in (1, 2, 3))
     assert f"{sum(len(g) == 2 and g['A'] != g['B'] for g in given.values())} tie(s)" in said
     cli(f"{MES} --data columns.csv --columns label=r1,label=r2,label=r3 --out columns")
     cli(f"{MES} --data A.csv --grades B.csv C.csv --out files")

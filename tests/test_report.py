@@ -33,9 +33,8 @@ def predicted(tiny):
 
 def test_a_prediction_opens_with_the_procedures_that_need_a_person(predicted):
     html, table = page("p"), rows("p/procedures.csv")
-    assert (
-        "1 of 8 procedures needs a person" in html and "In 7 more, the model is uncertain" in html
-    )
+    assert "1 of 8 procedures needs a person: visit_7.mp4." in html
+    assert "In 7 more, the model is uncertain" in html and "Mayo" not in html  # three grades
     assert re.findall("<h3>(.*?)</h3>", html)[:2] == ["visit_7.mp4", "visit_0.mp4"]
     assert "Fewer than ten frames are usable" in html and "12 of those are uncertain" in html
     seconds = int(float(table[0]["worst_frame"].partition("#t=")[2]))
@@ -85,17 +84,19 @@ def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     cli(f"{MES} --data t.csv --lr 1e-9 --folds 2 --out cv")
     html = page("cv")
     assert "clearly less than they agree with each other" in html and "middle grade" in html
+    assert "No procedure has ten usable frames" in html and "Needs a person" not in html
     doubted = html.partition('id="doubtful-labels"')[2].partition("</ol>")[0]
     assert len(re.findall(r"Ann gave (\d)\. &lt;b&gt; gave \1\.", doubted)) == 12
     by_path = {row["path"]: row["procedure"] for row in rows("cv/predictions.csv")}
     assert len({by_path[path] for path in re.findall(r" (\S+\.png)", doubted)}) == 12
 
     graded("uneven", (50, 5, 5))
-    model = torch.load(checkpoint("model.pt", classes=[0, 1, 2]))
+    model = torch.load(checkpoint("model.pt", classes=[0, 1, 2, 3]))
     model["state_dict"]["6.bias"][2] = 99
     torch.save(model, "model.pt")
     cli("--stage eval --checkpoint model.pt --data uneven --out e")
-    assert "83%, so the model is clearly worse" in page("e")
+    html = page("e")
+    assert "83%, so the model is clearly worse" in html and "1 is mild" in html
 
 
 def test_a_quality_report_is_about_clean_and_noisy(tiny):

@@ -192,8 +192,11 @@ def test_a_slip_records_no_grade(tiny, tab):
         "Frame 3: cleared",
     )
     press(tab, "x", "n", "n", "n")
+    tab.keyboard.press("n")  # a double tap
     assert tab.inner_text("#message") == "Frame 3: grade 0, noisy"
-    press(tab, "ArrowLeft", "3", "r")  # frame 3 has a grade too, and must not be the one locked
+    press(tab, "ArrowLeft", "3")
+    assert tab.inner_text("#message") == "Frame 2: grade 3, clean (it was grade 1)"
+    press(tab, "r")  # frame 3 has a grade too, and must not be the one locked
     assert "Frame 2: grade 3, clean. Press R again" in tab.inner_text("#message")
     press(tab, "1", "Backspace")
     assert recorded(tab) == [("2", "clean"), ("0", "noisy")]
@@ -242,7 +245,8 @@ def test_the_end_leads_to_ungraded_frames_and_compares_with_the_model_once_locke
     press(tab, str(same), str((other + 1) % 4), "n", "ArrowRight")
     assert "send the file back" in tab.inner_text("#end") and "python" not in tab.inner_text("#end")
     assert not tab.query_selector("#differences button")
-    tab.click("#compare")
+    tab.dblclick("#compare")
+    assert tab.inner_text("#position") == "End"
     assert tab.inner_text("#differences") == f"Frame 2: you {(other + 1) % 4}, the model {other}"
     tab.click("#ungraded")
     assert tab.inner_text("#position") == "Frame 3 of 3"

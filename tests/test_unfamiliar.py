@@ -65,7 +65,7 @@ def test_other_images_are_unfamiliar_to_a_model_and_to_the_mean_of_its_folds(mor
 
 def test_few_validation_frames_give_no_distance_and_the_run_says_so(large, capsys):
     cli(f"{MES} --data set --out run")
-    assert "needs 20 validation frames, and has 3" in capsys.readouterr().out
+    assert "needs 20 validation frames, and there are 3" in capsys.readouterr().out
     assert "distance" not in rows("run/predictions.csv")[0]
 
 

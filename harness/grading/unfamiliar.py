@@ -24,9 +24,11 @@ Statistics = dict[str, Tensor]
 def fit(training: Tensor, validation: Tensor) -> Statistics:
     """From features (N, D). If they cannot give a distance, a ValueError says why."""
     if len(validation) < FEWEST_FRAMES:
-        raise ValueError(f"it needs {FEWEST_FRAMES} validation frames, and has {len(validation)}")
+        raise ValueError(
+            f"that needs {FEWEST_FRAMES} validation frames, and there are {len(validation)}"
+        )
     if len(training) < 2 or not 2 <= training.shape[1] <= _MOST_FEATURES:
-        raise ValueError("this model or its training frames give no suitable features")
+        raise ValueError("it has too few training frames, or its features are unsuitable")
     unit = F.normalize(training.double(), dim=1)
     frames, width = unit.shape
     count = min(64, frames // 4, width - 1)

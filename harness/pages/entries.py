@@ -17,7 +17,7 @@ import numpy as np
 from ..grading import procedures
 from ..reading import decoding, trimming, videos
 from ..run_tables import ProcedureRow, Row
-from .markup import image, printable, text
+from .markup import image, printable, table, text
 from .results import Run
 
 MOST_PICTURES = 200  # procedures that get pictures, so that the page stays small
@@ -82,12 +82,17 @@ def clock(seconds: float) -> str:
 
 def procedure_table(run: Run) -> str:
     listed = read(run)
+    frame_labels = "test" in run.results and not run.by_procedure
+    if frame_labels and all(entry.reason == "few frames" for entry in listed):
+        return _in_brief(listed)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         pictures = list(pool.map(partial(_pictures, run), listed[:MOST_PICTURES]))
     rule = (
         f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
-        "reach. A frame is usable unless it is blank or noisy. It is uncertain if the model cannot "
-        "rule out a clearly different grade. This rule has not been validated on real procedures."
+        "reach. This rule has not been validated on real procedures, and a procedure with no flag "
+        "can still be graded wrongly. A frame is usable unless it is blank or noisy (too soiled or "
+        "blurred to grade). A frame is marked uncertain when the model cannot rule out a clearly "
+        "different grade."
     )
     if len(listed) > len(pictures):
         rule += f" Only the first {len(pictures)} procedures have pictures."
@@ -95,11 +100,20 @@ def procedure_table(run: Run) -> str:
     return text(rule) + "".join(_entry(*pair) for pair in pairs)
 
 
+def _in_brief(listed: list[Entry]) -> str:
+    """For a few graded frames from each procedure, which are too few to flag or to draw."""
+    keys = ("patient", "label", "prediction", "usable")
+    rows = [[entry.name, *(entry.row.get(key, "") for key in keys)] for entry in listed]
+    header = ["procedure", "patient", "highest label", "model's grade", "usable frames"]
+    caption = text("No procedure has ten usable frames here, so these grades are not reliable.")
+    return f"{caption}<details><summary>The procedures</summary>{table(header, rows)}</details>"
+
+
 def _entry(entry: Any, pictures: str) -> str:
     row = entry.row
     title = entry.name + (f" (patient {row['patient']})" if "patient" in row else "")
     grade = f"Grade {row['prediction']}" if "prediction" in row else "No grade"
-    grade += f". Label {row['label']}" if "label" in row else ""
+    grade += f" from the model. Its label is {row['label']}" if "label" in row else ""
     counts = f"{row['usable']} of {row['frames']} frames are usable."
     if any("low" in frame for frame in entry.frames):
         counts += f" {entry.uncertain} of those are uncertain."

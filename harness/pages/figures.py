@@ -100,8 +100,8 @@ def confusion(run: Run) -> tuple[Figure, str]:
             [[*row, terminal.show(covered[row[0]])] for row in rows],
         )
     caption = text(
-        f"Each row holds the test {test['unit']} with one label, divided by the model's answer. "
-        "The diagonal is where the two agree."
+        f"Each row holds the test {test['unit']} with one label, and each column those with one "
+        "answer of the model. The diagonal is where the two agree."
     )
     return figure, caption + table(header, rows)
 

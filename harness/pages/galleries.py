@@ -151,7 +151,7 @@ def unfamiliar(run: Run) -> tuple[Figure, str]:
     ]
     figure, files = by_sixes(pictures, run)
     caption = text(
-        "These are the frames least like those that the model learned from. A distance over 1 is "
-        "unfamiliar, and such a frame's grade may be wrong."
+        "These are examples of frames that are unlike those that the model learned from. A frame "
+        "is unfamiliar if its distance is over 1, and its grade may then be wrong."
     )
     return figure, caption + files

@@ -31,6 +31,7 @@ li, details td + td, figcaption, h1, h3 { overflow-wrap: anywhere }
 figure, tr, nav, .head, .entry { break-inside: avoid }
 .lead { font-size: 1.25em; font-weight: 600 }
 .table { overflow-x: auto }
+@media (max-width: 600px) { table { font-size: .8em } th, td { padding-right: .5em } }
 .note { background: #fff6e0; padding: .5em 1em; white-space: pre-wrap }
 .entry { margin: 1em 0; padding: .3em 0 .3em .8em; border-left: 5px solid #ddd }
 .entry h3, .entry p { margin: 0 }

@@ -4,7 +4,7 @@ const $ = (id) => document.getElementById(id);
 const { digest, frames, classes, mayo, hidden } = JSON.parse($("contents").textContent);
 $("contents").remove();
 
-const TOO_QUICK = 300; // milliseconds: a grade that follows another sooner is a slip
+const TOO_QUICK = 300; // milliseconds: a grade or an N that is repeated sooner is a slip
 
 let reader = "";
 let at = 0; // the frame on show, or frames.length for the last screen
@@ -12,7 +12,7 @@ let marks = {}; // by a frame's position: its grade (an index into classes), vie
 let downloaded = ""; // the table as it was last downloaded
 let changes = []; // for undoing: each changed position, with its earlier mark
 let justGraded = null; // the frame whose grade has just moved the page on
-let lastGradeTime = -Infinity;
+const lastTimes = {}; // when a grade was last given, and when N was last pressed on each frame
 let message = "";
 let revealed = false;
 let compared = false;
@@ -108,12 +108,25 @@ function describe(position) {
 function record(change) {
   if (at === frames.length) return false;
   if (marks[at]?.locked) return say(`${describe(at)}. It is locked, and cannot be changed.`);
+  const before = marks[at]?.grade;
   changes.push([at, marks[at]]);
   if (change) marks[at] = { view: "clean", ...marks[at], ...change };
   else delete marks[at];
-  message = describe(at);
+  const regraded = change && before !== undefined && before !== marks[at].grade;
+  message = describe(at) + (regraded ? ` (it was grade ${classes[before]})` : "");
   go(at);
   return true;
+}
+
+function tooQuick(kind) {
+  const before = lastTimes[kind] ?? -Infinity;
+  lastTimes[kind] = performance.now();
+  return lastTimes[kind] - before < TOO_QUICK;
+}
+
+function toggleNoisy() {
+  if (tooQuick(`noisy ${at}`)) return;
+  record({ view: marks[at]?.view === "noisy" ? "clean" : "noisy" });
 }
 
 function grade(index) {
@@ -121,10 +134,7 @@ function grade(index) {
     guided = false;
     return say("Look at the frame first, and then give its grade.");
   }
-  const now = performance.now();
-  const tooQuick = now - lastGradeTime < TOO_QUICK;
-  lastGradeTime = now;
-  if (tooQuick) {
+  if (tooQuick("grade")) {
     const before = justGraded === null ? "" : `${describe(justGraded)}. `;
     return say(`${before}The next grade came too quickly, and was ignored.`);
   }
@@ -216,7 +226,7 @@ function show() {
   $("tally").textContent = `${graded(marks)} graded, ${noisy} noisy.`;
   $("downloaded").textContent = !isDownloaded() ? "Not downloaded yet." : downloaded && "All downloaded.";
   $("downloaded").className = isDownloaded() ? "" : "warn";
-  $("change").textContent = `Reader: ${reader}`;
+  $("change").textContent = `Change reader (${reader})`;
   Object.assign($("progress"), { max: frames.length, value: touched.length });
   $("message").textContent = message;
   $("undo").hidden = !changes.length || Boolean(marks[changes.at(-1)[0]]?.locked);
@@ -274,7 +284,7 @@ function showEnd(touched) {
     const button = document.createElement("button");
     const image = Object.assign(new Image(), { src: frames[position].picture, alt: "" });
     button.append(image, `Frame ${position + 1}: you ${yours}, the model ${model}`);
-    button.onclick = () => go(position);
+    button.onclick = (event) => event.detail < 2 && go(position); // not a double click on Lock
     return button;
   }));
 }
@@ -285,7 +295,7 @@ const actions = new Map(Object.entries({
   ArrowLeft: () => go(at - 1),
   ArrowRight: () => go(at + 1),
   c: () => record({ view: "clean" }),
-  n: () => record({ view: marks[at]?.view === "noisy" ? "clean" : "noisy" }),
+  n: toggleNoisy,
   Backspace: clear,
   x: undo,
   r: reveal,

@@ -13,9 +13,10 @@ QWK = (
     "QWK (quadratic weighted kappa) measures agreement with the labels: 1 is perfect, 0 is no "
     "better than chance, and a mistake counts more the further off it is."
 )
+MAYO = "On the Mayo scale, grade 0 is normal or inactive, 1 is mild, 2 moderate and 3 severe."
 FRAME_REASONS = {
     "blank": "blank, with no picture to grade",
-    "quality": "noisy, with too poor a view",
+    "quality": "noisy, which means too soiled or blurred to grade",
     "uncertain": "uncertain, since the model cannot rule out a clearly different grade",
     "unfamiliar": "unfamiliar, which means unlike the frames that the model learned from",
 }
@@ -26,6 +27,8 @@ def plain_words(run: Run) -> list[str]:
     said = _of_prediction(run) if "test" not in run.results else _of_test(run)
     if share := unfamiliar.summary(run.rows):
         said.append(f"{share}: they are unlike the frames that the model learned from.")
+    if run.classes == [0, 1, 2, 3]:
+        said.append(MAYO)
     if run.is_quality:
         about = (
             "This model does not grade disease. It sorts frames into clean and noisy (too poor a "
@@ -38,8 +41,12 @@ def plain_words(run: Run) -> list[str]:
 def _of_prediction(run: Run) -> list[str]:
     said = []
     if listed := entries.read(run):
-        flagged = sum(bool(entry.reason) for entry in listed)
-        said.append(f"{flagged} of {len(listed)} procedures need{'s' * (flagged == 1)} a person.")
+        flagged = [entry.name for entry in listed if entry.reason]
+        count = len(flagged)
+        names = f": {', '.join(flagged)}" if 0 < count <= 5 else ""
+        said.append(
+            f"{count} of {len(listed)} procedures need{'s' * (count == 1)} a person{names}."
+        )
         if unsure := sum(entry.mostly_uncertain and not entry.reason for entry in listed):
             said.append(f"In {unsure} more, the model is uncertain of most frames.")
     grades = Counter(row["prediction"] for row in run.rows if row.get("review") != "blank")
@@ -65,10 +72,10 @@ def of_model(run: Run) -> tuple[list[str], list[str]]:
     if not (same and runs.read_config(folder) and runs.is_finished(folder)):
         return [
             *said,
-            "Its test result is not at hand, so this page cannot say how good it is.",
+            "The model's test result is not at hand, so this page cannot say how good it is.",
         ], []
     results = runs.read_metrics(folder)
-    said.append("The following is from its own test, at the end of its training.")
+    said.append("It was tested at the end of its training, with the following result.")
     return said + _scores(results.get("held_out", results["test"])), results["warnings"]
 
 

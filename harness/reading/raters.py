@@ -105,7 +105,7 @@ def join(
         ours.grades = ours.grades | grades_of(theirs)
         ours.patient = ours.patient or theirs.patient
     _follow_splits(frames[len(own) :], frames[: len(own)])
-    print(f"--grades added {len(frames) - len(own)} frame(s) to the {len(own)} of --data.")
+    print(f"--data lists {len(own)} frame(s), and --grades lists {len(frames) - len(own)} more.")
     if replaced:
         warn(f"{replaced} grade(s) replace those that the same rater gave in an earlier file")
     return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
@@ -154,10 +154,12 @@ def settle(
     counts = Counter(len(grades_of(frame)) for frame in frames)
     if counts[0] == len(frames):
         raise ValueError("--data has no grade for any frame. Grade some, or check --columns.")
-    listing = ", ".join(f"{counts[n]} frame(s) with {n} grade(s)" for n in sorted(counts) if n)
+    listing = ", ".join(
+        f"{counts[n]} frame(s) were graded by {n} reader(s)" for n in sorted(counts) if n
+    )
     worse = "counted as noisy" if classes == data.QUALITY_CLASSES else "raised to the higher grade"
-    rule = f" A label is their median, with {ties} tie(s) {worse}." if max(counts) > 1 else ""
-    print(f"There are {listing}.{rule}")
+    rule = f" A frame's label is the median of its grades. {ties} tie(s) were {worse}."
+    print(f"{listing}.{rule if max(counts) > 1 else ''}")
     if ungraded := [frame.path for frame in frames if frame.label is None]:
         warn(f"{len(ungraded)} frame(s) that nobody graded are left out: {data.examples(ungraded)}")
     return [frame for frame in frames if frame.label is not None]

@@ -82,7 +82,7 @@ def _with_views(path: Path, rows: tables.Rows) -> tables.Rows:
     """For the quality stage, a `view` that says clean or noisy takes the labels' place."""
     if not any(data.parse_label(row.get("view", ""), data.QUALITY_CLASSES) for _, row in rows):
         return rows
-    print(f"{path}: the labels are its `view`.")
+    print(f"{path}: the column `view` (clean or noisy) is used as the label.")
     return [
         (line, {k: v for k, v in row.items() if not k.startswith("label")} | {"label": row["view"]})
         for line, row in rows
