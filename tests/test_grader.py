@@ -13,6 +13,7 @@ from support import checkpoint, cli, picture, rows
 import demo
 import models
 from grader import Grader, probabilities
+from harness.networks import onednn
 
 GRADES = [0, 1, 2, 3]
 
@@ -78,6 +79,22 @@ def test_folding_batch_norm_keeps_the_outputs(backbone):
         models.fold_batch_norm(model)
         torch.testing.assert_close(model(images), want, atol=1e-3, rtol=1e-3)
     assert len(set(norms) - set(model.modules())) > 0.45 * len(norms)  # half, in a DenseNet
+
+
+def test_onednn_gives_the_probabilities_of_torchs_linear_layers(monkeypatch):
+    monkeypatch.setattr(onednn, "_mkl_is_slow", lambda: True)
+    torch.manual_seed(0)
+    model, images = models.build("convnext_tiny", 4).eval(), torch.randn(2, 3, 32, 32)
+    for name, parameter in model.named_parameters():
+        if "layer_scale" in name:  # it starts near zero, which would hide the linear layers
+            torch.nn.init.ones_(parameter)
+    with torch.no_grad():
+        want = model(images).softmax(dim=1)
+    about = torch.load(checkpoint("model.pt"))
+    with torch.profiler.profile() as profile:
+        got = torch.tensor(Grader((model, about), device="cpu").forward(images))
+    torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
+    assert [event.name for event in profile.events()].count("aten::linear") == 1  # the head
 
 
 def test_what_is_no_picture_is_refused(tiny):

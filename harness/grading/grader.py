@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+from contextlib import nullcontext
 from itertools import repeat
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import baseline, data, metrics, models, runs, train
-from ..networks import checkpoints, frozen
+from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
 from ..run_tables import Row
 from . import ensemble, export, unfamiliar
@@ -204,7 +205,9 @@ class Grader:
     def _infer(self, images: Tensor, tapped: bool) -> tuple[Tensor, list[Tensor]]:
         """Logits (B, K) and, if `tapped`, the features (B, D) of each network in the model."""
         networks = self.model.members if isinstance(self.model, ensemble.Mean) else [self.model]
-        return frozen.infer(self.model, images, self._dtype, list(networks) if tapped else [])
+        exact = self.about.get("version") == 1  # as with folding batch norm
+        with nullcontext() if exact else onednn.for_linear_layers(self.device, self._dtype):
+            return frozen.infer(self.model, images, self._dtype, list(networks) if tapped else [])
 
     def _calibrated(self, logits: Tensor) -> list[list[float]]:
         if not logits.isfinite().all():
