@@ -43,6 +43,15 @@ def test_a_lost_file_never_becomes_another_and_a_doubtful_move_is_refused():
         found(table("t.csv", "path,label", "/old/p9/001.png,1"), images=Path("here"))
 
 
+def test_a_folder_that_changes_no_path_is_not_ignored_in_silence(capsys):
+    t = table("t.csv", "path,label", f"{picture('first/a.png').resolve()},1")
+    picture("copy/a.png")
+    with pytest.warns(match="--images is not used for t.csv"):
+        assert found(t, images=Path("copy")) == [os.path.normpath("first/a.png")]
+    found(table("t.csv", "path,label", "/old/b.png,1"), images=Path("copy"))
+    assert "their files were not found in" in capsys.readouterr().out
+
+
 def test_a_moved_study_joins_its_readers_and_its_scores_again(tiny):
     cli(f"{MES} --data set.csv --out run")
     os.mkdir("new")
@@ -74,7 +83,7 @@ def test_a_bare_name_is_found_in_a_subfolder_if_it_is_unique():
 
 
 @pytest.mark.parametrize(
-    "column", ["start", "End", "time", "timestamp", "seconds", "frame", "frame_number"]
+    "column", ["start", "End (s)", "time", "timestamp", "seconds", "frame", "frame_number"]
 )
 def test_a_label_beside_a_time_does_not_cover_the_whole_video(column, tiny, capsys):
     table("t.csv", f"path,{column},mayo", f"{film('a.mp4', drawn(3))},2,3")

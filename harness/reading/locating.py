@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from unicodedata import normalize
+from warnings import warn
 
 from .. import data
 from . import videos
@@ -88,6 +89,10 @@ def _follow_move(table: Path, rows: list[dict[str, str]], folder: Path) -> None:
             found[old] = {os.path.normpath(path) for path in moved if _is_there(folder, path)}
     best = [old for old in found if 0 < len(found[old]) == max(map(len, found.values()))]
     if not best:
+        if lost:
+            print(f"  {len(lost)} path(s) lead nowhere, and their files were not found in {new}")
+        elif len(absolute) == len(rows) and not any(path.startswith(new) for path in present):
+            warn(f"--images is not used for {table}, whose paths all exist as they are written")
         return
     if any(found[old] != found[best[0]] for old in best):
         raise ValueError(

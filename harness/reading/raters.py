@@ -77,7 +77,10 @@ def _rename_raters(table: list[data.Frame], earlier: Sequence[data.Frame]) -> No
     for loose, (name, *others) in _spellings(table).items():
         if not others and len(known[loose]) == 1 and known[loose] != [name]:
             renamed[name] = known[loose][0]
-            print(f"The rater {name!r} is taken to be {renamed[name]!r} of an earlier file.")
+            print(
+                f"The rater {name!r} is taken to be {renamed[name]!r} of an earlier file. "
+                "If they are two people, rename one."
+            )
     for frame in table:
         if isinstance(frame, Rated):
             frame.grades = {renamed.get(name, name): grade for name, grade in frame.grades.items()}

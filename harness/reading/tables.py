@@ -35,7 +35,8 @@ MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|
 SEPARATORS = ",;\t|"
 _MATCHED = ("quality", "fold")  # these tables' rows are matched to frames by their paths' endings
 _PEOPLE = r"(?i)annotator|reader|rater|grader|user|author"
-_TIMES = r"(start|end)( ?time)?|time( ?stamp)?|seconds|frame( ?(number|no\.?))?"
+_UNIT = r"( ?\(?(m?s|secs?|seconds|frame)\)?)?"
+_TIMES = rf"((start|end)( ?time)?|time( ?stamp)?){_UNIT}|seconds|frame( ?(number|no\.?))?"
 
 
 def read_table(
