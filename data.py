@@ -422,7 +422,8 @@ def crop(pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
 def augment(images: Tensor) -> Tensor:
     """Add your own augmentation here. It gets training crops (B, 3, H, W), from 0 to 1.
 
-    For example: return torchvision.transforms.ColorJitter(0.2, 0.2, 0.2)(images)
+    For example, after `from torchvision.transforms import ColorJitter`:
+        return torch.stack([ColorJitter(0.2, 0.2, 0.2)(image) for image in images])
     """
     return images
 

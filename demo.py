@@ -220,7 +220,7 @@ def main() -> None:
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
     add("--patient-pattern", help="as in train.py")
     args = parser.parse_args()
-    with terminal.plain_errors():
+    with terminal.plain_errors(), terminal.noted_warnings(quiet=False):
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
             raise ValueError("--soiled and --moved are shares: pass numbers from 0 to 1")
         if args.command == "frames":

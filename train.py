@@ -6,8 +6,8 @@
 Read from the top: the two stages, `grade`, the curriculum loop (`epochs`), an epoch, a step and the
 flags. With cloe.py, data.py, metrics.py and models.py, this file is the whole method.
 
-In the whole project, `main` hands a command without `--plain` to harness/. The harness adds
-tables, videos and resuming around the same `epochs`. On a CPU, both give the same weights.
+A copy needs nothing else. In the full repository, `main` hands a command without `--plain` to
+harness/, which adds tables, videos and resuming. On a CPU, both give the same weights.
 """
 
 import argparse
@@ -103,6 +103,7 @@ def score_quality(frames: list[data.Frame], path: Path, device: torch.device) ->
         raise ValueError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
     if models.read_file(path).get("stage") != "quality":
         raise ValueError(f"{path} is not a quality model. Run --stage quality, or pass --quality.")
+    print(f"Scoring the frames with the quality model {path}")
     probs = grade(path, [frame.path for frame in frames], device)
     for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
         frame.quality = score
@@ -122,7 +123,8 @@ def start_model(args: Flags) -> nn.Module:
         models.fill_body(model, weights, args.weights)
         models.freeze_early_blocks(model, args.train_blocks)
     models.place(model, args.device)
-    print(f"{args.backbone} gets the recipe of {models.recipe_name(args.backbone)}.")
+    if (name := models.recipe_name(args.backbone)) != args.backbone:
+        print(f"{args.backbone} is not in models.RECIPES, so it gets the recipe of {name}.")
     return model
 
 
@@ -136,7 +138,7 @@ def write_model(state: "State", preprocess: data.Preprocess, args: Flags) -> Non
         with suppress(FileExistsError), open(path, "xb") as file:
             models.save_checkpoint(file, {**about, "state_dict": state["selected"]})
             break
-    print(f"\nSaved epoch {best['epoch']}, of the {best['phase']} phase, as {path}")
+    print(f"\nSaved epoch {best['epoch']}, from phase {best['phase']!r}, as {path}")
 
 
 def print_test(labels: Tensor, probs: Tensor, args: Flags) -> None:
@@ -548,7 +550,7 @@ def read_flags(argv: Sequence[str]) -> argparse.Namespace:
     add("--data", "class folders (default: datasets/hyperkvasir or datasets/limuc)", type=Path)
     add("--quality", "a quality model (default: runs/plain/quality/model.pt)", type=Path)
     add("--out", "the folder for model.pt (default: one in runs/plain)", type=Path)
-    add("--backbone", "a torchvision name (default: convnext_tiny; mobilenet_v2 for quality)")
+    add("--backbone", "torchvision's or your own (default: convnext_tiny; quality: mobilenet_v2)")
     add("--weights", "imagenet, none, or a FILE that holds a state dict")
     add("--image-size", "in pixels", type=number(int, models.MIN_SIZE, models.MAX_SIZE))
     add("--train-blocks", "how many last blocks of a pretrained ViT train", type=number(int, 0))

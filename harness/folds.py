@@ -93,7 +93,9 @@ def pool(args: Settings) -> None:
         print(f"{args.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     test = scoring.figures(rows, args, listed, by_procedure)
     pooled = {"test": test, "folds": by_fold, "spread": spread, **held_out}
-    saving.finish(pooled, _merged([got["warnings"] for got in results]) + notes, args)
+    earlier = [got["warnings"] for got in results]
+    new = [note for note in notes if not any(note in own for own in earlier)]
+    saving.finish(pooled, _merged(earlier) + new, args)
 
 
 def _fold_by_fold(
@@ -107,7 +109,7 @@ def _fold_by_fold(
         for fold, got in enumerate(results)
     ]
     spread = {key: _spread([test[key] for test in tests]) for key in keys}
-    print(f"\nAll {len(results)} folds. Their mean and standard deviation:")
+    print(f"\nTest metrics of the {len(results)} folds, as mean and standard deviation:")
     for key, got in spread.items():
         if key in terminal.worth_showing(args.classes):
             mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])

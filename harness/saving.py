@@ -231,6 +231,9 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     notes = list(dict.fromkeys([*runs.read_config(args.folder).get("warnings", []), *notes]))
     is_fold = args.fold_count and args.fold is not None  # the pooled metrics are the ones to read
     advice = [] if is_fold else terminal.warnings_about(results["test"], args)
+    if "held_out" in results and not advice:
+        found = terminal.warnings_about(results["held_out"], args)
+        advice = [f"on the named test split, {text}" for text in found]
     about = {"classes": args.classes, "demo": args.demo, "warnings": notes + advice}
     save("metrics.json", runs.to_json(about | {"skipped": args.skipped} | results, indent=2), args)
     if is_fold:
@@ -239,7 +242,7 @@ def finish(results: dict[str, Any], notes: list[str], args: Settings) -> None:
     for text in advice:
         print(f"warning: {text}", file=sys.stderr)
     if "held_out" in results:
-        print("\nThe mean of the folds, on the named test split:")
+        print("\nThe named test split, graded by the mean of the folds' models:")
         print(terminal.format_figures(results["held_out"], args.classes))
     print(
         "\nAll folds pooled, each tested on data that it had not seen:"

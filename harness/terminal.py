@@ -144,7 +144,7 @@ def print_phase(log: list[train.Line], args: Settings) -> None:
 def format_selection(results: dict[str, Any]) -> str:
     epoch, phase = results["selected"]["epoch"], results["selected"]["phase"]
     val = format_headline(results["val"])
-    return f"Selected: epoch {epoch}, of the {phase} phase. Validation: {val}"
+    return f"Selected: epoch {epoch}, in phase '{phase}'. Validation: {val}"
 
 
 def warnings_about(test: dict[str, Any], args: Settings) -> list[str]:
@@ -184,8 +184,9 @@ def _remedy(args: Settings) -> str:
         return "Sort more frames into clean and noisy, and train again."
     if args.procedure_labels:
         return "Add procedures, or grade frames with --stage review and train on those."
-    start = "Fine-tune instead of --freeze:" if args.freeze else "Add frames, or try"
-    return f"{start} {RECOMMENDED}"
+    if args.freeze:
+        return f"Fine-tune instead: leave out --freeze and --weights, and pass {RECOMMENDED}"
+    return f"Add frames. The recommended flags for a small set are {RECOMMENDED}"
 
 
 def format_raters(raters: dict[str, Any]) -> str:

@@ -87,7 +87,7 @@ def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, c
     for run in ("run", "cv"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
         assert (
-            "Label 2" in html and "need a label for each frame" in html and "Left out" not in html
+            "Its label is 2" in html and "need a label for each frame" in html and "Left out" not in html
         )
 
 

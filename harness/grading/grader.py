@@ -95,7 +95,8 @@ class Grader:
         if self.about.get("near_chance") or _run_was_near_chance(self.name):
             warnings.warn(
                 f"the quality model {self.name} was itself near chance on its test frames, so its "
-                "scores say little. Sort more frames and train it again, or leave it out."
+                "scores say little. Sort more frames and train it again. A grader that is trained "
+                "with --protocol std-a needs no quality model."
             )
 
     def __call__(self, images: Any) -> Any:

@@ -158,7 +158,7 @@ def format_counts(
     if known := sorted({frame.patient for frame in frames if frame.patient}):
         return "".join(lines) + f"\n{len(known)} patients, with ids {examples(known)}"
     unit = "procedure" if any(frame.procedure for frame in frames) else "frame"
-    return "".join(lines) + f"\nNo patients are known, so each {unit} counts as its own."
+    return "".join(lines) + f"\nNo patients are known, so each {unit} counts as one patient."
 
 
 def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:

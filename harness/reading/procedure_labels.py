@@ -37,8 +37,9 @@ def settle(frames: list[data.Frame], args: Settings) -> tuple[list[data.Frame], 
     if mixed:
         still = next(frame.path for frame in frames if not videos.is_video(frame.path))
         raise ValueError(
-            f"--data mixes whole videos, such as {whole[0].path}, with single frames, such as "
-            f"{still}. Keep the two kinds apart. To train on the frames alone, pass "
+            f"--data mixes whole videos ({len(whole)}, such as {whole[0].path}) with single frames "
+            f"({len(frames) - len(whole)}, such as {still}). To train on the videos, remove the "
+            "frames' rows. To train on the frames, remove the videos' rows, or pass "
             "--skip-unreadable and no --procedure-labels."
         )
     _check_flags(args)
@@ -65,7 +66,7 @@ def grouped(frames: Sequence[data.Frame]) -> list[list[data.Frame]]:
 
 
 def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
-    groups, raised = grouped(frames), 0
+    groups, raised = grouped(frames), []
     for rows in groups:
         if len({frame.split or "train" for frame in rows}) > 1:
             raise ValueError(
@@ -73,7 +74,8 @@ def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
                 "so put all its rows in one split."
             )
         labels = raters.rising({frame.label for frame in rows}, args.classes)
-        raised += len(labels) > 1
+        if len(labels) > 1:
+            raised.append(str(rows[0].procedure))
         for frame in rows:
             frame.label = labels[-1]
     print(
@@ -81,7 +83,10 @@ def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
         f"{kind}. Training takes up to {args.frames_per_procedure} frames of each."
     )
     if raised:
-        print(f"  {raised} procedure(s) have rows with different labels, and take the highest.")
+        print(
+            f"  {len(raised)} procedure(s) have rows with different labels, and take the highest: "
+            f"{data.examples(raised)}"
+        )
 
 
 def _check_flags(args: Settings) -> None:
