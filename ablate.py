@@ -148,15 +148,21 @@ def caveats(own: Args, planned: list[Args]) -> list[str]:
     if folds := planned[0].fold_count:
         notes.append(f"Each run is a {folds}-fold cross-validation, with its test folds pooled.")
     if planned[0].freeze:
-        notes.append("Only the heads trained, so this speaks for a frozen backbone alone.")
+        notes.append("Only the heads trained, so these results apply only to a frozen backbone.")
     if own.split == "val":
-        notes.append("Validation chose the epochs, so it is optimistic for the longer runs.")
+        notes.append(
+            "The validation split chose each run's best epoch, so its metrics are optimistic, "
+            "especially for longer runs."
+        )
     if len(set(own.seeds)) == 2:
         notes.append("Two seeds make the intervals uselessly wide. Use three or more.")
     if "last-phase" in own.select:
         notes.append("A run's own metrics.json is about its best phase, not its last.")
     if "median" in own.decide:
-        notes.append("Both --decide rules read the same runs, whose validation used argmax.")
+        notes.append(
+            "Both --decide rules are applied to the same runs, whose best epochs were chosen with "
+            "argmax."
+        )
     for run in planned:
         said = runs.read_metrics(run.out)["warnings"]
         notes += [f"Warning from {run.protocol}: {warning}" for warning in said]
@@ -195,7 +201,7 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         f"Metrics on the {split} split and the cost of a run: mean ± SD over {seeds} seed(s).\n\n"
         + table([*FIGURES.values(), "epochs", "frames seen", "minutes"], means)
         + f"\nPaired difference from the baseline, with a 95% interval over {covers}.\n"
-        + "A frame with no known patient is resampled alone.\n\n"
+        + "A frame with no known patient counts as one patient.\n\n"
         + table([FIGURES[figure] for figure in COMPARED], differences)
         + "".join(at_floor)
     )

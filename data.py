@@ -242,7 +242,8 @@ def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
     loose = [frame.path for frame in frames if not frame.split]
     if loose and any(frame.split == "train" for frame in frames):
         warnings.warn(
-            f"{len(loose)} frame(s) are in no named split, and join training: {examples(loose)}"
+            f"{len(loose)} frame(s) are in no named split, so they are used for training: "
+            f"{examples(loose)}"
         )
     for frame in frames:
         frame.split = frame.split or "train"

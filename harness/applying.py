@@ -55,7 +55,10 @@ def _load(args: Settings) -> grader.Grader:
     overrides["precision"] = args.precision or "fp32"
     model = grader.Grader(args.checkpoint, judge, args.device, trim=args.trim or None, **overrides)
     if args.classes and args.classes != model.classes:
-        raise ValueError(f"the checkpoint fixes --classes at {model.classes}. Pass those, or none.")
+        raise ValueError(
+            f"the checkpoint's classes are {model.classes}. Pass those as --classes, or leave that "
+            "flag out."
+        )
     inputs.warn_of_demo(args.checkpoint, model.about["demo"])
     if model.judge:
         print(f"Quality scores: {judge}")
@@ -91,7 +94,10 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         if args.procedure_labels:
             procedure_labels.require_procedures(frames)
     elif not labels <= set(model.classes):
-        warnings.warn(f"the data's labels are not all among {model.classes}, so none is copied")
+        warnings.warn(
+            f"the data's labels are not all among {model.classes}, so no label is copied to the "
+            "predictions"
+        )
         frames = [replace(frame, label=None) for frame in frames]
     elif labels and args.data.is_dir():
         print(f"The folders give `label` the grades {data.examples(sorted(map(str, labels)))}.")
@@ -193,7 +199,7 @@ def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], args: S
         if not args.quality and all(row.get("quality") is None for row in rows):
             print("With no --quality model, soiled frames count towards a procedure's grade.")
     elif len(rows) > 1 and args.classes != data.QUALITY_CLASSES:
-        print("For one grade for each procedure, pass a table with `path` and `procedure`.")
+        print("To get a grade for each procedure, pass a table with `path` and `procedure`.")
     print(f"To write its report: {terminal.command('report', args.folder)}")
 
 

@@ -133,8 +133,8 @@ def _graded_procedures(folder: Path, results: dict[str, Any]) -> dict[str, list[
             sets[name] = _sorted(list(graded), folder / file)
     if not sets:
         raise ValueError(
-            f"{folder} graded no procedures, and another run has labels only for procedures. Score "
-            "the models on one --data with --stage eval."
+            f"{folder} graded no procedures, and another run has labels only for procedures. Run "
+            "--stage eval for each model on the same --data, and compare those runs."
         )
     return sets
 
@@ -142,8 +142,8 @@ def _graded_procedures(folder: Path, results: dict[str, Any]) -> dict[str, list[
 def _sorted(rows: list[Any], file: Path) -> list[Row]:
     if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
         raise ValueError(
-            f"{file} repeats the row of {data.examples(twice)}, so it is not as its run wrote it. "
-            "Restore it."
+            f"{file} repeats the row of {data.examples(twice)}, so it has changed since its run "
+            "wrote it. Restore it."
         )
     return sorted(rows, key=lambda row: row["path"])
 
@@ -175,7 +175,9 @@ def _matching(
         else:
             return chosen
     _, nearest = min(refusals)
-    raise ValueError(f"{nearest}\nScore the models on one --data with --stage eval.")
+    raise ValueError(
+        f"{nearest}\nRun --stage eval for each model on the same --data, and compare those runs."
+    )
 
 
 def _distance(first: list[Row], second: list[Row]) -> int:

@@ -125,7 +125,9 @@ def hold_out_fold(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
     assert args.fold_count
     pool = [frame for frame in frames if frame.split != "test"]
     if not pool:
-        raise ValueError("--folds has no frames to draw from, since all are in a test split.")
+        raise ValueError(
+            "--folds has no frames to divide, because all of them are in the test split."
+        )
     if len(pool) < len(frames):
         print(f"The {len(frames) - len(pool)} frames of the named test split are in no fold.")
     if not any(frame.patient for frame in pool):
@@ -264,7 +266,10 @@ def add_quality(
         f"frames: {data.examples(frame.path for frame in unscored)}"
     )
     if required and any(frame.split == "train" for frame in unscored):
-        raise ValueError(f"{problem}.\nAdd their rows, or pass a quality model as --quality.")
+        raise ValueError(
+            f"{problem}.\nGive each of these frames a score in that table, or pass a quality model "
+            "as --quality."
+        )
     if unscored and (args.quality or len(unscored) < len(frames)):
         warnings.warn(problem)
 

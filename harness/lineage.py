@@ -44,7 +44,7 @@ def _seen_by(
     if not frames or found < len(frames):
         warnings.warn(
             f"{checkpoint} does not record its training frames, and its run's frames.csv and "
-            "images are not all at hand. Check yourself that the test frames are new to it."
+            "images cannot all be found. Check for yourself that the test frames are new to it."
         )
     return seen
 

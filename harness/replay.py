@@ -73,8 +73,8 @@ def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forw
         problem = "recording failed: " + str(error).partition("\n")[0]
     if _is_stuck(images.device):
         raise ValueError(
-            f"the GPU is stuck in a CUDA graph, since {problem}\n"
-            "Run the command again with --no-cuda-graph, and with --resume to keep its folder."
+            f"the GPU is unusable after recording a CUDA graph, because {problem}\nRun the command "
+            "again with --no-cuda-graph, and with --resume to keep its folder."
         )
     _free_memory()  # the eager step needs what the graph held
     warnings.warn(f"training without a CUDA graph, as with --no-cuda-graph, since {problem}")

@@ -55,7 +55,8 @@ def _own_frames(
         )
     if edited := [frame.path for frame in own if _was_edited(frame, now[frame.path])]:
         warnings.warn(
-            f"later changes of split, patient or score are not used: {data.examples(edited)}"
+            "changes to splits, patients or quality scores since the run began are ignored: "
+            f"{data.examples(edited)}"
         )
     return [raters.rated(f, raters.grades_of(now[f.path])) for f in own]
 
@@ -82,7 +83,8 @@ def first_state(
         count = int((saved["digests"] != digests).sum())
         if count and args.rules == 1 and args.trim:
             warnings.warn(
-                f"--trim now keeps glare, and the run goes on with new pixels in {count} frame(s)"
+                "--trim has changed since the run began, and now keeps glare. The run continues "
+                f"with a different crop in {count} frame(s)"
             )
         state.update(saved)
         if count:  # the model will have seen both the old pixels and the new ones

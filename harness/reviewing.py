@@ -75,7 +75,10 @@ def _from_run(args: Settings) -> tuple[list[Row], Settings]:
         chosen += _even(marked, args.frames - len(chosen))
     chosen += listed("suspects.csv", "path", "path")
     if not chosen:
-        print(f"{run.folder} marks no frame for review, so the page has an even sample.")
+        print(
+            f"{run.folder} marks no frame for review, so the page's frames are spread evenly over "
+            "the data."
+        )
         chosen = _even(list(rows.values()), args.frames)
 
     # A run knows only the grades that its data had, and a reader needs the whole scale.
@@ -132,7 +135,9 @@ def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
     if not left:
         raise ValueError("every frame is graded already. Pass other --data, or no --skip-graded.")
     if len(left) == len(rows):
-        warnings.warn("--skip-graded grades none of these frames. If they moved, pass --images.")
+        warnings.warn(
+            "the tables in --skip-graded list none of these frames. If they moved, pass --images."
+        )
     return left
 
 

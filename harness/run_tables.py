@@ -91,7 +91,9 @@ def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> l
             if not rows or not all(key in row for row in rows):
                 raise ValueError(f"a {key} is missing")
         except (KeyError, ValueError, TypeError, csv.Error) as error:
-            raise ValueError(f"{path} is not as its run wrote it ({error}). Restore it.") from error
+            raise ValueError(
+                f"{path} has changed since its run wrote it ({error}). Restore it."
+            ) from error
     return rows
 
 

@@ -181,7 +181,7 @@ def _remedy(args: Settings) -> str:
     if args.balance:
         return "--balance lowers the accuracy when some grades are rare, so try without it."
     if args.stage == "quality":
-        return "Sort more frames into clean and noisy, and train again."
+        return "Label more frames as clean or noisy, and train again."
     if args.procedure_labels:
         return "Add procedures, or grade frames with --stage review and train on those."
     if args.freeze:

@@ -212,7 +212,7 @@ def find_quality(frames: list[data.Frame], args: Settings) -> Path | None:
     if not found:
         raise ValueError(
             f"--protocol {args.protocol} needs quality scores, and no finished quality run is in "
-            f"{args.root}.\nSort some of your frames into folders named clean and noisy, and run "
+            f"{args.root}.\nPut some of your frames into folders named clean and noisy, and run "
             "--stage quality --data FOLDER. Or pass --quality FILE, or use --protocol std-a."
         )
     return found

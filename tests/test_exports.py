@@ -95,7 +95,7 @@ def test_folds_match_by_path_and_by_name_only_where_that_is_unique():
         ]
         data.apply_fold(frames, table("path,fold", lines, name=name), 1)
         assert column(frames, "split") == want
-    with pytest.raises(ValueError, match="cannot tell"):
+    with pytest.raises(ValueError, match="another frame has the same name"):
         data.apply_fold(frames, table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1)
 
 
@@ -188,7 +188,7 @@ def test_frames_that_miss_their_split_are_named():
     with pytest.warns(match="give no split or patient.*--images .*img,"):
         assert column(data.find_frames(path), "split") == [None, None]
     assert column(data.find_frames(path, images=Path("img")), "split") == ["test", "train"]
-    with pytest.warns(match="1 frame.s. are in no named split, and join training: b"):
+    with pytest.warns(match="1 frame.s. are in no named split, so they are used for training: b"):
         data.draw_splits([data.Frame("a", 0, "train"), data.Frame("b", 1)])
 
 

@@ -201,7 +201,7 @@ def test_a_numbered_wrapper_or_patient_folder_is_no_grade():
     for name in ("set/1/0/a", "set/1/3/b", "by-patient/1/Mayo 2/c", "by-patient/2/Mayo 0/d"):
         picture(f"{name}.png")
     assert found() == {"a": (0, None), "b": (3, None)}
-    with pytest.warns(match="the class folders in 1, 2 are pooled"):
+    with pytest.warns(match="the class folders in 1, 2 are treated as one set"):
         assert found("by-patient") == {"c": (2, None), "d": (0, None)}
 
 

@@ -81,7 +81,9 @@ def test_folding_batch_norm_keeps_the_outputs(backbone):
     assert len(set(norms) - set(model.modules())) > 0.45 * len(norms)  # half, in a DenseNet
 
 
-def test_onednn_gives_the_probabilities_of_torchs_linear_layers(monkeypatch):
+@pytest.mark.parametrize("freeze, linear_calls", [(False, 1), (True, 37)])
+def test_onednn_gives_the_probabilities_of_torchs_linear_layers(freeze, linear_calls, monkeypatch):
+    """ConvNeXt has 36 linear layers in its blocks, and one in its head."""
     monkeypatch.setattr(onednn, "_mkl_is_slow", lambda: True)
     torch.manual_seed(0)
     model, images = models.build("convnext_tiny", 4).eval(), torch.randn(2, 3, 32, 32)
@@ -90,11 +92,11 @@ def test_onednn_gives_the_probabilities_of_torchs_linear_layers(monkeypatch):
             torch.nn.init.ones_(parameter)
     with torch.no_grad():
         want = model(images).softmax(dim=1)
-    about = torch.load(checkpoint("model.pt"))
+    about = torch.load(checkpoint("model.pt", freeze=freeze))
     with torch.profiler.profile() as profile:
         got = torch.tensor(Grader((model, about), device="cpu").forward(images))
     torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
-    assert [event.name for event in profile.events()].count("aten::linear") == 1  # the head
+    assert [event.name for event in profile.events()].count("aten::linear") == linear_calls
 
 
 def test_what_is_no_picture_is_refused(tiny):

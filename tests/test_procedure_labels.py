@@ -86,9 +86,8 @@ def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, c
     cli("--stage review --data cv")
     for run in ("run", "cv"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
-        assert (
-            "Its label is 2" in html and "need a label for each frame" in html and "Left out" not in html
-        )
+        assert "Its label is 2" in html and "need a label for each frame" in html
+        assert "Left out" not in html
 
 
 def test_only_new_videos_are_decoded_and_only_where_they_are_sampled(reports, monkeypatch, capsys):

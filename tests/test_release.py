@@ -178,7 +178,7 @@ def test_a_released_prediction_keeps_what_it_had_graded(third_release, monkeypat
     flags = "--stage predict --checkpoint frozen-finished/model.pt --data uneven.csv"
     cli(f"{flags} --out predict --resume")
     said = capsys.readouterr().out
-    assert "part 2 of 3" in said and "part 1 of 3" not in said
+    assert "Grading 2/3" in said and "Grading 1/3" not in said
     cli(f"{flags} --out whole")
     want = column("whole/predictions.csv")
     assert column("predict/predictions.csv") == pytest.approx(want, abs=1e-5)

@@ -113,7 +113,7 @@ def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(tiny, capsys):
     assert [sum(row) for row in results["test"]["confusion"]] == [0, 20, 20]
     assert (
         "all frames are scored" in results["warnings"][0]
-        and "macro means" in results["warnings"][1]
+        and "It scores zero" in results["warnings"][1]
     )
     picture("set/3/new.png")
     assert "has grade 3" in refusal("--stage eval --checkpoint run/model.pt --data set", capsys)

@@ -182,7 +182,7 @@ def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
     assert "pixels differ" in refusal(flags, capsys)
     Path(trained).write_bytes(kept)
     cli(flags)
-    assert len(read_log("trimmed")) == 2 and "goes on with new pixels" in notes("trimmed")
+    assert len(read_log("trimmed")) == 2 and "with a different crop" in notes("trimmed")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_chance_and_quality_that_follows_severity_are_put_in_words(tiny, capsys)
     graded("set", (30, 30, 30))
     cli(f"{MES} --quality good/model.pt --out a")
     cli(f"{MES} --quality {shutil.copy('poor/model.pt', '.')} --out b")
-    assert "0% of grade 0 is clean, against 100%" in notes("a") and "near chance" not in notes("a")
+    assert "grade 0 are clean, but 100%" in notes("a") and "near chance" not in notes("a")
     assert "itself near chance" in notes("b") and "severity" not in notes("b")
 
 

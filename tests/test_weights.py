@@ -75,7 +75,7 @@ def test_the_backbone_is_found_in_any_container_but_never_in_a_momentum_copy(res
     with pytest.warns(match="'teacher.backbone.' is used"):
         models.load_backbone(model, dino, "dino.pth")
     assert model.conv1.weight.equal(resnet["conv1.weight"])
-    with pytest.raises(ValueError, match="only as a momentum copy"):
+    with pytest.raises(ValueError, match="only as a moving average"):
         models.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
 
 

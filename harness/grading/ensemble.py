@@ -62,10 +62,14 @@ def _finished_folds(top: Path) -> list[Path]:
     folds = runs.fold_folders(top, config["fold_count"])
     for number, fold in enumerate(folds):
         if not runs.is_finished(fold):
-            raise ValueError(f"{fold} is not finished, so {top} is no model yet. Use --resume.")
+            raise ValueError(
+                f"{fold} is not finished, so {top} cannot be used as a model yet. Use --resume."
+            )
         for name in ("model.pt", "frames.csv", "predictions.csv"):
             if not (fold / name).exists():
-                raise ValueError(f"{fold / name} is missing, and the mean needs it. Restore it.")
+                raise ValueError(
+                    f"{fold / name} is missing, and the mean of the folds needs it. Restore it."
+                )
         wanted = same_run.Description(config | {"fold": number})
         if changes := same_run.differences(wanted, same_run.read(fold)):
             raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")

@@ -67,8 +67,11 @@ class Grader:
         self._dtype = _DTYPES[precision]
         self.about = cast(checkpoints.About, {**checkpoints.ADDED, **about, **given})
         self.fps = fps
-        if self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze"):
+        freeze = self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze")
+        if freeze:
             frozen.warn_of_precision(precision)
+        # oneDNN changes the last digits too, and a frozen head magnifies that to over 1e-5.
+        self._exact = freeze or self.about.get("version") == 1
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
         elif coverage and self._threshold() == math.inf:
@@ -95,8 +98,8 @@ class Grader:
         if self.about.get("near_chance") or _run_was_near_chance(self.name):
             warnings.warn(
                 f"the quality model {self.name} was itself near chance on its test frames, so its "
-                "scores say little. Sort more frames and train it again. A grader that is trained "
-                "with --protocol std-a needs no quality model."
+                "scores are unreliable. Label more frames as clean or noisy, and train it again. "
+                "A grader that is trained with --protocol std-a needs no quality model."
             )
 
     def __call__(self, images: Any) -> Any:
@@ -206,8 +209,7 @@ class Grader:
     def _infer(self, images: Tensor, tapped: bool) -> tuple[Tensor, list[Tensor]]:
         """Logits (B, K) and, if `tapped`, the features (B, D) of each network in the model."""
         networks = self.model.members if isinstance(self.model, ensemble.Mean) else [self.model]
-        exact = self.about.get("version") == 1  # as with folding batch norm
-        with nullcontext() if exact else onednn.for_linear_layers(self.device, self._dtype):
+        with nullcontext() if self._exact else onednn.for_linear_layers(self.device, self._dtype):
             return frozen.infer(self.model, images, self._dtype, list(networks) if tapped else [])
 
     def _calibrated(self, logits: Tensor) -> list[list[float]]:

@@ -194,8 +194,9 @@ def _offline(backbone: str, path: str | Path) -> str:
     if not isinstance(config, str):
         pinned = f" --revision {revision}" if revision else ""
         raise ValueError(
-            f"{path} needs the configuration of {repo}, and loading a model downloads nothing. "
-            f"If you trust that repository, fetch it once: hf download {repo} config.json{pinned}"
+            f"{path} needs the configuration of {repo}, and loading a model downloads nothing. If "
+            f"you trust that repository, download the file once: hf download {repo} "
+            f"config.json{pinned}"
         )
     return f"timm:local-dir:{Path(config).parent}"
 

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from .. import cloe, data, models, runs, train
 from ..reading import cache, decoding
 from ..settings import Settings
-from . import onednn
 
 DEFAULTS: dict[str, Any] = {
     "optimizer": "adamw",
@@ -95,8 +94,7 @@ def infer(
 
 
 def _extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
-    with onednn.for_linear_layers(images.device, dtype):
-        return infer(model, images, dtype, [model])[1][0]
+    return infer(model, images, dtype, [model])[1][0]
 
 
 def check_head(model: nn.Module, args: Settings) -> None:

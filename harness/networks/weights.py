@@ -178,8 +178,8 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
     online = [prefix for prefix in best if not re.search(MOMENTUM_COPY, prefix)]
     if best and not online:
         raise ValueError(
-            f"--weights {source} holds this backbone only as a momentum copy ({best[0]}). To use "
-            "it all the same, save its tensors without that prefix."
+            f"--weights {source} holds this backbone only as a moving average of the weights "
+            f"({best[0]}). To use it anyway, save its tensors without that prefix."
         )
     # The outermost wins, then one that is called a backbone, and then DINO's teacher.
     online.sort(

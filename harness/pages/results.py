@@ -110,7 +110,9 @@ def read_run(folder: Path) -> Run:
             frames = run_tables.read_frames(folder / "frames.csv", classes)
         probs = run_tables.probabilities(rows, classes)
     except (OSError, ValueError, KeyError) as error:
-        raise ValueError(f"{folder} is not as its run wrote it ({error}). Restore it.") from error
+        raise ValueError(
+            f"{folder} has changed since its run wrote it ({error}). Restore it."
+        ) from error
     blank = {procedures.frame_name(row) for row in rows if row.get("review") == "blank"}
     scored = [frame for frame in frames if frame.quality is not None and frame.path not in blank]
     return Run(folder, config, results, test, probs, scored, rows)

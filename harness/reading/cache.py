@@ -100,7 +100,9 @@ def read_arrays(file: Path) -> dict[str, Any]:
 
 
 def remedy(file: Path) -> str:
-    return f"{file.parent} must be a writable folder with room. CLOE_CACHE names another."
+    return (
+        f"{file.parent} must be a writable folder with room. To use another folder, set CLOE_CACHE."
+    )
 
 
 def make_room(keep: Path, needed: int) -> None:

@@ -47,14 +47,18 @@ def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], ow
     if stray := [frame for frame in frames if frame.label not in classes]:
         raise ValueError(
             f"{stray[0].path} has grade {stray[0].label}, but {owner} has only "
-            f"{examples(classes, 12)}. Leave out such frames ({len(stray)}), or train with them."
+            f"{examples(classes, 12)}. Leave out the {len(stray)} frame(s) with such grades, or "
+            "train a model that has those grades."
         )
     grades = [label for label in classes if isinstance(label, int)]
     if grades != sorted(grades):
         warn(f"{owner} has {grades} out of numerical order, and QWK and MAE follow that order")
     present = {frame.label for frame in frames}
     if absent := [label for label in classes if label not in present]:
-        warn(f"the data has no frames of class {examples(absent, 9)}: macro means count it as 0")
+        warn(
+            f"the data has no frames of class {examples(absent, 9)}. It scores zero in the metrics "
+            "that average over classes, such as macro F1, which lowers them"
+        )
 
 
 def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) -> None:
@@ -113,10 +117,11 @@ def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
     ranked = sorted(shares, key=shares.__getitem__)
     if ranked and shares[low := ranked[0]] < shares[high := ranked[-1]] / 2:
         warn(
-            f"quality depends on severity: {shares[low]:.0%} of grade {low} is clean, against "
-            f"{shares[high]:.0%} of grade {high}. The clean phase sees little of grade {low}, and "
-            "the procedure rule would set its frames aside. Compare with --protocol std-a, and "
-            "sort clean frames of every grade for the quality stage."
+            f"quality depends on severity: {shares[low]:.0%} of the frames of grade {low} are "
+            f"clean, but {shares[high]:.0%} of those of grade {high}. So the clean phase trains on "
+            f"few frames of grade {low}, and many such frames would not count towards a "
+            "procedure's grade. Compare with a run that uses --protocol std-a. Add clean frames "
+            "of every grade to the quality model's training data."
         )
 
 
@@ -136,8 +141,8 @@ def check_patients(frames: Sequence[data.Frame]) -> None:
         if alike := [" / ".join(names) for names in spellings.values() if len(names) > 1]:
             warn(
                 f"{len(alike)} {kind} id(s) are spelt in several ways: {examples(alike)}. They "
-                f"count as different {kind}s, and can land in two splits. If they are one, spell "
-                "them alike."
+                f"count as different {kind}s, and can land in two splits. If they are the same "
+                f"{kind}, spell the id in one way."
             )
 
 
@@ -211,7 +216,10 @@ def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
     if twice := straddling(
         (name if re.search(data.PATIENT, name) else None for name in names), "label"
     ):
-        warn(f"{len(twice)} file name(s) occur under two grades, all kept: {examples(twice, 8)}")
+        warn(
+            f"{len(twice)} file name(s) occur under two grades. All these files are used: "
+            f"{examples(twice, 8)}"
+        )
     # Roboflow names its altered copies of a picture NAME.rf.HASH.jpg.
     if copies := straddling(
         (n.partition(".rf.")[0] if ".rf." in n else None for n in names), "split"

@@ -129,7 +129,9 @@ def reason(error: Exception, source: Source) -> str:
     """Why a frame cannot be read, in plain words."""
     if isinstance(error, Image.UnidentifiedImageError):
         if videos.is_video(source):
-            return "a whole video, where a frame is needed. Name a frame as clip.mp4#t=12.5"
+            return (
+                "it is a whole video, but a single frame is needed. Name a frame as clip.mp4#t=12.5"
+            )
         return "not a JPEG, PNG, BMP, TIFF or WebP image"
     if isinstance(error, FileNotFoundError):
         return videos.why_missing(source)

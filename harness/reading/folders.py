@@ -118,7 +118,10 @@ def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) ->
         given = {g for frame in frames for g in (frame.label, *raters.grades_of(frame).values())}
         if not {str(score)[-1] for score in given - {None}} <= set("0123"):
             raise
-    warn("the labels are read as BBPS scores of a segment: 0 and 1 are noisy, and 2 and 3 clean")
+    warn(
+        "the labels are read as a segment's Boston Bowel Preparation Scale (BBPS) score: 0 and 1 "
+        "are noisy, and 2 and 3 clean"
+    )
     sides = {score: "clean" if str(score)[-1] in "23" else "noisy" for score in given}
     for frame in frames:
         frame.label, grades = sides[frame.label], raters.grades_of(frame)
@@ -146,8 +149,9 @@ def _files_in_folder(
                 others.append(os.path.join(folder, name))
     if others:
         warn(
-            f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. "
-            "Export them as PNG or JPEG frames. To train on videos, keep them apart from images."
+            f"{len(others)} unsupported file(s) are left out: {examples(sorted(others))}. Export "
+            "them as PNG or JPEG frames. To train on videos, put them in a folder that has no "
+            "images."
         )
     hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""
@@ -195,8 +199,9 @@ def _frames_in_folder(
         )
     if labelled and len(parents) > 1:
         warn(
-            f"the class folders in {examples(sorted(parents))} are pooled. If those are splits, "
-            "name them train, val and test; if they are patients, check --patient-pattern."
+            f"the class folders in {examples(sorted(parents))} are treated as one set. If those "
+            "are splits, name them train, val and test; if they are patients, check "
+            "--patient-pattern."
         )
     return frames
 
@@ -272,7 +277,10 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
             example = example or f"{frame.patient} in {found.string}"
             longer_ids[frame.patient].add(_longer_id(found))
         elif given:
-            raise ValueError(f"--patient-pattern finds no patient in {inside}. Widen it.")
+            raise ValueError(
+                f"--patient-pattern finds no patient in {inside}. Pass a pattern that matches this "
+                "path too."
+            )
     if example:
         print(f"Patients are read from the paths below {os.path.abspath(root)}, as {example}")
     if not given and (merged := [sorted(ids) for ids in longer_ids.values() if len(ids) > 1]):

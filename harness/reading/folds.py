@@ -41,11 +41,14 @@ def apply_fold(
         splits = _match_paths([frame.path for frame in frames], listed)
     for frame, found in zip(frames, splits, strict=True):
         if not found:
-            raise ValueError(f"--folds {folds} does not list {frame.path}. Pass this data's folds.")
+            raise ValueError(
+                f"--folds {folds} does not list {frame.path}. Pass the folds that were made for "
+                "this --data."
+            )
         if len(found) > 1:
             raise ValueError(
-                f"--folds {folds} cannot tell {frame.path} from another frame of that name. List "
-                "every frame, with its folders, in a table."
+                f"--folds {folds} lists frames by their file names, and another frame has the same "
+                f"name as {frame.path}. Pass the folds as a table that has each frame's full path."
             )
         frame.split = found.pop()
 
@@ -121,7 +124,8 @@ def draw_folds(frames: Sequence[data.Frame], count: int, by_patient: bool = True
     np.add.at(sizes, (group, grade), 1)
     if len(sizes) < count:
         raise ValueError(
-            f"--folds {count} needs as many patients or procedures, and --data has {len(sizes)}."
+            f"--folds {count} needs at least {count} patients or procedures, and --data has "
+            f"{len(sizes)}."
         )
     sizes /= sizes.sum(axis=0)  # so that a rare grade counts as much as a common one
     # The largest go first, in an order that --seed does not change. Later passes may move them.

@@ -90,7 +90,7 @@ def _follow_move(table: Path, rows: list[dict[str, str]], folder: Path) -> None:
     best = [old for old in found if 0 < len(found[old]) == max(map(len, found.values()))]
     if not best:
         if lost:
-            print(f"  {len(lost)} path(s) lead nowhere, and their files were not found in {new}")
+            print(f"  {len(lost)} path(s) do not exist, and their files were not found in {new}")
         elif len(absolute) == len(rows) and not any(path.startswith(new) for path in present):
             warn(f"--images is not used for {table}, whose paths all exist as they are written")
         return
@@ -99,7 +99,7 @@ def _follow_move(table: Path, rows: list[dict[str, str]], folder: Path) -> None:
             f"{table}: --images {folder} could stand for {best[0]} or for {best[-1]} in its paths. "
             "Correct the paths in the table."
         )
-    print(f"  {len(lost)} path(s) lead nowhere, so {best[0]} is replaced by {new}")
+    print(f"  {len(lost)} path(s) do not exist, so {best[0]} is replaced by {new}")
     for row in lost:
         for column in ("path", "procedure"):  # a procedure is often its video's path
             if (cell := row.get(column, "").replace("\\", "/")).startswith(best[0]):

@@ -64,7 +64,7 @@ def frames_in_table(
         warn(f"{path}: {len(unlabelled)} unlabelled row(s) skipped: line {lines}")
     if "split" not in filled and any(frame.split for frame in frames.values()):
         print(f"Splits are read from the folders below {os.path.abspath(root)}.")
-        print("  To draw them afresh instead, pass --columns split=")
+        print("  To split at random instead, pass --columns split=")
     return raters.merge_rows(path, frames.items()) if rated else list(frames.values())
 
 

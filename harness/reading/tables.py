@@ -268,7 +268,9 @@ def read_scores(
         if not videos.exists(paths[0]):
             paths = ending_in.get(os.path.normpath(row["path"]), [])
         if len(paths) > 1:
-            raise ValueError(f"{where}: {row['path']} could be {examples(paths)}. Add its folders.")
+            raise ValueError(
+                f"{where}: {row['path']} could be {examples(paths)}. Write its full path."
+            )
         for path in paths:
             first, earlier = scores.setdefault(videos.real_frame(path), (line, score))
             if abs(earlier - score) > 1e-4:  # links to one file may differ by rounding
