@@ -72,7 +72,10 @@ def _finished_folds(top: Path) -> list[Path]:
                 )
         wanted = same_run.Description(config | {"fold": number})
         if changes := same_run.differences(wanted, same_run.read(fold)):
-            raise ValueError(f"{fold} is not a fold of {top}: {'; '.join(changes)}. Restore it.")
+            raise ValueError(
+                f"{fold} does not match the cross-validation in {top}: {'; '.join(changes)}. "
+                "Put the original fold back, or train the folds again with --overwrite."
+            )
     same_run.check_folds(folds[0], same_run.read(folds[0]))
     return folds
 
