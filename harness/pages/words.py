@@ -75,7 +75,7 @@ def of_model(run: Run) -> tuple[list[str], list[str]]:
             "The model's test result is not at hand, so this page cannot say how good it is.",
         ], []
     results = runs.read_metrics(folder)
-    said.append("It was tested at the end of its training, with the following result.")
+    said.append("The model was tested at the end of its training, with the following result.")
     return said + _scores(results.get("held_out", results["test"])), results["warnings"]
 
 
