@@ -143,7 +143,8 @@ def _write_videos(out: Path, seed: int) -> None:
             runs.write_text(folder / f"{name}.csv", run_tables.format_table(rows))
 
         new = [_scenes(rng, _procedure(rng, grade)) for grade in (0, 2, 3)]
-        new.append(_scenes(rng, [(3 * (30 <= s < 32), False) for s in range(50)]))  # a small lesion
+        lesion = _scenes(rng, [(3 * (30 <= s < 32), False) for s in range(50)])
+        new.append(lesion + lesion[:30])  # so the lesion is well under 5%, and not `borderline`
         new.append(_scenes(rng, _procedure(rng, 1, seconds=3)))  # cut short
         blotches = rng.integers(256, size=(10, 12, 12, 3), dtype=np.uint8)  # no colon at all
         new.append([Image.fromarray(one).resize((160, 160)) for one in blotches])
