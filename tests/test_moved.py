@@ -83,7 +83,7 @@ def test_a_bare_name_is_found_in_a_subfolder_if_it_is_unique():
 
 
 @pytest.mark.parametrize(
-    "column", ["start", "End (s)", "time", "timestamp", "seconds", "frame", "frame_number"]
+    "column", ["start", "End", "End (s)", "time", "timestamp", "seconds", "frame", "frame_number"]
 )
 def test_a_label_beside_a_time_does_not_cover_the_whole_video(column, tiny, capsys):
     table("t.csv", f"path,{column},mayo", f"{film('a.mp4', drawn(3))},2,3")

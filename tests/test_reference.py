@@ -80,8 +80,8 @@ def test_a_copy_in_a_package_takes_each_documented_edit():
     spy = "print('augmented', bool(0 <= images.min() <= images.max() <= 1), file=sys.stderr)"
     edit("mylab/uc/data.py", '"""\n    return images\n', f'"""\n    {spy}\n    return images\n')
     said = python("-c", USE)
-    assert "my_resnet is not in models.RECIPES, so it gets the recipe of convnext_tiny" in said
-    assert "so it gets the recipe of efficientnet_b4" in said
+    for name, recipe in (("my_resnet", "convnext_tiny"), ("efficientnet_b0", "efficientnet_b4")):
+        assert f"{name} is not in models.RECIPES, so it gets the recipe of {recipe}" in said
     assert "augmented True" in said and "augmented False" not in said
     assert "other (10)" in said and "phase all ends" in said and "5 passed" in said
     assert "graded torch.Size([1, 2])" in said

@@ -212,7 +212,8 @@ def test_chance_and_quality_that_follows_severity_are_put_in_words(tiny, capsys)
     graded("set", (30, 30, 30))
     cli(f"{MES} --quality good/model.pt --out a")
     cli(f"{MES} --quality {shutil.copy('poor/model.pt', '.')} --out b")
-    assert "grade 0 are clean, but 100%" in notes("a") and "near chance" not in notes("a")
+    assert ": 0% of the frames of grade 0 are clean, but 100%" in notes("a")
+    assert "near chance" not in notes("a")
     assert "itself near chance" in notes("b") and "severity" not in notes("b")
 
 
