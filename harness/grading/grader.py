@@ -70,7 +70,8 @@ class Grader:
         freeze = self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze")
         if freeze:
             frozen.warn_of_precision(precision)
-        # oneDNN changes the last digits too, and a frozen head magnifies that to over 1e-5.
+        # oneDNN changes the last digits. Version 1 checkpoints must keep theirs, and a frozen head
+        # magnifies the change to over 1e-5.
         self._exact = freeze or self.about.get("version") == 1
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
