@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import train
+from .networks import onednn
 from .settings import Settings
 
 Forward = Callable[[Tensor], Tensor]
@@ -23,6 +24,8 @@ Recorder = Callable[[nn.Module, Tensor], Forward]
 
 def accelerate(model: nn.Module, args: Settings) -> nn.Module:
     """The model as the training step calls it. It shares the model's weights."""
+    if args.device.type == "cpu" and args.precision == "bf16" and not args.compile:
+        model = onednn.QuickDepthwise(model)
     eager = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     whole: Any = torch.compile(eager, dynamic=False) if args.compile else eager
     replayed = args.device.type == "cuda" and not (dist.is_initialized() or args.no_cuda_graph)

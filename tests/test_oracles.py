@@ -14,6 +14,7 @@ from support import checkpoint
 import metrics
 import models
 import runs
+from harness.networks import onednn
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -187,3 +188,17 @@ def test_grade_intervals_by_hand_and_their_coverage():
     true, probs = mayo_scores(1, 5000)
     low, high = metrics.grade_interval(probs, threshold, probs.argmax(axis=1))
     assert ((low <= true) & (true <= high)).mean() == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize("bias, size", [(True, (9, 12)), (False, (2, 2))])
+def test_the_quick_depthwise_gradients_equal_torchs(bias, size):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(6, 6, 7, padding=3, groups=6, bias=bias)
+    images, upstream = torch.randn(2, 4, 6, *size)
+    inputs = [images.requires_grad_(), *layer.parameters()]
+    want = torch.autograd.grad(layer(images), inputs, upstream)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = onednn.QuickDepthwise(layer)(images)
+    assert "Depthwise" in output.grad_fn.name()
+    for got, exact in zip(torch.autograd.grad(output, inputs, upstream), want, strict=True):
+        assert (got - exact).norm() < 0.01 * exact.norm()  # bf16 keeps about three digits

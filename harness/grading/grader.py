@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
-from contextlib import nullcontext
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, cast
@@ -22,6 +22,9 @@ from . import ensemble, export, unfamiliar
 
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
+# A CPU takes a batch in parts of this many pixels. Larger activations would overflow its caches,
+# and glibc would map their memory anew for every batch.
+_CPU_PIXELS = 2 * 224 * 224
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -210,8 +213,13 @@ class Grader:
     def _infer(self, images: Tensor, tapped: bool) -> tuple[Tensor, list[Tensor]]:
         """Logits (B, K) and, if `tapped`, the features (B, D) of each network in the model."""
         networks = self.model.members if isinstance(self.model, ensemble.Mean) else [self.model]
-        with nullcontext() if self._exact else onednn.for_linear_layers(self.device, self._dtype):
-            return frozen.infer(self.model, images, self._dtype, list(networks) if tapped else [])
+        work = partial(frozen.infer, self.model, dtype=self._dtype, tapped=list(networks) * tapped)
+        if self._exact or self.device.type != "cpu":
+            return work(images)
+        with onednn.for_linear_layers(self.device, self._dtype):
+            parts = images.split(max(2, _CPU_PIXELS // self.preprocess.size**2))
+            logits, features = zip(*map(work, parts), strict=True)
+        return torch.cat(logits), [torch.cat(own) for own in zip(*features, strict=True)]
 
     def _calibrated(self, logits: Tensor) -> list[list[float]]:
         if not logits.isfinite().all():

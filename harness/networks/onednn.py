@@ -1,8 +1,4 @@
-"""Quicker linear layers for inference on AMD processors.
-
-torch multiplies fp32 matrices with MKL, which runs at half speed on an AMD CPU with AVX-512.
-It runs convolutions with oneDNN, which does not. A linear layer is also a 1 x 1 convolution.
-"""
+"""Quicker kernels on a CPU. Each hands an operation that is slow in torch to oneDNN."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -11,8 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_packed = WeakTensorKeyDictionary()  # by weight: its version, and its copy in oneDNN's layout
 
 
 @cache
@@ -25,18 +24,68 @@ def _mkl_is_slow() -> bool:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() < 3:  # a head, which is too small to gain
         return F.linear(input, weight, bias)
-    image = input.reshape(1, -1, 1, input.shape[-1]).permute(0, 3, 1, 2)  # channels-last
-    # Dilation does nothing to a 1 x 1 kernel, but makes torch choose oneDNN on one thread too.
-    output = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
-    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+    # oneDNN wants weights in a layout of its own, and would rearrange them in every call.
+    if weight not in _packed or _packed[weight][0] != weight._version:
+        _packed[weight] = weight._version, torch.ops.mkldnn._reorder_linear_weight(weight, 784)
+    return torch.ops.mkldnn._linear_pointwise(input, _packed[weight][1], bias, "none", [], "")
 
 
 class _Redirect(TorchFunctionMode):
+    """Within this context, this thread's calls of one torch function go to another."""
+
+    def __init__(self, slow: Any, quick: Any) -> None:
+        super().__init__()
+        self.slow, self.quick = slow, quick
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_linear if func is F.linear else func)(*args, **(kwargs or {}))
+        return (self.quick if func is self.slow else func)(*args, **(kwargs or {}))
 
 
 def for_linear_layers(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Within this context, this thread's linear layers use oneDNN where that is quicker."""
+    """For inference: run linear layers through oneDNN, where that is quicker.
+
+    torch multiplies fp32 matrices with MKL, which runs at half speed on an AMD CPU with AVX-512.
+    """
     quicker = device.type == "cpu" and dtype == torch.float32 and _mkl_is_slow()
-    return _Redirect() if quicker else nullcontext()
+    return _Redirect(F.linear, _linear) if quicker else nullcontext()
+
+
+class _Depthwise(torch.autograd.Function):
+    """A depthwise convolution that keeps the size of its input (B, C, H, W)."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return F.conv2d(input, weight, bias, padding=weight.shape[2] // 2, groups=len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        input, weight = ctx.saved_tensors
+        (b, c, h, w), padding = input.shape, weight.shape[2] // 2
+        of_input = F.conv2d(gradient, weight.flip(2, 3), padding=padding, groups=c)
+        # Each plane's weight gradient is that plane, convolved with its output's gradient.
+        planes = input.permute(2, 3, 0, 1).reshape(1, h, w, b * c).permute(0, 3, 1, 2)
+        each = F.conv2d(planes, gradient.reshape(b * c, 1, h, w), padding=padding, groups=b * c)
+        of_weight = each.reshape(b, *weight.shape).float().sum(0)
+        return of_input, of_weight, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+
+
+def _conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *more: Any, **named: Any
+) -> Any:
+    as_convnext = ((1, 1), (3, 3), (1, 1), len(weight))  # stride, padding, dilation and groups
+    if weight.shape[1:] != (1, 7, 7) or more != as_convnext:
+        return F.conv2d(input, weight, bias, *more, **named)
+    return _Depthwise.apply(input.bfloat16(), weight.bfloat16(), bias)
+
+
+class QuickDepthwise(nn.Module):
+    """For training in bf16, where torch's weight gradient of ConvNeXt's 7 x 7 layers is slow."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        with _Redirect(F.conv2d, _conv2d):
+            return self.model(images)
