@@ -70,7 +70,6 @@ class Curriculum:
         patience: int = 5,
         max_epochs: int = 100,
         phases: Sequence[str] = PHASES,
-        figure: str = "accuracy",
     ) -> None:
         scores = [float(score) for score in scores]
         if not all(0 <= value <= 1 for value in [*scores, tau]):
@@ -95,7 +94,6 @@ class Curriculum:
             if phase not in self.phases:
                 warnings.warn(f"the {phase} phase is skipped: {why}", stacklevel=2)
 
-        self.figure = figure  # the name of what `step` is given, if that is not the accuracy
         self.patience = patience
         self.max_epochs = max_epochs
         self.finished = 0  # phases that have ended
@@ -132,7 +130,7 @@ class Curriculum:
         self.stale = 0 if self.improved else self.stale + 1
 
         if self.stale >= self.patience:
-            self.reason = f"no better validation {self.figure} for {self.patience} epoch(s)"
+            self.reason = f"no better validation result for {self.patience} epoch(s)"
         elif self.epoch >= self.max_epochs:
             self.reason = f"reached the limit of {self.max_epochs} epoch(s)"
         else:

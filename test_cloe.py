@@ -580,6 +580,7 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
         return F.one_hot((torch.tensor([0, 0, 1, 1]) + ~correct) % 2, 2).float()
 
     monkeypatch.setattr(train, "evaluate", scripted)
+    monkeypatch.setattr(train, "informative_accuracy", lambda _: 0)
     steps, _ = watch(f"--epochs 2 --select {select} --lr 0.1")
     assert [step["fresh"] for step in steps] == [True, False] * 3
     assert steps[2]["weights"]["2.weight"].equal(weights[0])
@@ -589,17 +590,47 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
     assert saved["epoch"] == epoch and saved["state_dict"]["2.weight"].equal(weights[epoch - 1])
 
 
-@pytest.mark.parametrize("monitor, selected, epochs", [("accuracy", 1, 3), ("qwk", 2, 4)])
-def test_the_monitored_figure_ends_phases_and_selects(
-    monitor, selected, epochs, watch, monkeypatch
-):
-    figures = iter([(0.9, math.nan), (0.5, -0.3), (0.6, math.nan), (0.7, -0.4)])
-    names = ("val_accuracy", "val_qwk")
-    monkeypatch.setattr(
-        train, "validation_figures", lambda *_: dict(zip(names, next(figures), strict=True))
-    )
-    steps, _ = watch(f"--protocol std-a --epochs 9 --patience 2 --monitor {monitor}")
-    assert len(steps) == epochs and torch.load("run/model.pt")["epoch"] == selected
+@pytest.fixture
+def history(watch, monkeypatch):
+    """Train with these validation accuracies and QWKs. Gives the epochs done, and the one kept."""
+
+    def run(results, flags="--protocol std-a", informative=0.43):
+        remaining = iter(results)
+        monkeypatch.setattr(train, "validate", lambda *_: next(remaining))
+        monkeypatch.setattr(train, "informative_accuracy", lambda _: informative)
+        steps, _ = watch(f"--epochs 9 --patience 2 {flags}")
+        return len(steps), torch.load("run/model.pt")["epoch"]
+
+    return run
+
+
+def test_accuracy_is_informative_two_standard_errors_above_the_commonest_grade():
+    labels = torch.tensor([0] * 20 + [1] * 80)  # the standard error is sqrt(0.8 * 0.2 / 100)
+    assert train.informative_accuracy(labels) == pytest.approx(0.8 + 2 * 0.04)
+
+
+def test_qwk_ranks_the_epochs_until_accuracy_is_informative(history, capsys):
+    early = [(0.40, 0.0), (0.38, 0.1), (0.39, 0.4)]
+    assert history([*early, (0.41, math.nan), (0.42, 0.3)]) == (5, 3)
+    assert capsys.readouterr().out.count("ranked by QWK") == 5
+    assert history([*early, (0.43, 0.2), (0.42, 0.9), (0.43, 0.9)]) == (6, 4)
+    assert capsys.readouterr().out.count("ranked by QWK") == 4
+
+
+def test_an_informative_history_gives_the_papers_phases_and_weights(history):
+    clean, everything, noisy = [0.6, 0.7, 0.7, 0.6], [0.8, 0.5, 0.8], [0.5, 0.6, 0.55, 0.5]
+    results = [(value, i / 11) for i, value in enumerate(clean + everything + noisy)]
+    kept = []
+    for informative in (0.43, 0):  # with 0, accuracy ranks every epoch, as in the paper
+        assert history(results, "--select last-phase", informative) == (11, 9)
+        kept.append(torch.load("run/model.pt")["state_dict"]["2.weight"])
+    assert kept[0].equal(kept[1])
+
+
+@pytest.mark.parametrize("monitor, expected", [("accuracy", (3, 1)), ("qwk", (4, 2))])
+def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history):
+    results = [(0.9, math.nan), (0.5, -0.3), (0.6, math.nan), (0.7, -0.4)]
+    assert history(results, f"--protocol std-a --monitor {monitor}") == expected
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,10 @@ def train_model(frames: list[data.Frame], args: Flags) -> None:
     scores, curriculum = plan(frames, args)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    qwk = print_header(args)
+    print(EPOCH_HEADER)
     first = State(log=[], model=model.state_dict())
     for state in epochs(model, store, preprocess, frames, scores, curriculum, first, args):
-        print_epoch(state["log"][-1], curriculum, qwk)
+        print_epoch(state["log"][-1], curriculum, args.monitor)
     write_model(state, preprocess, args)
 
     model.load_state_dict(state["selected"])
@@ -129,7 +129,7 @@ def start_model(args: Flags) -> nn.Module:
 
 
 def write_model(state: "State", preprocess: data.Preprocess, args: Flags) -> None:
-    best = best_epoch(state["log"], args.select, args.monitor)
+    best = best_epoch(state["log"], args.select)
     about = {name: getattr(args, name, None) for name in (*models.ABOUT, "decide")}
     about |= {"mean": preprocess.mean, "std": preprocess.std, "demo": False}
     about |= {"phase": best["phase"], "epoch": best["epoch"]}
@@ -200,6 +200,7 @@ def epochs(
     targets = F.one_hot(labels, len(args.classes)).float()
     if cloe.PROTOCOLS[args.protocol].weighted:
         targets *= scores[:, None]
+    informative = state.setdefault("informative", informative_accuracy(labels[val]))
     optimizer, scaler = restore(model, curriculum, state, args)
     called = model if wrapped is None else wrapped
 
@@ -220,26 +221,27 @@ def epochs(
         probs = evaluate(model, store, preprocess, val, args)
         if not (math.isfinite(loss) and probs.isfinite().all()):
             raise divergence(epoch, args)
-        figures = validation_figures(labels[val], probs, args)
+        accuracy, qwk = validate(labels[val], probs, args)
         line = Line(
             epoch=epoch,
             phase=curriculum.phase,
             frames=len(order),
             loss=loss,
             lr=lr,
-            val_accuracy=figures["val_accuracy"],
-            val_qwk=figures["val_qwk"],
+            val_accuracy=accuracy,
+            val_qwk=qwk,
             seconds=time.perf_counter() - start,
+            ranked_by=args.monitor if accuracy >= informative else "qwk",
         )
         state["log"].append(line)
         state["model"] = models.snapshot(model)
 
         # Keep the best epoch of any phase, or as in the paper of the last (--select).
-        if best_epoch(state["log"], args.select, args.monitor) is line:
+        if best_epoch(state["log"], args.select) is line:
             state["selected"] = state["model"]
 
         # When a phase stops improving, the next starts from its best weights and a new optimizer.
-        phase_ended = curriculum.step(monitored(line, args.monitor))
+        phase_ended = curriculum.step(merit(line))
         if curriculum.improved:
             state["phase_best"] = state["model"]
         if phase_ended:
@@ -262,12 +264,14 @@ class Line(TypedDict):
     val_accuracy: float
     val_qwk: float
     seconds: float
+    ranked_by: str  # "accuracy" or "qwk"
 
 
 class State(TypedDict, total=False):
     """Everything that training needs to continue. At the start, it has `log` and `model` alone."""
 
     log: list[Line]
+    informative: float  # an epoch with a lower validation accuracy is ranked by its QWK
     model: dict[str, Tensor]
     phase_best: dict[str, Tensor]  # the best weights of the latest phase
     selected: dict[str, Tensor]  # the weights to keep, under --select
@@ -292,7 +296,7 @@ def plan(frames: list[data.Frame], args: Flags) -> tuple[Tensor, cloe.Curriculum
         seed(args.seed, "shuffle")
         scores[train] = cloe.shuffle_within_grades(scores[train], labels[train])
     curriculum = cloe.Curriculum(
-        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases, args.monitor
+        scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases
     )
     for phase in curriculum.phases:
         present = labels[train[curriculum.subsets[phase]]]
@@ -310,22 +314,33 @@ def epoch_order(indices: Tensor, labels: Tensor, scores: Tensor, args: Flags) ->
     return order
 
 
-def validation_figures(labels: Tensor, probs: Tensor, args: Flags) -> dict[str, float]:
+def validate(labels: Tensor, probs: Tensor, args: Flags) -> tuple[float, float]:
+    """The accuracy and the QWK."""
     predicted = metrics.decide(probs, args.decide)
     scores = metrics.overall(metrics.confusion_matrix(labels, predicted, len(args.classes)))
-    return {"val_accuracy": float(scores["accuracy"]), "val_qwk": float(scores["qwk"])}
+    return float(scores["accuracy"]), float(scores["qwk"])
 
 
-def monitored(line: Line, monitor: str) -> float:
-    """An epoch's metric for --monitor. An undefined QWK counts as lower than any other."""
-    value = line["val_qwk"] if monitor == "qwk" else line["val_accuracy"]
-    return -2.0 if value is None or math.isnan(value) else value
+def informative_accuracy(labels: Tensor) -> float:
+    """Two standard errors above the accuracy of always answering the commonest grade.
+
+    Below this, accuracy cannot tell a model that has begun to learn from one that has not.
+    """
+    share = int(labels.bincount().max()) / len(labels)
+    return share + 2 * math.sqrt(share * (1 - share) / len(labels))
 
 
-def best_epoch(log: list[Line], select: str, monitor: str = "accuracy") -> Line:
+def merit(line: Line) -> float:
+    """What ranks the epochs. Any accuracy outranks any QWK, and an undefined QWK comes last."""
+    if line["ranked_by"] == "accuracy":
+        return 2 + line["val_accuracy"]
+    return -2.0 if math.isnan(line["val_qwk"]) else line["val_qwk"]
+
+
+def best_epoch(log: list[Line], select: str) -> Line:
     """The log's line for the weights that a --select rule keeps. The earliest wins a tie."""
     lines = [line for line in log if select == "best" or line["phase"] == log[-1]["phase"]]
-    return max(lines, key=lambda line: monitored(line, monitor))
+    return max(lines, key=merit)
 
 
 def restore(
@@ -333,7 +348,7 @@ def restore(
 ) -> tuple[Optimizer, GradScaler]:
     """Bring the model and the curriculum to `state`, and give its optimizer and loss scaler."""
     for line in state["log"]:
-        curriculum.step(monitored(line, args.monitor))
+        curriculum.step(merit(line))
     model.load_state_dict(state["model"])
     optimizer = models.make_optimizer(model, args.optimizer, args.lr, state.get("optimizer"))
     scaler = GradScaler(args.device.type, enabled=args.precision == "fp16")
@@ -352,23 +367,16 @@ def divergence(epoch: int, args: Flags) -> FloatingPointError:
 EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  seconds"
 
 
-def print_epoch(line: Line, curriculum: cloe.Curriculum, qwk: bool = True) -> None:
-    kappa = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
+def print_epoch(line: Line, curriculum: cloe.Curriculum, monitor: str) -> None:
+    qwk = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
+    note = "" if line["ranked_by"] == monitor else "  ranked by QWK: accuracy is near the baseline"
     print(
         f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
-        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {f'{kappa:>7}  ' if qwk else ''}"
-        f"{line['seconds']:7.1f}"
+        f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {qwk:>7}  {line['seconds']:7.1f}{note}"
     )
     if curriculum.epoch == 0:
         then = "" if curriculum.done else f"; next: {curriculum.phase}, from the best weights"
         print(f"       phase {line['phase']} ends: {curriculum.reason}{then}")
-
-
-def print_header(args: Flags) -> bool:
-    """Returns whether the epochs show a QWK. With two classes, it adds little to the accuracy."""
-    qwk = len(args.classes) > 2 or args.monitor == "qwk"
-    print(EPOCH_HEADER if qwk else EPOCH_HEADER.replace("  val QWK", ""))
-    return qwk
 
 
 # An epoch, and a step

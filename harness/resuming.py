@@ -106,6 +106,10 @@ def _read_last(now: same_run.Description, args: Settings) -> State:
         return {}
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
     state = cast(State, checkpoints.read_checkpoint(args.folder / "last.pt", keys))
+    if "informative" not in state:  # the run began with one metric for all epochs, and keeps it
+        state["informative"] = 0.0
+        for line in state["log"]:
+            line["ranked_by"] = args.monitor
     if args.resuming and args.rules == 1 and args.trim:  # only the files can still be compared
         pixels = same_run.seen_pixels(now.frames or (), state["seen"], args.protocol)
     else:

@@ -22,7 +22,7 @@ from .reading import decoding
 from .settings import Settings
 
 Line = train.Line
-monitored, best_epoch = train.monitored, train.best_epoch  # released from here
+best_epoch = train.best_epoch  # released from here
 
 
 class State(train.State, total=False):
@@ -208,7 +208,7 @@ class EpochWriter:
     def _write(self, state: State) -> None:
         log = state["log"]
         # A frozen run has only its head here, and writes its whole model at the end.
-        is_best = best_epoch(log, self.args.select, self.args.monitor) is log[-1]
+        is_best = best_epoch(log, self.args.select) is log[-1]
         if is_best and not self.args.freeze:
             save_model("model.pt", state["selected"], log[-1], self.args, seen=state.get("seen"))
         save("last.pt", state, self.args)
@@ -219,7 +219,7 @@ def save_selected(state: State, args: Settings) -> None:
     """Write the log and the models afresh, since a kill may have come between an epoch's files."""
     log = state["log"]
     save("log.jsonl", "".join(map(runs.to_json, log)), args)
-    selected, last = (best_epoch(log, rule, args.monitor) for rule in (args.select, "last-phase"))
+    selected, last = (best_epoch(log, rule) for rule in (args.select, "last-phase"))
     save_model("model.pt", state["selected"], selected, args, seen=state.get("seen"))
     if last["epoch"] != selected["epoch"]:
         save_model("model-last-phase.pt", state["phase_best"], last, args, seen=state.get("seen"))

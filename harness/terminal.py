@@ -130,10 +130,11 @@ def format_headline(split: dict[str, Any]) -> str:
 
 def print_phase(log: list[train.Line], args: Settings) -> None:
     """One line for the phase that has just ended."""
-    monitor, unit = args.monitor, "procedures" if args.procedure_labels else "frames"
+    unit = "procedures" if args.procedure_labels else "frames"
     how = ", from pooled probabilities" if args.procedure_labels else ""
     phase = [line for line in log if line["phase"] == log[-1]["phase"]]
-    best = train.best_epoch(phase, "best", monitor)
+    best = train.best_epoch(phase, "best")
+    monitor = best["ranked_by"]
     score = show(best["val_qwk"] if monitor == "qwk" else best["val_accuracy"])
     print(
         f"Phase {best['phase']}: {len(phase)} epoch(s) on {best['frames']} {unit}. "

@@ -184,7 +184,8 @@ def _run_epochs(
     args: Settings,
 ) -> None:
     fast = replay.accelerate(model, args)  # on a GPU, this replays the step as a CUDA graph
-    qwk = not args.freeze and train.print_header(args)
+    if not args.freeze:
+        print(train.EPOCH_HEADER)
     with saving.EpochWriter(args) as writer:
         try:
             for _ in train.epochs(
@@ -192,7 +193,7 @@ def _run_epochs(
             ):
                 writer.write(state)
                 if not args.freeze:
-                    train.print_epoch(state["log"][-1], curriculum, qwk)
+                    train.print_epoch(state["log"][-1], curriculum, args.monitor)
                 elif curriculum.epoch == 0:  # a head's epochs are too quick to follow
                     terminal.print_phase(state["log"], args)
         except FloatingPointError:

@@ -93,7 +93,7 @@ def test_an_unfinished_run_resumes_to_the_released_result(version, tiny):
     assert len(read_log("unfinished")) == 3
     cli(f"{MES} --out unfinished --resume")
     for got, want in zip(read_log("unfinished"), read_log("finished"), strict=True):
-        assert got.pop("phase") == want.pop("phase")
+        assert got.pop("phase") == want.pop("phase") and got.pop("ranked_by") == "accuracy"
         assert got == pytest.approx(want, rel=1e-3)  # another CPU gives other last digits
     got, want = (read_json(f"{run}/metrics.json") for run in ("unfinished", "finished"))
     assert got["selected"] == want["selected"]
