@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,18 +34,25 @@ from torchvision.datasets import ImageFolder
 
 if TYPE_CHECKING or not __package__:
     import demo
-    from harness import data, devices, models, replay, runs, settings, terminal, train, training
+    from harness import cli, data, devices, files, models, terminal, train
     from harness.flags import parse_args
     from harness.grading import grader
-    from harness.reading import cache, decoding, folders
+    from harness.networks import backbones, cuda_graph
+    from harness.reading import decoding, folders
+    from harness.runs.run import Run
+    from harness.settings import Settings
+    from harness.stages import stores
 else:
     from . import demo
-    from .harness import data, devices, models, replay, runs, settings, terminal, train, training
+    from .harness import cli, data, devices, files, models, terminal, train
     from .harness.flags import parse_args
     from .harness.grading import grader
-    from .harness.reading import cache, decoding, folders
+    from .harness.networks import backbones, cuda_graph
+    from .harness.reading import decoding, folders
+    from .harness.runs.run import Run
+    from .harness.settings import Settings
+    from .harness.stages import stores
 
-Args = argparse.Namespace
 Epoch = Callable[[], Any]
 GRADES = 4
 MEAN, STD = models.IMAGENET_MEAN, models.IMAGENET_STD
@@ -54,12 +62,14 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 # The contenders. Each sets itself up, and returns a function that does one epoch.
 
 
-def _autocast(args: Args) -> torch.autocast:
+def _autocast(args: Settings) -> torch.autocast:
     """The peers get the same precision as ours."""
-    return torch.autocast(args.device.type, train.dtype(args), enabled=args.precision != "fp32")
+    return torch.autocast(
+        args.device.type, models.DTYPES[args.precision], enabled=args.precision != "fp32"
+    )
 
 
-def plain_epoch(model: nn.Module, args: Args, tuned: bool) -> Callable[[Iterable[Any]], None]:
+def plain_epoch(model: nn.Module, args: Settings, tuned: bool) -> Callable[[Iterable[Any]], None]:
     """The textbook loop. `tuned` adds timm's channels-last."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     if tuned:
@@ -85,7 +95,7 @@ def plain_epoch(model: nn.Module, args: Args, tuned: bool) -> Callable[[Iterable
     return epoch
 
 
-def pil_loader(view: list[Any], args: Args) -> Iterable[Any]:
+def pil_loader(view: list[Any], args: Settings) -> Iterable[Any]:
     steps = transforms.Compose([*view, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     return DataLoader(
         ImageFolder(args.data, steps),
@@ -97,12 +107,12 @@ def pil_loader(view: list[Any], args: Args) -> Iterable[Any]:
     )
 
 
-def conventional(model: nn.Module, args: Args) -> Epoch:
+def conventional(model: nn.Module, args: Settings) -> Epoch:
     view = [transforms.RandomResizedCrop(args.image_size), transforms.RandomHorizontalFlip()]
     return partial(plain_epoch(model, args, tuned=False), pil_loader(view, args))
 
 
-def timm_loader(model: nn.Module, args: Args, workers: int) -> Epoch:
+def timm_loader(model: nn.Module, args: Settings, workers: int) -> Epoch:
     from timm.data import create_dataset, create_loader
 
     batches = create_loader(
@@ -119,37 +129,39 @@ def timm_loader(model: nn.Module, args: Args, workers: int) -> Epoch:
     return partial(plain_epoch(model, args, tuned=True), batches)
 
 
-def our_parts(model: nn.Module, args: Args) -> tuple[Any, Any, Any]:
+def our_parts(model: nn.Module, args: Settings) -> tuple[Any, Any, Any]:
     devices.tune_process(not args.no_malloc_tuning)
     models.place(model, args.device)
     optimizer = models.make_optimizer(model, args.optimizer, args.lr)
     scaler = torch.amp.GradScaler(args.device.type, enabled=args.precision == "fp16")
-    return replay.accelerate(model, settings.Settings.of(args)), optimizer, scaler
+    return cuda_graph.accelerate(model, args), optimizer, scaler
 
 
-def ours(model: nn.Module, args: Args) -> Epoch:
+def ours(model: nn.Module, args: Settings) -> Epoch:
     parts = our_parts(model, args)
     with redirect_stdout(io.StringIO()):  # it would announce the dummy patients
         frames = folders.find_frames(args.data)
-    store = cache.Images([frame.path for frame in frames], args.image_size)
-    store.keep_on(args.device)
-    preprocess = data.Preprocess(args.image_size, MEAN, STD)
+    run = replace(Run.of(args, args.data), mean=MEAN, std=STD, listed=frames)
+    store = stores.open_store(model, run)
+    store.select(frames)
     targets = F.one_hot(data.class_indices(frames, list(range(GRADES))), GRADES).float()
     shuffle = partial(torch.randperm, len(frames))
-    return lambda: train.train_epoch(*parts, store, preprocess, shuffle(), targets, args)
+    return lambda: train.train_epoch(*parts, store, shuffle(), targets, args)
 
 
-def ceiling(model: nn.Module, args: Args) -> Epoch:
+def ceiling(model: nn.Module, args: Settings) -> Epoch:
     parts = our_parts(model, args)
     images = torch.randn(args.batch_size, 3, args.image_size, args.image_size)
     images = images.to(args.device, memory_format=torch.channels_last)
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
-    step = partial(train.step, *parts, train.choose_loss(args), images, targets, train.dtype(args))
+    step = partial(
+        train.step, *parts, train.choose_loss(args), images, targets, models.DTYPES[args.precision]
+    )
     return lambda: [step() for _ in steps][-1].item()
 
 
-def conventional_predict(model: nn.Module, args: Args) -> Epoch:
+def conventional_predict(model: nn.Module, args: Settings) -> Epoch:
     size = args.image_size
     view = [transforms.Resize(data.stored_side(size)), transforms.CenterCrop(size)]
     batches = pil_loader(view, args)
@@ -165,29 +177,29 @@ def conventional_predict(model: nn.Module, args: Args) -> Epoch:
 def as_checkpoint(model: nn.Module, path: Path, **entries: Any) -> Path:
     """Random weights cost as much to run as trained ones."""
     about = {"mean": MEAN, "std": STD, "tau": 0.5, "demo": False, **entries}
-    with runs.atomic(path) as file:
+    with files.atomic(path) as file:
         models.save_checkpoint(file, {**about, "state_dict": model.state_dict()})
     return path
 
 
-def grader_for(model: nn.Module, args: Args) -> grader.Grader:
+def grader_for(model: nn.Module, args: Settings) -> grader.Grader:
     devices.tune_process(not args.no_malloc_tuning)
-    about = {"stage": "mes", "classes": list(range(GRADES))}
+    about: dict[str, Any] = {"stage": "mes", "classes": list(range(GRADES))}
     about |= {"backbone": args.backbone, "image_size": args.image_size}
     checkpoint = as_checkpoint(model, args.data.with_name("model.pt"), **about)
     return grader.Grader(checkpoint, None, args.device, precision=args.precision)
 
 
-def our_predict(model: nn.Module, args: Args) -> Epoch:
+def our_predict(model: nn.Module, args: Settings) -> Epoch:
     return partial(grader_for(model, args), sorted(args.data.glob("*/*")))
 
 
-def _untuned(set_up: Callable[..., Epoch], model: nn.Module, args: Args) -> Epoch:
+def _untuned(set_up: Callable[..., Epoch], model: nn.Module, args: Settings) -> Epoch:
     """As in a user's own program, which never gets the allocator setting of our commands."""
-    return set_up(model, Args(**vars(args) | {"no_malloc_tuning": True}))
+    return set_up(model, replace(args, no_malloc_tuning=True))
 
 
-def onnx_predict(model: nn.Module, args: Args) -> Epoch:
+def onnx_predict(model: nn.Module, args: Settings) -> Epoch:
     """One frame at a time, since their sizes differ. JPEGs are decoded as Grader decodes them."""
     import onnxruntime
 
@@ -209,11 +221,11 @@ def seconds(work: Epoch) -> float:
     return time.perf_counter() - start
 
 
-def contend(set_up: Callable[..., Epoch], args: Args, pipe: Any) -> None:
+def contend(set_up: Callable[..., Epoch], args: Settings, pipe: Any) -> None:
     """In a process of its own: report the start-up time, then time an epoch on each request."""
     start = time.perf_counter()
-    settings.accepts_namespace(devices.set_up_device)(args)
-    model = models.build(args.backbone, GRADES, args.image_size).to(args.device)
+    devices.set_up(args)
+    model = backbones.build(args.backbone, GRADES, args.image_size).to(args.device)
     epoch = set_up(model, args)
     pipe.send(time.perf_counter() - start)
     while pipe.recv():
@@ -231,7 +243,7 @@ def _peak_memory() -> str:
     return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit:.1f}"
 
 
-def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -> None:
+def race(contenders: dict[str, Callable[..., Epoch]], args: Settings, rounds: int) -> None:
     context = multiprocessing.get_context("spawn")
     pipes, start_up, processes = {}, {}, []
     rates: dict[str, list[float]] = {name: [] for name in contenders}
@@ -267,11 +279,11 @@ def race(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -
             process.terminate()
 
 
-def _race_in_both(contenders: dict[str, Callable[..., Epoch]], args: Args, rounds: int) -> None:
+def _race_in_both(contenders: dict[str, Callable[..., Epoch]], args: Settings, rounds: int) -> None:
     """In fp32, and then in any half precision that --precision or the device chooses."""
-    for precision in dict.fromkeys(["fp32", args.precision or train.best_precision(args.device)]):
+    for precision in dict.fromkeys(["fp32", args.precision]):
         print(f"\nIn {precision}:\n")
-        race(contenders, Args(**vars(args) | {"precision": precision}), rounds)
+        race(contenders, replace(args, precision=precision), rounds)
 
 
 class _TrainingBegan(Exception):
@@ -295,19 +307,21 @@ def until_training(flags: list[str]) -> str:
     devices.tune_process("--no-malloc-tuning" not in flags)
     with patch.object(train, "train_epoch", stop), redirect_stdout(quiet), redirect_stderr(quiet):
         with suppress(_TrainingBegan):
-            training.run(parse_args(flags))
+            cli.run_stage(parse_args(flags))
         measure()
     return f"{time.perf_counter() - start:.1f} | {memory[0]}"
 
 
-def scale(flags: list[str], args: Args, scratch: Path) -> None:
+def scale(flags: list[str], args: Settings, scratch: Path) -> None:
     about: dict[str, Any] = {"stage": "quality", "classes": data.QUALITY_CLASSES}
     about |= {"backbone": "mobilenet_v2", "image_size": args.image_size}
-    checkpoint = as_checkpoint(models.build("mobilenet_v2", 2), scratch / "quality.pt", **about)
+    checkpoint = as_checkpoint(
+        backbones.build("mobilenet_v2", 2, 32), scratch / "quality.pt", **about
+    )
     training = [*flags, "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
     scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
-    scoring += ["--precision", args.precision] if args.precision else []
+    scoring += ["--precision", args.precision] if "precision" in args.given else []
     commands = {
         "first start-up": training,
         "second start-up": training,
@@ -359,8 +373,8 @@ def main() -> None:
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames)]
-        args = Args(**vars(parse_args(flags)) | {"frames": own.frames})
-        models.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
+        args = replace(parse_args(flags), frames=own.frames)
+        backbones.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
             raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")
         if own.task == "scale" and own.frames < 200:

@@ -12,7 +12,6 @@ Shapes: N frames in all, B in a batch, and S pixels along a stored square's side
 torch.Size([4, 3, 224, 224])
 """
 
-import importlib
 import math
 import os
 import random
@@ -26,7 +25,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -178,6 +177,8 @@ def _depths(folders: list[list[str]], classes: Sequence[Label] | None) -> dict[i
 
 def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> list[Frame]:
     """The images in class folders below `root`, sorted by path. Named classes must be given."""
+    if not os.path.isdir(root):
+        raise ValueError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
     files = {}  # by the folders on the way to them
     left_out: Counter[str] = Counter()
     for folder, names in walk(os.path.abspath(root)):
@@ -230,6 +231,10 @@ def patients(frames: Sequence[Frame]) -> list[str]:
 
 def positions(frames: Sequence[Frame], split: str) -> Tensor:
     return torch.tensor([i for i, frame in enumerate(frames) if frame.split == split])
+
+
+def grades(frames: Sequence[Frame]) -> list[Label]:
+    return sorted({frame.label for frame in frames if frame.label is not None})
 
 
 def class_indices(frames: Sequence[Frame], classes: list[Any]) -> Tensor:
@@ -354,9 +359,10 @@ def squeeze(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], float]:
 
 
 class Pixels:
-    """Frames in memory, for a model whose input has `size` pixels along a side."""
+    """Frames in memory, from which batches are cut."""
 
-    def __init__(self, paths: Sequence[str], size: int) -> None:
+    def __init__(self, paths: Sequence[str], preprocess: "Preprocess") -> None:
+        self.preprocess, size = preprocess, preprocess.size
         side = stored_side(size)
         self.pixels = np.empty((len(paths), side, side, 3), np.uint8)
         self.aspects = torch.empty(len(paths))
@@ -366,9 +372,10 @@ class Pixels:
             except Exception as error:  # a damaged file can fail in any way
                 raise ValueError(f"cannot read {path} ({error}). Replace or remove it.") from error
 
-    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Frames by position: uint8 (B, S, S, 3) on the device, and their aspects (B,)."""
-        return send(torch.from_numpy(self.pixels[indices.numpy()]), device), self.aspects[indices]
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
+        """Images (B, 3, size, size) of the frames at these positions."""
+        pixels = send(torch.from_numpy(self.pixels[indices.numpy()]), device)
+        return self.preprocess(pixels, self.aspects[indices], min_area)
 
 
 # Batches
@@ -437,7 +444,7 @@ class Preprocess:
     mean: Sequence[float]
     std: Sequence[float]
 
-    def __call__(self, pixels: Tensor, aspects: Tensor, min_area: float | None = None) -> Tensor:
+    def __call__(self, pixels: Tensor, aspects: Tensor, min_area: float = 0) -> Tensor:
         boxes = random_boxes(aspects, min_area) if min_area else centre_boxes(aspects, self.size)
         mean, std = send(255 * torch.tensor([self.mean, self.std]), pixels.device)[..., None, None]
         images = crop(pixels, boxes, self.size)  # from 0 to 255
@@ -449,18 +456,3 @@ class Preprocess:
         if images.device.type == "mps":  # its batch norm goes wrong with channels last
             return images.contiguous()
         return images.contiguous(memory_format=torch.channels_last)
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        """Names that this file once had. harness/released.py says where each went."""
-        if name.startswith("_") and name != "__all__":
-            raise AttributeError(name)
-        if Path(__file__).with_name("harness").joinpath("released.py").is_file():
-            harness = importlib.import_module(f"{__package__ or ''}.harness.released".lstrip("."))
-            return harness.forward(globals(), name)
-        message = f"there is no {name} here. If an earlier copy had it, it needs the whole project."
-        if name != "__all__":
-            warnings.warn(message, stacklevel=2)  # `from ... import` hides the error's own text
-        raise AttributeError(message)

@@ -18,11 +18,13 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFilter
 
 if TYPE_CHECKING or not __package__:
-    from harness import data, run_tables, runs, terminal
+    from harness import data, files, terminal
     from harness.reading import checks, decoding, folders, playback
+    from harness.runs import run_tables
 else:
-    from .harness import data, run_tables, runs, terminal
+    from .harness import data, files, terminal
     from .harness.reading import checks, decoding, folders, playback
+    from .harness.runs import run_tables
 
 
 def smooth_noise(rng: Generator, cells: int, size: tuple[int, int]) -> Any:
@@ -140,7 +142,7 @@ def _write_videos(out: Path, seed: int) -> None:
                 readers[name].append(row | {"patient": patient, "rater": name})
         tables = {"reports": reports} | {f"grades-{name}": rows for name, rows in readers.items()}
         for name, rows in tables.items():
-            runs.write_text(folder / f"{name}.csv", run_tables.format_table(rows))
+            files.write_text(folder / f"{name}.csv", run_tables.format_table(rows))
 
         new = [_scenes(rng, _procedure(rng, grade)) for grade in (0, 2, 3)]
         lesion = _scenes(rng, [(3 * (30 <= s < 32), False) for s in range(50)])
@@ -196,7 +198,7 @@ def write_soiled(args: argparse.Namespace) -> None:
             rows.append({**row, "split": frame.split, "patient": frame.patient, **truth})
         for i in spare:
             copy(i, folder / "quality" / ("noisy" if i in soiled else "clean"))
-        runs.write_text(folder / "frames.csv", run_tables.format_table(rows))
+        files.write_text(folder / "frames.csv", run_tables.format_table(rows))
     print(
         f"Wrote {args.out}: {len(rows)} frames, {len(soiled & set(kept))} of them soiled, "
         f"{len(moved)} training labels moved, and {len(spare)} other frames in quality/."
@@ -221,7 +223,7 @@ def main() -> None:
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
     add("--patient-pattern", help="as in train.py")
     args = parser.parse_args()
-    with terminal.plain_errors(), terminal.noted_warnings(quiet=False):
+    with terminal.plain_errors(), terminal.noted_warnings([]):
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
             raise ValueError("--soiled and --moved are shares: pass numbers from 0 to 1")
         if args.command == "frames":

@@ -5,17 +5,13 @@ rows = grader("colonoscopy.mp4")  # a dict for each frame
 procedures(rows, grader.classes)  # and one for the whole
 """
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or not __package__:
-    from harness import models as _models
     from harness.grading import grader as _grader
     from harness.grading import procedures as _procedures
 else:
-    from .harness import models as _models
     from .harness.grading import grader as _grader
     from .harness.grading import procedures as _procedures
 
 Grader, procedures = _grader.Grader, _procedures.procedures
-__getattr__ = partial(_models.forward_name, globals())

@@ -1,4 +1,4 @@
-"""Metrics, calibration and intervals for ordered grades, as functions of arrays. Needs only numpy.
+"""Metrics and confidence intervals for ordered grades, as functions of arrays. Needs only numpy.
 
 Labels are class indices, 0 to K - 1, and `probs` are (N, K), as lists, arrays or tensors. An
 undefined metric is NaN. The paper's metrics come first.
@@ -7,7 +7,6 @@ undefined metric is NaN. The paper's metrics come first.
 0.407
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 DECISIONS = ("argmax", "median")
-TEMPERATURES = (0.2, 5.0)  # the lowest and the highest
+ROUNDS = 2000  # of resampling, for a confidence interval
 
 
 # The paper's metrics (its section 4.3)
@@ -177,85 +176,18 @@ def calibration_error(y_true: Any, probs: Any) -> float:
     return float(np.average(abs(stated - found), weights=counts))
 
 
-def doubt(y_true: Any, probs: Any) -> Array:
-    """Each label's expected distance from the grade (N,)."""
-    probs = _array(probs)
-    return (probs * abs(np.arange(probs.shape[1]) - _array(y_true)[:, None])).sum(axis=1)
-
-
-# Calibration and grade intervals
-
-
-def temper(probs: Any, temperature: float) -> Array:
-    """The probabilities after dividing their logits by a temperature."""
-    powers = _array(probs).astype(float).clip(min=1e-45) ** (1 / temperature)
-    return powers / powers.sum(axis=1, keepdims=True)
-
-
-def fit_temperature(y_true: Any, probs: Any) -> float:
-    """The one with the least log loss. It is bounded, since a small split can be separated."""
-    logits = np.log(_array(probs).astype(float).clip(min=1e-45))
-    of_truth = logits[np.arange(len(logits)), _array(y_true)].sum()
-    low, high = TEMPERATURES
-    for _ in range(30):  # the loss has one minimum, so bisect on the sign of its slope
-        middle = math.sqrt(low * high)
-        too_sure = (temper(probs, middle) * logits).sum() > of_truth
-        low, high = (middle, high) if too_sure else (low, middle)
-    return middle
-
-
-def ranked_probability_scores(probs: Any) -> Array:
-    """For each frame and grade g (N, K), the sum over k of (F_k - [k >= g])^2. F is cumulative."""
-    cumulative = _array(probs).cumsum(axis=1)
-    change = 2 * cumulative - 1  # from grade k's score to that of grade k + 1
-    return ((cumulative - 1) ** 2).sum(axis=1, keepdims=True) + change.cumsum(axis=1) - change
-
-
-def conformal_scores(y_true: Any, probs: Any) -> Array:
-    """The true grades' scores (N,), from the lowest to the highest."""
-    scores = ranked_probability_scores(probs)
-    return np.sort(scores[np.arange(len(scores)), _array(y_true)])
-
-
-def conformal_threshold(scores: Any, coverage: float) -> float:
-    """From a validation split's `conformal_scores`. With too few of them, every grade passes."""
-    rank = math.ceil(round((len(scores) + 1) * coverage, 9))
-    return float(scores[max(rank, 1) - 1]) if rank <= len(scores) else math.inf
-
-
-def grade_interval(probs: Any, threshold: float, predicted: Any) -> tuple[Array, Array]:
-    """The lowest and highest grades (N,) that score within `threshold` or are the prediction."""
-    inside = ranked_probability_scores(probs) <= threshold + 1e-6  # a tie survives rounding
-    inside[np.arange(len(inside)), _array(predicted)] = True
-    return inside.argmax(axis=1), inside.shape[1] - 1 - inside[:, ::-1].argmax(axis=1)
-
-
-def is_uncertain(low: int, high: int, classes: Sequence[Any]) -> bool:
-    """Whether an interval straddles remission or, on other scales, spans three grades or all."""
-    if is_mayo(classes):
-        return classes[low] <= 1 < classes[high]
-    return high - low >= min(2, len(classes) - 1)
-
-
-def procedure_grade(predicted: Any, share: float) -> int:
-    """The highest grade that at least `share` of the frames reach."""
-    worst_first = np.sort(_array(predicted))[::-1]
-    needed = math.ceil(round(min(share, 1) * len(worst_first), 9))
-    return int(worst_first[max(needed, 1) - 1])
-
-
 # Confidence intervals, and everything together
 
 
-def _resamples(groups: Any, frames: int, rounds: int, width: int = 1) -> Iterator[Array]:
+def resamples(groups: Any, frames: int, width: int) -> Iterator[Array]:
     """How often each frame is drawn (some rounds, N), in pieces that bound the caller's memory."""
     names, member = np.unique(
         np.arange(frames) if groups is None else _array(groups), return_inverse=True
     )
     rng, count = np.random.default_rng(0), len(names)
     piece = max(1, 2**18 // max(frames, width))
-    for start in range(0, rounds, piece):
-        draws = [rng.integers(count, size=count) for _ in range(min(piece, rounds - start))]
+    for start in range(0, ROUNDS, piece):
+        draws = [rng.integers(count, size=count) for _ in range(min(piece, ROUNDS - start))]
         yield np.array([np.bincount(drawn, minlength=count)[member] for drawn in draws])
 
 
@@ -269,15 +201,13 @@ def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def bootstrap(
-    y_true: Any, y_pred: Any, num_classes: int, groups: Any = None, rounds: int = 2000
-) -> dict[str, Array]:
+def bootstrap(y_true: Any, y_pred: Any, num_classes: int, groups: Any = None) -> dict[str, Array]:
     """The `overall` metrics (rounds,) after resampling whole groups, such as patients.
 
     The draws depend on `groups` alone, so two models' metrics are paired round by round.
     """
     true, pred = _indices(y_true, num_classes), _indices(y_pred, num_classes)
-    pieces = _resamples(groups, len(true), rounds, num_classes**2)
+    pieces = resamples(groups, len(true), num_classes**2)
     return _joined([overall(_tables(true, pred, num_classes, weights)) for weights in pieces])
 
 
@@ -293,7 +223,7 @@ def _intervals(
 ) -> dict[str, list[float]]:
     k, errors = len(classes), brier(true, probs)
     parts = []
-    for weights in _resamples(groups, len(true), 2000, k * k):
+    for weights in resamples(groups, len(true), k * k):
         tables = _tables(true, pred, k, weights)
         figures = overall(tables)
         part = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
@@ -350,28 +280,3 @@ def summarize(
     figures["ece"] = calibration_error(true, probs)
     figures["brier"] = float(brier(true, probs).mean())
     return figures
-
-
-def summarize_grades(
-    y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any
-) -> dict[str, Any]:
-    """Those of the metrics that need no probabilities."""
-    figures = summarize(y_true, np.eye(len(classes))[_array(y_pred)], classes, groups)
-    for name in ("top2", "auroc", "ece", "brier"):
-        del figures[name]
-    for name in list(figures["intervals"] or ()):
-        if name.startswith(("auroc", "brier")):
-            del figures["intervals"][name]
-    return figures
-
-
-def summarize_intervals(y_true: Any, low: Any, high: Any, classes: Sequence[Any]) -> dict[str, Any]:
-    """How often the grade intervals hold the truth, and how many grades they hold on average."""
-    true, low, high = _array(y_true), _array(low), _array(high)
-    covered, k = (low <= true) & (true <= high), len(classes)
-    by_grade = _divide(np.bincount(true, covered, k), np.bincount(true, minlength=k), np.nan)
-    return {
-        "coverage": float(covered.mean()),
-        "coverage_by_grade": dict(zip(map(str, classes), by_grade.tolist(), strict=True)),
-        "width": float((high - low + 1).mean()),
-    }

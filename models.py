@@ -10,24 +10,22 @@ Recipe(optimizer='sgd', lr=0.002, schedule='step', batch_size=64)
 """
 
 import argparse
-import importlib
 import math
 import pickle
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 import torchvision
 from torch import Tensor, nn
 
 FORMAT_VERSION = 2  # of model.pt
-ABOUT = ("stage", "backbone", "classes", "image_size", "mean", "std", "tau", "demo")
 TORCHVISION = torchvision.models.list_models(torchvision.models)  # its classifiers' names
 MIN_SIZE, MAX_SIZE = 32, 2048
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -159,8 +157,6 @@ def build(backbone: str, num_classes: int, image_size: int = 224) -> nn.Module:
     """A backbone with random weights and a head for `num_classes`."""
     if backbone in OWN_BACKBONES:
         return checked(OWN_BACKBONES[backbone](num_classes, False), backbone, image_size)
-    if backbone.startswith("timm:") and (weights := tool("networks.weights")):
-        return weights.timm_model(backbone, num_classes, image_size, pretrained=False)
     if backbone == "seresnet50":
         return torchvision.models.ResNet(SEBottleneck, [3, 4, 6, 3], num_classes)
     if backbone not in TORCHVISION:
@@ -204,11 +200,6 @@ def heads(model: Any) -> list[Any]:
     return list(found) if isinstance(found, tuple) else [found]  # a distilled model has two
 
 
-def head(model: Any) -> nn.Module:
-    """The layer that turns features into logits."""
-    return heads(model)[0]
-
-
 def calm_head(model: nn.Module) -> nn.Module:
     """Shrink a new head's initial weights. EfficientNet's are too large for a few classes."""
     for layer in heads(model):
@@ -233,13 +224,10 @@ def freeze_early_blocks(model: Any, train_blocks: int) -> None:
                 break
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
 def find_device(name: str | torch.device | None) -> torch.device:
     try:
-        device = torch.device(name or best_device())
+        best = torch.accelerator.current_accelerator(check_available=True)
+        device = torch.device(name or best or "cpu")
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
@@ -248,6 +236,13 @@ def find_device(name: str | torch.device | None) -> torch.device:
             "Pass cpu, or a GPU that this machine has: cuda, cuda:N or mps."
         ) from None
     return device
+
+
+def best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    with torch.cuda.device(device):
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def place(model: Any, device: torch.device) -> None:
@@ -263,6 +258,8 @@ def imagenet_weights(backbone: str) -> tuple[str, dict[str, Tensor]]:
     """The name of a backbone's default pretrained weights, and their tensors."""
     if backbone in OWN_BACKBONES:
         return backbone, OWN_BACKBONES[backbone](2, True).state_dict()
+    if backbone not in TORCHVISION:
+        raise ValueError(f"{backbone} gets ImageNet weights only with the whole project.")
     default = torchvision.models.get_model_weights(backbone).DEFAULT
     try:  # through the builder, which alone updates the old key names in DenseNet's file
         return str(default), torchvision.models.get_model(backbone, weights=default).state_dict()
@@ -332,31 +329,3 @@ def save_checkpoint(file: BinaryIO, contents: dict[str, Any]) -> None:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
-
-
-# What only the tools need
-
-
-def tool(name: str) -> Any:
-    """A module of harness/, or None if this file was copied without that folder."""
-    if not Path(__file__).with_name("harness").joinpath("released.py").is_file():
-        return None
-    return importlib.import_module(f"{__package__ or ''}.harness.{name}".lstrip("."))
-
-
-def forward_name(module: dict[str, Any], name: str) -> Any:
-    """Look up a name that has moved to the tools. harness/released.py lists them."""
-    if name.startswith("_") and name != "__all__":
-        raise AttributeError(name)
-    if released := tool("released"):
-        return released.forward(module, name)
-    message = f"there is no {name} here. If an earlier copy had it, it needs the whole project."
-    if name != "__all__":
-        warnings.warn(message, stacklevel=3)  # `from ... import` hides the error's own text
-    raise AttributeError(message)
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        return forward_name(globals(), name)

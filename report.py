@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import sys
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,13 +10,11 @@ if not all(map(importlib.util.find_spec, ("matplotlib", "sklearn"))):
     sys.exit("error: this needs the report extra: pip install '.[report]'")
 
 if TYPE_CHECKING or not __package__:
-    from harness import models, terminal
+    from harness import terminal
     from harness.pages import report
 else:
-    from .harness import models, terminal
+    from .harness import terminal
     from .harness.pages import report
-
-__getattr__ = partial(models.forward_name, globals())
 
 
 def main() -> None:

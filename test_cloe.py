@@ -8,6 +8,7 @@ import shutil
 import warnings
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -432,9 +433,8 @@ def test_the_evaluation_view_equals_torchvisions(shape):
     image = Image.fromarray(torch.randint(256, (5, 5, 3), dtype=torch.uint8).numpy()).resize(shape)
     image.save("frame.png")
     stats = models.IMAGENET_MEAN, models.IMAGENET_STD
-    got = data.Preprocess(112, *stats)(
-        *data.Pixels(["frame.png"], 112).take(torch.tensor([0]), torch.device("cpu"))
-    )
+    store = data.Pixels(["frame.png"], data.Preprocess(112, *stats))
+    got = store.inputs(torch.tensor([0]), torch.device("cpu"))
     view = [transforms.Resize(128), transforms.CenterCrop(112), transforms.ToTensor()]
     want = transforms.Compose([*view, transforms.Normalize(*stats)])(image)
     assert (got[0] - want).abs().mean() < 0.02
@@ -555,16 +555,16 @@ def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeyp
     args = train.read_flags(
         f"--stage mes --mix {mix} --loss cdw-ce --batch-size 4 --device cpu".split()
     )
-    args.device, args.precision = torch.device("meta"), "fp32"
+    args = replace(args, device=torch.device("meta"))
     monkeypatch.setattr(data, "augment", lambda images: images)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
     monkeypatch.setattr(train, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta))
     pixels = torch.zeros(4, 37, 37, 3, dtype=torch.uint8, device="meta")
-    store = argparse.Namespace(take=lambda *_: (pixels, torch.ones(4)))
+    preprocess = data.Preprocess(32, [0.5] * 3, [0.5] * 3)
+    store = argparse.Namespace(inputs=lambda _, __, area: preprocess(pixels, torch.ones(4), area))
     model = nn.Sequential(nn.Conv2d(3, 2, 32), nn.Flatten()).to("meta")
     parts = model, models.LARS(model.parameters(), 1), torch.amp.GradScaler(enabled=False), store
-    preprocess = data.Preprocess(32, [0.5] * 3, [0.5] * 3)
-    assert train.train_epoch(*parts, preprocess, torch.arange(8), torch.rand(8, 2), args) == 1
+    assert train.train_epoch(*parts, torch.arange(8), torch.rand(8, 2), args) == 1
 
 
 @pytest.mark.parametrize("select, epoch", [("best", 3), ("last-phase", 6)])
@@ -636,22 +636,17 @@ def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history
 @pytest.mark.parametrize(
     "flags, words",
     [
-        ("--data nowhere", "there is no nowhere"),
+        ("--data nowhere", "there is no folder nowhere"),
         ("--data run", "named Mayo 0"),
         ("--data broken", "cannot read .*bad.png"),
         ("--protocol cl", "model.pt. Run --stage quality"),
         ("--out run", "run.model.pt exists"),
         ("--weights run/model.pt", "not a plain state dict"),
-        ("--data table.csv", "whole project"),
-        ("--quality table.csv", "whole project"),
+        ("--data table.csv", "no folder table.csv"),
+        ("--quality table.csv", "not a quality model"),
         ("--resume", "--resume .* whole project"),
-        ("--stage eval", "whole project"),
-        ("--weights hf:timm/resnet18.a1_in1k", "whole project"),
         ("--backbone seresnet50 --weights imagenet", "whole project"),
-        ("--backbone timm:resnet18", "whole project"),
-        ("--backbone vit --weights imagenet", "whole project"),
         ("--quality trimmed.pt", "--trim, so it needs the whole project"),
-        ("--quality timm.pt", "whole project"),
     ],
 )
 def test_a_mistake_gets_one_line(flags, words, watch, monkeypatch):
@@ -663,10 +658,11 @@ def test_a_mistake_gets_one_line(flags, words, watch, monkeypatch):
     Path("table.csv").touch()
     judge = torch.load("run/model.pt") | {"stage": "quality"}
     torch.save(judge | {"trim": True}, "trimmed.pt")
-    torch.save(judge | {"backbone": "timm:resnet18"}, "timm.pt")
     common = "--plain --stage mes --data set --weights none --image-size 32 --protocol std-a"
+    given = f"{common} {flags}".replace("--resume", "--resume 1").split()[1:]
+    latest = dict(zip(given[::2], given[1::2], strict=True))
     with pytest.raises(SystemExit, match=f"^error: .*{words}.*$"):
-        train.main(f"{common} {flags}".split())
+        train.main(["--plain", *sum(latest.items(), ())])
 
 
 def test_grade_applies_a_saved_model_with_its_temperature(watch):
@@ -695,6 +691,5 @@ def test_running_out_of_memory_is_a_plain_error(watch, monkeypatch):
 
 def test_top_2_accuracy_is_printed(capsys):
     probs = torch.tensor([[0.5, 0.3, 0.2]]).repeat(4, 1)
-    args = argparse.Namespace(classes=[0, 1, 2], decide="argmax")
-    train.print_test(torch.tensor([0, 1, 1, 2]), probs, args)
+    train.print_test(torch.tensor([0, 1, 1, 2]), probs, [0, 1, 2], "argmax")
     assert "top2         0.750" in capsys.readouterr().out

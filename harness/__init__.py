@@ -1,6 +1,6 @@
 """The tools: all that a study needs, but a reader of the method does not.
 
-They call the reference, which lies beside this folder. `training.main` is where a command arrives.
+They call the reference, which lies beside this folder. `cli.main` is where a command arrives.
 """
 
 from typing import TYPE_CHECKING
@@ -11,4 +11,5 @@ if TYPE_CHECKING or __package__ == "harness":
 else:
     from .. import cloe, data, metrics, models, train
 
+__version__ = "0.2.0"
 __all__ = ["cloe", "data", "metrics", "models", "train"]

@@ -1,35 +1,29 @@
-"""The device and its precision, and several processes under torchrun."""
+"""The device, and several processes under torchrun."""
 
 import ctypes
 import os
 import platform
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from . import models, train
+from . import train
 from .settings import Settings
 
 T = TypeVar("T")
 
 
-def set_up_device(args: Settings) -> Settings:
-    """Under torchrun, take this rank's GPU and join the others. Then choose the precision."""
-    device = args.device
-    if device.type == "cuda":
-        _take_gpu(device, args.training)
-        device = torch.device("cuda")
+def set_up(args: Settings) -> None:
+    """Take the GPU and, under torchrun, join the other ranks."""
+    if args.device.type == "cuda":
+        _take_gpu(args.device, args.training)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and args.training and not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "nccl" if args.device.type == "cuda" else "gloo"
         # The others wait while rank 0 decodes and scores the frames, which can take a while.
         dist.init_process_group(backend, timeout=timedelta(hours=2))
-    # Grades, and a frozen backbone's features, are fp32 on every device unless asked otherwise.
-    usual = train.best_precision(device) if args.training and not args.freeze else "fp32"
-    return replace(args, device=device, precision=args.precision or usual)
 
 
 def _take_gpu(device: torch.device, shared: bool) -> None:
@@ -77,9 +71,3 @@ def on_rank_zero(work: Callable[[], T]) -> T:
     if isinstance(result[0], Exception):
         raise result[0]
     return result[0]
-
-
-# Released from here, and now in the reference.
-find_device, dtype, seed = models.find_device, train.dtype, train.seed
-ranks, sum_over_ranks, share_statistics = train.ranks, train.sum_over_ranks, train.share_statistics
-smallest_batch, my_share = train.smallest_batch, train.my_share

@@ -1,174 +1,164 @@
-"""A run's settings, with their types. `python train.py --help` explains each flag."""
+"""The flags of the tools, beside those of the method. They never change after parsing."""
 
-import functools
-import inspect
+import argparse
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+from . import data, train
 
-from . import runs, train
+flag = train.flag
+TRAINING_STAGES = ("quality", "mes")
+RESUMABLE = (*TRAINING_STAGES, "predict")
+COLUMNS = ("path", "label", "split", "patient", "quality", "fold", "procedure", "rater", "view")
+_FILES = {"nargs": "+", "action": "extend", "type": Path, "metavar": "FILE"}
+_RGB = {"nargs": 3, "metavar": ("R", "G", "B")}
 
-T = TypeVar("T")
-_DEFAULT = train.stage_defaults({"stage": "mes"})
+
+def class_list(text: str) -> list[Any]:
+    names = [name.strip() for name in text.split(",")]
+    grades = [data.parse_label(name) for name in names]
+    classes: list[Any] = names if None in grades else grades
+    if "" in names or len({data.parse_label(n, classes) for n in names}) < max(len(names), 2):
+        raise argparse.ArgumentTypeError("list two or more different names, lowest grade first")
+    return classes
+
+
+def column_names(text: str) -> dict[str, str]:
+    # A header may hold commas, so a comma counts only before the next column's name.
+    pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+\s*=)", text)]
+    named = [(name.strip().lower(), header.strip()) for name, sign, header in pairs if sign]
+    labels = [header for name, header in named if name == "label"]  # one for each rater
+    columns = {name: header for name, header in named if name != "label"}
+    if columns.keys() - set(COLUMNS) or len(columns) + len(set(labels)) < len(pairs):
+        raise argparse.ArgumentTypeError(
+            f"write path=HEADER,label=HEADER, with each of {', '.join(COLUMNS)} once at most, "
+            "but label once for each rater"
+        )
+    return columns | {f"label {n}" if n > 1 else "label": h for n, h in enumerate(labels, 1)}
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Frozen: a stage returns what it finds out in a copy. config.json holds the final one.
+class Settings(train.Config):
+    """A `title` starts a section of --help. What a command finds out later is in its `Run`."""
 
-    A stage that only applies a model leaves the training settings at None.
-    """
+    stage: str = flag(
+        "mes",
+        "quality trains the clean/noisy model, and mes the grader. eval tests a model on labelled "
+        "data, predict applies it, export writes it as ONNX, and review makes a page for readers",
+        choices=[*TRAINING_STAGES, "eval", "predict", "export", "review"],
+        required=True,
+        title="what to run",
+    )
+    data: Path = flag(
+        None,
+        "a folder, a CSV table, a video, or for review a finished run's folder "
+        "(default: datasets/hyperkvasir or datasets/limuc)",
+    )
+    quality: Path | None = flag(
+        None, "a quality model or a table of scores (default: the newest runs/quality*)"
+    )
+    out: Path | None = flag(None, "the run's folder (default: a new one in runs/)")
+    backbone: str = flag(
+        train.Config.backbone,
+        "a torchvision name, seresnet50 or timm:NAME; --stage quality takes mobilenet_v2",
+        title="the method",
+    )
+    weights: str = flag(train.Config.weights, "imagenet, none, FILE or hf:OWNER/NAME")
 
-    stage: str = "mes"
-    data: Path = Path()
-    quality: Path | None = None
-    checkpoint: Path | None = None
-    out: Path | None = None
-    resume: bool = False
-    overwrite: bool = False
+    checkpoint: Path | None = flag(
+        None, "a run's model.pt, or a cross-validation's folder", title="runs and models"
+    )
+    resume: bool = flag(False, "continue the run in --out (else the newest), or start it")
+    overwrite: bool = flag(False, "replace the run in --out")
+    freeze: bool = flag(False, "train the head alone, on features computed once")
+    mean: list[float] | None = flag(
+        None, "the mean that inputs are normalised by", type=train.number(float, 0, 1), **_RGB
+    )
+    std: list[float] | None = flag(
+        None,
+        "their standard deviation (default for both: the weights' own, else ImageNet's)",
+        type=train.number(float, 1e-6, 1),
+        **_RGB,
+    )
 
-    classes: list[Any] = field(default_factory=list)
-    columns: dict[str, str] | None = None
-    images: Path | None = None
-    split_by: str = "patient"
-    patient_pattern: str | None = None
-    folds: Path | None = None
-    fold: int | None = None
-    skip_unreadable: bool = False
-    trim: bool = False
+    classes: list[Any] | None = flag(
+        None, "the grades in order, such as mild,moderate,severe", type=class_list, title="data"
+    )
+    columns: dict[str, str] | None = flag(
+        None, "which header is which column, as in path=id,label=score", type=column_names
+    )
+    grades: list[Path] | None = flag(None, "more readers' tables, to join to --data", **_FILES)
+    key: list[Path] | None = flag(None, "the key.csv of each review page", **_FILES)
+    images: Path | None = flag(None, "the folder that a table's files are in, or have moved to")
+    procedure_labels: bool = flag(False, "each label is for a whole video or procedure")
+    split_by: str = flag("patient", "what a random split keeps whole", choices=["patient", "image"])
+    patient_pattern: str | None = flag(
+        None, r"a regex that finds the patient in a path (default: patient_(\d+))"
+    )
+    folds: Path | None = flag(None, "the number of cross-validation folds, or a table of folds")
+    fold: int | None = flag(None, "train only this fold, counting from 0", low=0)
+    trim: bool = flag(False, "cut each frame to the endoscope's picture")
+    skip_unreadable: bool = flag(False, "leave out bad files, and rows with no label")
 
-    backbone: str = _DEFAULT["backbone"]
-    weights: str = _DEFAULT["weights"]
-    train_blocks: int = _DEFAULT["train_blocks"]
-    image_size: int = _DEFAULT["image_size"]
-    mean: list[float] = field(default_factory=list)
-    std: list[float] = field(default_factory=list)
+    coverage: float = flag(
+        0.9,
+        "how often a grade interval should contain the true grade",
+        low=0.001,
+        high=1,
+        title="intervals, videos, procedures and review",
+    )
+    fps: float = flag(2.0, "frames to take from a second of video", low=1e-3)
+    share: float = flag(
+        0.1, "a procedure gets the highest grade that this share of its frames reach", low=0, high=1
+    )
+    frames_per_procedure: int = flag(64, "with procedure labels, the most frames of each", low=1)
+    frames: int = flag(200, "the maximum number of frames on a review page", low=1)
+    hide_names: bool = flag(False, "put ids on the review page, and the names in key.csv")
+    skip_graded: list[Path] | None = flag(
+        None, "leave the frames that these tables grade off the review page", **_FILES
+    )
 
-    protocol: str = _DEFAULT["protocol"]
-    tau: float = _DEFAULT["tau"]
-    epochs: int = _DEFAULT["epochs"]
-    patience: int = _DEFAULT["patience"]
-    select: str = _DEFAULT["select"]
-    monitor: str = _DEFAULT["monitor"]
-    decide: str = _DEFAULT["decide"]
-    mix: str = _DEFAULT["mix"]
-    crop_scale: float = _DEFAULT["crop_scale"]
-    loss: str = _DEFAULT["loss"]
-    cdw_power: float = _DEFAULT["cdw_power"]
-    balance: bool = _DEFAULT["balance"]
-    optimizer: str = _DEFAULT["optimizer"]
-    lr: float = _DEFAULT["lr"]
-    schedule: str = _DEFAULT["schedule"]
-    batch_size: int = _DEFAULT["batch_size"]
-    seed: int = _DEFAULT["seed"]
+    compile: bool = flag(False, "train through torch.compile", title="speed")
+    no_cuda_graph: bool = flag(False, "on one GPU, do not replay the step as a graph")
+    no_malloc_tuning: bool = flag(False, "use less memory on Linux, but run slower")
 
-    coverage: float = 0.9
-    fps: float = 2.0
-    share: float = 0.1
-
-    device: torch.device = torch.device("cpu")
-    precision: str | None = None  # None leaves the choice to the device
-    compile: bool = False
-    no_cuda_graph: bool = False
-    no_malloc_tuning: bool = False
-
-    # These have no flag.
+    # These are no flags, but follow from them.
     demo: bool = False
     root: Path = Path("runs")
     default_out: Path = Path("runs/mes")
     fold_count: int | None = None  # --folds, where that is a number
-    replaces_folds: bool = False  # --overwrite is to remove the other folds too
-    resumes: int | None = None  # the format version of the run that this one continues
-    weights_source: str | None = None
-    skipped: list[str] = field(default_factory=list)
-    given: tuple[str, ...] = ()  # the flags' names as typed, repeats included
-    # A study keeps the rules under which it began, so that its folds and seeds stay alike.
-    # 2: a split keeps procedures whole, and trimming keeps glare.
-    # 3: a split keeps videos whole, a frozen head starts at the class prior, DINOv2's weights are
-    #    all resized in one way, and raters' names match whatever their case.
-    rules: int = 3
-
-    # Later flags come last, so that positional arguments keep their meaning.
-    freeze: bool = False
-    grades: list[Path] | None = None
-    frames: int = 200
-    backbone_digest: int | None = None  # of a frozen backbone's weights; it has no flag
-    peers: tuple[Path, ...] | None = None  # in ablate.py: the runs with which this one must pair
-    procedure_labels: bool = False
-    frames_per_procedure: int = 64
-    key: list[Path] | None = None
-    hide_names: bool = False
-    skip_graded: list[Path] | None = None
-
-    @classmethod
-    def of(cls, args: Any) -> "Settings":
-        """The settings in an argparse.Namespace. Those that it lacks take their defaults."""
-        names = {entry.name for entry in fields(cls)}
-        return cls(**{name: value for name, value in vars(args).items() if name in names})
+    given: tuple[str, ...] = ()  # the fields that the command line set
 
     @property
     def training(self) -> bool:
-        return self.stage in runs.TRAINING_STAGES
-
-    @property
-    def resuming(self) -> bool:
-        return self.resumes is not None
-
-    @property
-    def folder(self) -> Path:
-        """The run's folder: --out, or else the default one."""
-        return self.out or runs.default_folder(self.default_out, self.resume)
+        return self.stage in TRAINING_STAGES
 
 
-def recorded(folder: Path) -> dict[str, Any]:
-    """A run's config.json, with defaults for settings that were added later. Empty if none."""
-    config = runs.read_config(folder)
-    return config and vars(Settings()) | {"rules": 1} | config
+DERIVED = ("demo", "root", "default_out", "fold_count", "given")
 
 
-def applied(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings in a run's config.json that affected its result."""
-    stage, backbone = config["stage"], str(config.get("backbone"))
-    keys = "stage checkpoint backbone classes image_size mean std decide trim demo libraries "
-    if stage != "export":
-        keys += "data grades columns images patient_pattern folds fold skip_unreadable "
-        keys += "device precision "
-    if stage in ("mes", "eval", "predict"):
-        keys += "quality tau coverage share "
-    if stage in ("eval", "predict"):
-        keys += "fps "
-    if config.get("procedure_labels"):
-        keys += "procedure_labels " + "frames_per_procedure fps " * (stage == "mes")
-    if stage in runs.TRAINING_STAGES:
-        keys += "fold_count split_by weights_source protocol epochs patience select monitor "
-        keys += "loss balance optimizer lr schedule batch_size seed "
-        keys += "freeze " if config.get("freeze") else "mix crop_scale compile "
-        keys += "cdw_power " * (config["loss"] == "cdw-ce")
-        is_vit = re.search("vit|deit|dino|beit|eva", backbone)
-        keys += "train_blocks " * bool(is_vit and not config.get("freeze"))
-    return {key: config[key] for key in keys.split() if config.get(key) is not None}
-
-
-def accepts_namespace(function: Callable[..., T]) -> Callable[..., T]:
-    """Let other programs pass an argparse.Namespace as `args`.
-
-    If the function returns settings, what it found out (such as `out`) is copied into theirs.
-    """
-
-    @functools.wraps(function)
-    def wrapper(*values: Any, **keywords: Any) -> T:
-        call = inspect.signature(function).bind(*values, **keywords)
-        theirs = call.arguments["args"]
-        ours = call.arguments["args"] = Settings.of(theirs)
-        result = function(*call.args, **call.kwargs)
-        if isinstance(result, Settings) and not isinstance(theirs, Settings):
-            for name, value in vars(result).items():
-                if value != getattr(ours, name) or not hasattr(theirs, name):
-                    setattr(theirs, name, value)
-        return result
-
-    return wrapper
+def unused(config: Mapping[str, Any]) -> set[str]:
+    """The settings in a run's config.json that cannot have affected its result."""
+    stage, method = config["stage"], {entry.name for entry in fields(train.Config)}
+    names = {"frames", "hide_names", "skip_graded"} if stage != "review" else set()
+    if stage not in TRAINING_STAGES:
+        names |= method - {"stage", "data", "quality", "out", "device", "precision"}
+        names -= {"backbone", "image_size", "tau", "decide"}  # those of the checkpoint
+        names |= {"split_by", "freeze", "compile", "frames_per_procedure"}
+        if stage == "export":
+            names |= {"data", "quality", "out", "device", "precision", "tau", "coverage"}
+            names |= {"share", "fps"}
+        return names
+    if not config["procedure_labels"]:
+        names |= {"procedure_labels", "frames_per_procedure", "fps"}
+    if stage == "quality":
+        names |= {"tau", "coverage", "share"}
+    if config["loss"] != "cdw-ce":
+        names.add("cdw_power")
+    if not re.search("vit|deit|dino|beit|eva", config["backbone"]):
+        names.add("train_blocks")
+    frozen = {"mix", "crop_scale", "compile", "train_blocks"}
+    return names | (frozen if config["freeze"] else {"freeze"})

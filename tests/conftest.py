@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from support import graded, tiny_model
 
+import metrics
 import models
 
 
@@ -12,6 +13,7 @@ import models
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(metrics, "ROUNDS", 200)
 
 
 @pytest.fixture

@@ -21,7 +21,8 @@ sys.path.insert(0, str(ROOT))
 
 import models  # noqa: E402
 import train  # noqa: E402
-from harness import saving  # noqa: E402
+from harness.networks import backbones  # noqa: E402
+from harness.runs.run import Run  # noqa: E402
 
 SHARED = ROOT.parent / "shared"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -104,8 +105,10 @@ def screen(image, layout="right", second=None):
 def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entries):
     """Save an untrained model.pt whose outputs still depend clearly on the frame."""
     torch.manual_seed(0)
-    model = models.build(backbone, len(classes), size)
-    nn.init.normal_(models.head(model).weight, std=models.head(model).weight.shape[1] ** -0.5)
+    model = backbones.build(backbone, len(classes), size)
+    nn.init.normal_(
+        models.heads(model)[0].weight, std=models.heads(model)[0].weight.shape[1] ** -0.5
+    )
     about = {"stage": "mes", "backbone": backbone, "classes": list(classes), "image_size": size}
     about |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3], "tau": 0.5, "demo": False}
     with open(path, "wb") as file:
@@ -114,8 +117,13 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
 
 
 def words(flags):
-    """The flags as a list, on the CPU unless they name another device."""
-    return ["--device", "cpu", *(flags.split() if isinstance(flags, str) else flags)]
+    """The flags as a list, on the CPU unless they name another device. A later input wins."""
+    found = ["--device", "cpu", *(flags.split() if isinstance(flags, str) else flags)]
+    for name in ("--data", "--quality", "--checkpoint", "--weights"):
+        while found.count(name) > 1:
+            at = found.index(name)
+            del found[at : at + 2]
+    return found
 
 
 def cli(flags):
@@ -194,7 +202,7 @@ def arrange(mishap):
         real(contents, file)
 
     before(train, "step", lambda *_: "step")
-    before(saving, "save", lambda name, *_: name)
+    before(Run, "save", lambda run, name, *_: name)
     torch.save = half_a_write
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 

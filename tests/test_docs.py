@@ -1,7 +1,6 @@
 """The docs' commands and examples, and the installed package."""
 
 import importlib
-import inspect
 import os
 import re
 import shlex
@@ -15,15 +14,15 @@ import pytest
 from support import ROOT, SMALL, from_hub, graded, read_log, rows
 
 import ablate
-import train
+from harness import flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def commands(page, script):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
-    for name, flags in re.findall(r'([A-Z]+)="([^"]*)"', text):
-        text = text.replace(f"${name}", " ".join(flags.split()))
+    for name, value in re.findall(r'([A-Z]+)="([^"]*)"', text):
+        text = text.replace(f"${name}", " ".join(value.split()))
     return [shlex.split(found) for found in re.findall(rf"{script} (--[^`\n#&]*)", text)]
 
 
@@ -34,10 +33,10 @@ def any_path_exists(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exists):
-    for flags in commands(page, "train.py"):
-        assert {"--help", "--plain"} & set(flags) or train.parse_args(flags).stage in flags
-    for flags in commands(page, "ablate.py"):
-        own, planned = ablate.plan(flags)
+    for line in commands(page, "train.py"):
+        assert {"--help", "--plain"} & set(line) or flags.parse_args(line).stage in line
+    for line in commands(page, "ablate.py"):
+        own, planned = ablate.plan(line)
         assert planned or own.compare
     text = page.read_text(encoding="utf-8")
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -58,17 +57,15 @@ def blocks(name, language):
 
 
 def test_each_recommended_name_is_defined_where_the_docs_say():
-    names, older = (ROOT / "docs/api.md").read_text(encoding="utf-8").split("### Older names")
+    names = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     table = names.partition("## The names to use")[2]
     listed = re.findall(r"`(cloe|data|metrics|models|train|grader)\.(\w+)", table)
     assert len(listed) > 15
     for module, name in listed:
         assert name in vars(importlib.import_module(module)), name
-    for module, name, file in re.findall(r"`(\w+)\.(\w+)` \| `(\S+)`", older):
-        assert inspect.getfile(getattr(importlib.import_module(module), name)) == str(ROOT / file)
 
 
-@pytest.mark.slow
+@pytest.mark.tutorial
 def test_the_tutorial_runs_as_written():
     from_hub("facebook/dinov2-small")
     shutil.copytree(ROOT / "harness", "harness")
@@ -87,7 +84,7 @@ def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
     page = ROOT / "docs/reproduce.md"
     _, common = commands(page, "train.py")
     cells = re.findall(r"\| `(--.*)` \|", page.read_text(encoding="utf-8"))
-    rows = [train.parse_args(common + cell.split()) for cell in cells]
+    rows = [flags.parse_args(common + cell.split()) for cell in cells]
     assert len(rows) == 15 + 14 + 8 + 6  # Tables 3, 4, 8 and 9
     (own_8, table_8), (own_9, table_9) = map(ablate.plan, commands(page, "ablate.py"))
     for args in rows + table_8 + table_9:
@@ -107,6 +104,7 @@ def test_the_documented_loop_runs_through_three_phases(capsys):
     assert list(dict.fromkeys(phases)) == ["clean", "all", "noisy"]
 
 
+@pytest.mark.slow
 def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", "dist", ROOT], check=True)
     (wheel,) = Path("dist").glob("*.whl")
@@ -122,9 +120,9 @@ def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
 
     graded("set")
-    flags = f"--stage mes --data set.csv --backbone mobilenet_v2 {SMALL} --epochs 1 --out run"
+    line = f"--stage mes --data set.csv --backbone mobilenet_v2 {SMALL} --epochs 1 --out run"
     installed = {**os.environ, "PYTHONPATH": os.path.abspath("site")}
-    subprocess.run(["site/bin/cloe", *flags.split()], env=installed, check=True)
+    subprocess.run(["site/bin/cloe", *line.split()], env=installed, check=True)
     subprocess.run([sys.executable, "-m", "cloe.report", "run"], env=installed, check=True)
     assert len(read_log("run")) == 3 and Path("run/report.html").exists()
     use = "import cloe; from cloe.grader import *; assert cloe.Curriculum is cloe.cloe.Curriculum;"

@@ -15,8 +15,8 @@ from PIL import Image
 from support import picture
 
 import data
-import loader
-from harness.reading import decoding
+from harness.reading import cache, checks, decoding, folders, tables
+from harness.runs import run_tables
 
 # Images
 
@@ -39,15 +39,15 @@ RED = (200, 40, 40)
 )
 def test_every_kind_of_image_gives_its_colour(name, mode, colour, expected):
     Image.new(mode, (60, 30), colour).save(name)
-    (frame,) = data.find_frames(".", labelled=False)
-    pixels, aspect = loader.decode(frame.path, 32)
-    assert pixels.shape == (37, 37, 3) and aspect == 2
+    (frame,) = folders.find_frames(".", labelled=False)
+    pixels, facts = decoding.decode(frame.path, 32)
+    assert pixels.shape == (37, 37, 3) and facts.aspect == 2
     assert abs(pixels.astype(int) - expected).max() <= 4  # JPEG and WebP are lossy
 
 
 def test_a_16_bit_tiff_in_which_zero_is_white():
     Image.new("I;16", (9, 9), 257 * 90).save("a.tif", tiffinfo={262: 0})
-    assert np.unique(loader.decode("a.tif", 32)[0]).tolist() == [255 - 90]
+    assert np.unique(decoding.decode("a.tif", 32)[0]).tolist() == [255 - 90]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -56,7 +56,7 @@ def test_a_tiff_whose_next_page_is_nowhere():
     raw = bytearray(Path("a.tif").read_bytes())
     struct.pack_into("<I", raw, 10 + 12 * raw[8], 10**6)
     Path("a.tif").write_bytes(raw)
-    assert (loader.decode("a.tif", 32)[0] == RED).all()
+    assert (decoding.decode("a.tif", 32)[0] == RED).all()
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -66,11 +66,11 @@ def test_exif_orientation_is_applied(suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(f"turned.{suffix}", exif=exif)
-    (got, aspect), (want, _) = (
-        loader.decode(f"turned.{suffix}", 32),
-        loader.decode("upright.png", 32),
+    (got, facts), (want, _) = (
+        decoding.decode(f"turned.{suffix}", 32),
+        decoding.decode("upright.png", 32),
     )
-    assert aspect == 0.5 and abs(got.astype(int) - want).max() <= 4
+    assert facts.aspect == 0.5 and abs(got.astype(int) - want).max() <= 4
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -81,7 +81,7 @@ def test_a_huge_image_is_refused_from_its_header(side):
     Path("huge.png").write_bytes(
         png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
     )
-    assert "over 80,000,000 pixels" in loader.Images(["huge.png"], 32).unreadable["huge.png"]
+    assert "over 80,000,000 pixels" in cache.Images(["huge.png"], 32).unreadable["huge.png"]
 
 
 def test_all_unreadable_files_are_listed_in_one_go():
@@ -94,46 +94,46 @@ def test_all_unreadable_files_are_listed_in_one_go():
     Image.new("F", (9, 9)).save("float.tif")
     Image.new("L", (9, 9)).save("pages.tif", save_all=True, append_images=[Image.new("L", (9, 9))])
     bad = sorted(os.listdir())
-    store = loader.Images([*bad, str(picture("good.png"))], 32)
-    assert list(store.unreadable) == bad and store.rows.tolist() == [len(bad)]
+    store = cache.Images([*bad, str(picture("good.png"))], 32)
+    assert list(store.unreadable) == bad and store.aspects.nonzero()[0].tolist() == [len(bad)]
 
 
 def test_frames_are_decoded_once_until_a_file_changes(monkeypatch):
     paths = [str(picture(f"set/{i}.png")) for i in range(3)]
-    decoded, real = [], loader.decode
+    decoded, real = [], decoding.decode
     monkeypatch.setattr(decoding, "decode", lambda *args: decoded.append(args) or real(*args))
-    first, second = loader.Images(paths, 32), loader.Images(paths, 32)
+    first, second = cache.Images(paths, 32), cache.Images(paths, 32)
     assert len(decoded) == 3 and (first.pixels == second.pixels).all()
     picture(paths[1], level=250)
-    assert loader.Images(paths, 32).pixels[1].mean() > 200 > first.pixels[1].mean()
+    assert cache.Images(paths, 32).pixels[1].mean() > 200 > first.pixels[1].mean()
     assert len(os.listdir("set")) == 3 and len(os.listdir("cache")) == 2
 
 
 @pytest.mark.parametrize("at", [0, 5000, -30, -2])
 def test_a_damaged_cache_is_rebuilt(at):
     paths = [str(picture(f"{i}.png")) for i in range(3)]
-    loader.Images(paths, 32)
+    cache.Images(paths, 32)
     (file,) = Path("cache").iterdir()
     whole = file.read_bytes()
     damaged = bytearray(whole)
     damaged[at] ^= 1
     file.write_bytes(damaged)
-    loader.Images(paths, 32)
+    cache.Images(paths, 32)
     assert file.read_bytes() == whole
 
 
 def test_the_cache_drops_stale_writes_and_its_oldest_files_but_nobody_elses(monkeypatch):
     monkeypatch.setenv("CLOE_CACHE_GB", "0.00001")  # room for two frames
     paths = [str(picture(f"{i}.png")) for i in range(3)]
-    files = [loader.cache_path([path], "32px-whole.u8") for path in paths]
+    files = [cache.cache_path([path], "32px-whole.u8") for path in paths]
     stale, writing = (files[0].with_name(f".{files[0].name}.{name}.tmp") for name in ("aa", "bb"))
-    loader.Images(paths[:1], 32)
-    loader.Images(paths[1:2], 32)
+    cache.Images(paths[:1], 32)
+    cache.Images(paths[1:2], 32)
     for file in (stale, writing, Path("cache/mine.tmp")):
         file.write_bytes(bytes(99_999))
     for file in (stale, files[1], "cache/mine.tmp"):
         os.utime(file, (0, 0))
-    loader.Images(paths[2:], 32)
+    cache.Images(paths[2:], 32)
     assert set(os.listdir("cache")) == {files[0].name, files[2].name, writing.name, "mine.tmp"}
 
 
@@ -147,26 +147,26 @@ def test_damaged_exif_never_costs_a_picture(suffix):
         for _ in range(3):
             damaged[rng.randrange(6, len(damaged))] = rng.randrange(14)
         Image.new("RGB", (16, 8), RED).save(f"a.{suffix}", exif=bytes(damaged))
-        assert abs(loader.decode(f"a.{suffix}", 32)[0].astype(int) - RED).max() <= 4
+        assert abs(decoding.decode(f"a.{suffix}", 32)[0].astype(int) - RED).max() <= 4
 
 
 @pytest.mark.parametrize(
     "name, contents", [(b"tEXt", b"a\0b"), (b"iCCP", b"a\0\7"), (b"pHYs", b"1")]
 )
 def test_a_bad_chunk_of_metadata_never_costs_a_png(name, contents):
-    png, want = picture("a.png").read_bytes(), loader.read_image("a.png").tobytes()
+    png, want = picture("a.png").read_bytes(), decoding.read_image("a.png").tobytes()
     checksum = 0 if name == b"tEXt" else zlib.crc32(name + contents)
     chunk = struct.pack(">I", len(contents)) + name + contents + struct.pack(">I", checksum)
     for at in (33, -12):  # before and after the pixels
         Path("a.png").write_bytes(png[:at] + chunk + png[at:])
-        assert loader.read_image("a.png").tobytes() == want
+        assert decoding.read_image("a.png").tobytes() == want
 
 
 def test_too_little_disk_is_an_error_up_front(monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=10)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="MB are free.*CLOE_CACHE"):
-        loader.Images([str(picture("a.png"))], 32)
+        cache.Images([str(picture("a.png"))], 32)
     assert not os.listdir("cache")
 
 
@@ -174,7 +174,7 @@ def test_too_little_disk_is_an_error_up_front(monkeypatch):
 
 
 def found(root="set", **options):
-    return {Path(f.path).stem: (f.label, f.split) for f in data.find_frames(root, **options)}
+    return {Path(f.path).stem: (f.label, f.split) for f in folders.find_frames(root, **options)}
 
 
 @pytest.mark.filterwarnings("error")
@@ -242,7 +242,7 @@ def test_leaks_are_reported_with_counts_and_examples():
         ("d", 2, "val", "3"),
     ]
     with pytest.warns() as caught:
-        data.report_leaks([data.Frame(*row) for row in rows], digests=[7, 7, 8, 8])
+        checks.report_leaks([data.Frame(*row) for row in rows], digests=[7, 7, 8, 8])
     patients, splits, grades = (str(warning.message) for warning in caught)
     assert "0 of 2 validation frames and 1 of 1 test frames" in patients
     assert splits == "1 picture(s) have the same pixels in two splits: a = b"
@@ -286,8 +286,8 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
     Path("table.csv").write_bytes(text.getvalue().encode(encoding))
 
-    assert data.find_frames("table.csv") == sorted(want, key=lambda frame: frame.path)
-    assert data.read_scores(Path("table.csv").resolve(), want) == [f.quality for f in want]
+    assert folders.find_frames("table.csv") == sorted(want, key=lambda frame: frame.path)
+    assert tables.read_scores(Path("table.csv").resolve(), want) == [f.quality for f in want]
 
 
 @pytest.mark.parametrize(
@@ -307,20 +307,20 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
 def test_a_bad_row_is_an_error_that_gives_its_line(row, problem):
     Path("table.csv").write_text(f"path,label,quality,split\na.png,0,0.5,train\n\n{row}\n")
     with pytest.raises(ValueError, match=f"table.csv, line 4: .*{problem}"):
-        data.find_frames("table.csv")
+        folders.find_frames("table.csv")
 
 
 @pytest.mark.parametrize("first, second", [('"deep ulcer', "fine"), ('"', '"')])
 def test_a_stray_quote_in_a_note_swallows_no_row(first, second):
     Path("table.csv").write_text(f"path,label,notes\na.png,1,{first}\nb.png,2,{second}\nc.png,0,\n")
     with pytest.raises(ValueError, match="close every quote"):
-        data.find_frames("table.csv")
+        folders.find_frames("table.csv")
 
 
 def test_a_column_that_looks_meant_for_us_is_used_or_named():
     Path("table.csv").write_text("File,Mayo,Patient No.,Train/Test,Mayo (2nd)\na.png,1,07,Test,2\n")
     with pytest.warns(match=r"'Mayo \(2nd\)' is not used"):
-        assert data.find_frames("table.csv") == [
+        assert folders.find_frames("table.csv") == [
             data.Frame(os.path.abspath("a.png"), 1, "test", "07")
         ]
 
@@ -328,20 +328,20 @@ def test_a_column_that_looks_meant_for_us_is_used_or_named():
 def test_two_columns_that_could_be_the_label_are_an_error():
     Path("table.csv").write_text("file,grade,mayo\na.png,0,1\n")
     with pytest.raises(ValueError, match="grade and mayo"):
-        data.find_frames("table.csv")
+        folders.find_frames("table.csv")
 
 
 def test_scores_match_by_path_and_by_name_only_where_that_is_certain():
     for name in ("0/a", "1/a", "1/b"):
         picture(f"set/{name}.png")
-    frames, table = data.find_frames("set"), Path("scores.csv")
+    frames, table = folders.find_frames("set"), Path("scores.csv")
     table.write_text("path,quality\nset/0/a.png,0.1\n1/a.png,0.2\nb.png,0.3\n")
-    assert data.read_scores(table, frames) == [0.1, 0.2, 0.3]
+    assert tables.read_scores(table, frames) == [0.1, 0.2, 0.3]
     table.write_text("path,quality\nother/b.png,0.3\n")
-    assert data.read_scores(table, frames) == [None] * 3
+    assert tables.read_scores(table, frames) == [None] * 3
     table.write_text("path,quality\na.png,0.1\n")
     with pytest.raises(ValueError, match="line 2: a.png could be"):
-        data.read_scores(table, frames)
+        tables.read_scores(table, frames)
 
 
 @pytest.mark.parametrize("on_disk, written", [("e\u0301", "\u00e9"), ("\u00e9", "e\u0301")])
@@ -349,14 +349,16 @@ def test_accents_match_in_either_unicode_form(on_disk, written):
     picture(f"set/{on_disk}/{on_disk}.png")
     Path("table.csv").write_bytes(f"path,label\nset/{written}/{written}.png,1".encode())
     Path("scores.csv").write_bytes(f"path,quality\n{written}/{written}.png,0.5".encode())
-    frames = data.find_frames("table.csv")
-    assert os.path.exists(frames[0].path) and data.read_scores(Path("scores.csv"), frames) == [0.5]
+    frames = folders.find_frames("table.csv")
+    assert os.path.exists(frames[0].path) and tables.read_scores(Path("scores.csv"), frames) == [
+        0.5
+    ]
     assert found(classes=["other", written]) == {on_disk: (written, None)}
 
 
 @pytest.mark.parametrize("name", ["=1+1.png", "+a.png", "-a.png", "@a.png", "'=a.png", "'a.png"])
 def test_a_formula_stays_text_and_reads_back(name):
-    text = data.format_table([{"path": name, "label": 1, "patient": name}])
+    text = run_tables.format_table([{"path": name, "label": 1, "patient": name}])
     assert all(cell[0] not in "=+-@" for cell in np.ravel(list(csv.reader(io.StringIO(text)))))
     Path("table.csv").write_text(text)
-    assert data.find_frames("table.csv") == [data.Frame(os.path.abspath(name), 1, None, name)]
+    assert folders.find_frames("table.csv") == [data.Frame(os.path.abspath(name), 1, None, name)]

@@ -18,8 +18,9 @@ from support import SMALL, cli, contents, interrupted, read_json, refusal, rows,
 import ablate
 import data
 import models
-import report
 from grader import Grader
+from harness.pages import report
+from harness.reading import splits
 
 CV = f"--stage mes --data t.csv {SMALL} --protocol std-a --mix none --lr 0.03 --folds 3"
 
@@ -44,7 +45,7 @@ def test_folds_keep_patients_whole_and_are_as_even_as_scikit_learns(seed):
     frames = [
         data.Frame("", int(g), patient=f"p{p}") for g, p in zip(labels, patients, strict=True)
     ]
-    ours = np.array(data.draw_folds(frames, 5))
+    ours = np.array(splits.draw_folds(frames, 5))
     assert len(set(zip(patients, ours, strict=True))) == 60
 
     def unevenness(tests):
@@ -54,7 +55,7 @@ def test_folds_keep_patients_whole_and_are_as_even_as_scikit_learns(seed):
     theirs = [test for _, test in StratifiedGroupKFold(5).split(labels, labels, patients)]
     assert unevenness([ours == fold for fold in range(5)]) <= 1.05 * unevenness(theirs)
     few = [data.Frame("", i % 2, patient=str(i % 5)) for i in range(7 + seed)]
-    assert set(data.draw_folds(few, 5)) == set(range(5))
+    assert set(splits.draw_folds(few, 5)) == set(range(5))
 
 
 def test_two_commands_give_a_pooled_report(study):
@@ -143,9 +144,10 @@ def test_a_cross_validation_is_the_mean_of_its_folds(kind, study):
 
     cli("--stage eval --checkpoint cv --data cv/predictions.csv --out seen")
     assert "trained on" in str(read_json("seen/metrics.json")["warnings"])
-    cli("--stage export --checkpoint cv --out exported")
-    session = onnxruntime.InferenceSession("exported/model.onnx")
-    assert session.run(None, {"frames": images})[0] == pytest.approx(mean, abs=0.03)
+    if kind == "frozen":  # one export is enough, and this one also joins the folds' heads
+        cli("--stage export --checkpoint cv --out exported")
+        session = onnxruntime.InferenceSession("exported/model.onnx")
+        assert session.run(None, {"frames": images})[0] == pytest.approx(mean, abs=0.03)
 
 
 def test_a_cross_validated_quality_model_scores_frames(study):

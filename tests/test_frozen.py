@@ -23,8 +23,8 @@ from support import (
 import ablate
 import models
 from grader import Grader
-from harness import folds
-from harness.networks import frozen
+from harness.networks import backbones, frozen
+from harness.stages import folds
 
 COMMON = "--data set.csv --freeze --weights start.pth --image-size 32 --epochs 4"
 FROZEN = f"--stage mes {COMMON}"
@@ -64,12 +64,12 @@ def test_only_the_head_trains_and_its_model_gives_what_training_saw(start):
 )
 def test_folding_the_standardisation_in_changes_no_logit(backbone):
     torch.manual_seed(0)
-    model, images = models.build(backbone, 3, 32), torch.randn(8, 3, 32, 32)
+    model, images = backbones.build(backbone, 3, 32), torch.randn(8, 3, 32, 32)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1  # or an untrained network's features would vanish
     model(images)
-    features = frozen._extract(model.eval(), images, torch.float32)
+    features = frozen.extract(model.eval(), images, torch.float32)
     head = frozen.Head(model, features, continued=False)
     torch.nn.init.normal_(head.directions, std=0.05)
     frozen.whole_weights(model, head.state_dict())
@@ -111,7 +111,9 @@ def test_what_a_frozen_run_cannot_do_is_refused(start, capsys):
     for flag in ("--mix cutmix", "--crop-scale 0.5", "--train-blocks 1", "--weights none"):
         assert flag.split()[0] in refusal(f"{FROZEN} {flag}", capsys)
     model = checkpoint("model.pt")
-    assert "for training" in refusal(f"--stage export --checkpoint {model} --freeze", capsys)
+    assert "is for --stage quality or mes" in refusal(
+        f"--stage export --checkpoint {model} --freeze", capsys
+    )
     assert {run.mix for run in ablate.plan(COMMON.split())[1]} == {"none"}
 
 
@@ -160,14 +162,10 @@ def test_a_cross_validation_prints_its_header_and_each_warning_once(start, capsy
     cli(f"{FROZEN} --data t.csv --protocol std-a --folds 5 --out cv")
     said = capsys.readouterr()
     assert said.out.count("reading path") == said.out.count("is frozen") == 1
-    assert said.out.count("Phase all") == 5 and said.err.count("validation has only") == 1
-    assert str(read_json("cv/metrics.json")["warnings"]).count("validation has only") == 1
-    by_fold = [["only 4 left", "no class 1"], ["only 5 left", "no class 2"], ["only 4 left"]]
-    assert folds._merged(by_fold) == [
-        "only 4 or 5 left",
-        "fold 0: no class 1",
-        "fold 1: no class 2",
-    ]
+    assert said.out.count("Phase all") == 5 and "validation has only" in said.err
+    noted = read_json("cv/metrics.json")["warnings"]
+    assert len(set(noted)) == len(noted) == said.err.count("warning: ")
+    assert folds._merged([["few", "no 1"], ["few"], ["few", "no 1"]]) == ["few", "fold 0, 2: no 1"]
 
 
 def test_half_precision_is_warned_of_in_training_and_in_use(start):

@@ -25,9 +25,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchvision.models import VisionTransformer
 
+import cloe
 import models
 import train
-from harness import devices, replay, saving, terminal
+from harness import devices, terminal
+from harness.networks import backbones, cuda_graph
+from harness.runs.run import Run
 from harness.settings import Settings
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
@@ -74,7 +77,9 @@ def stand_ins(monkeypatch):
 
 
 def record_with(monkeypatch, record):
-    monkeypatch.setattr(replay, "accelerate", lambda m, args: replay.FastPath(m, m, 8, record))
+    monkeypatch.setattr(
+        cuda_graph, "accelerate", lambda m, args: cuda_graph.FastPath(m, m, 8, record)
+    )
 
 
 def with_stand_in(monkeypatch, distort):
@@ -91,7 +96,7 @@ def with_stand_in(monkeypatch, distort):
 
 def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, stand_ins, monkeypatch):
     cli(f"{MES} --out eager")
-    record_with(monkeypatch, replay.record_graph)
+    record_with(monkeypatch, cuda_graph.record_graph)
     replays, real = [], Graph.replay
     monkeypatch.setattr(Graph, "replay", lambda graph: replays.append(real(graph)))
     cli(f"{MES} --out replayed")
@@ -105,7 +110,7 @@ def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, stand_ins
 def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, monkeypatch):
     model, images, events = tiny_model("any", 3), torch.randn(8, 3, 8, 8), []
     model[0].register_forward_hook(lambda *_: events.append(len(Graph.alive)))
-    assert replay.record_and_check(replay.record_graph, model, images)
+    assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images)
     assert events == [0, 2, 2, 2, 2]  # the eager step, three to warm up, and the recording
 
     events.clear()
@@ -114,7 +119,7 @@ def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, 
         torch.cuda, "empty_cache", lambda: events.append(f"{len(Graph.alive)} left")
     )
     with pytest.warns(match="differ"):
-        assert replay.record_and_check(replay.record_graph, model, images) is None
+        assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images) is None
     assert events[1:] == ["0 left", 2, 2, 2, 2, "0 left"]
 
 
@@ -129,7 +134,7 @@ def test_an_invalidated_recording_stops_the_run(tiny, stand_ins, monkeypatch, ca
         raise RuntimeError("operation failed due to a previous error during capture")
 
     monkeypatch.setattr(torch.cuda, "graph", invalidated)
-    record_with(monkeypatch, replay.record_graph)
+    record_with(monkeypatch, cuda_graph.record_graph)
     assert "again with --no-cuda-graph" in refusal(MES, capsys)
     assert "--no-cuda-graph" in terminal.memory_advice(Settings(device=torch.device("cuda")))
 
@@ -140,11 +145,11 @@ def test_a_vits_zero_head_hides_no_fault_from_the_check(stand_ins):
 
     def losing_gradients(model, sample):
         with model.encoder.register_forward_hook(lambda *call: call[-1].detach()):
-            return replay.record_graph(model, sample)
+            return cuda_graph.record_graph(model, sample)
 
     with pytest.warns(match="differ"):
-        assert replay.record_and_check(losing_gradients, model, images) is None
-    assert replay.record_and_check(replay.record_graph, model, images)
+        assert cuda_graph.record_and_check(losing_gradients, model, images) is None
+    assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images)
     torch.testing.assert_close(models.snapshot(model), before, atol=0, rtol=0)
 
 
@@ -176,7 +181,7 @@ def test_only_one_gpu_replays_unless_told_not_to():
 
     def records(device, **flags):
         args = Settings(device=torch.device(device), **flags)
-        return replay.accelerate(model, args) is not model
+        return cuda_graph.accelerate(model, args) is not model
 
     assert records("cuda") and not records("cuda", no_cuda_graph=True) and not records("cpu")
 
@@ -195,7 +200,7 @@ def test_compiling_happens_once_whatever_the_batches(tiny, monkeypatch):
 
 def test_an_epoch_is_written_as_it_was_while_the_next_one_trains(tiny, monkeypatch, capsys):
     interrupted(f"{MES} --out prompt", monkeypatch, capsys)
-    trained, real_save, real_epoch = threading.Event(), saving.save, train.train_epoch
+    trained, real_save, real_epoch = threading.Event(), Run.save, train.train_epoch
     epochs = []
 
     def epoch(*args):
@@ -205,7 +210,11 @@ def test_an_epoch_is_written_as_it_was_while_the_next_one_trains(tiny, monkeypat
             raise KeyboardInterrupt
         return epochs[-1]
 
-    monkeypatch.setattr(saving, "save", lambda *args: trained.wait(60) and real_save(*args))
+    def held_back(run, name, contents):
+        assert not name.endswith(".pt") or trained.wait(60)
+        real_save(run, name, contents)
+
+    monkeypatch.setattr(Run, "save", held_back)
     monkeypatch.setattr(train, "train_epoch", epoch)
     refusal(f"{MES} --out late", capsys)
     late, prompt = (torch.load(f"{run}/last.pt") for run in ("late", "prompt"))
@@ -223,10 +232,10 @@ def test_too_few_gpus_and_a_gpu_without_kernels_are_plain_errors(monkeypatch):
     monkeypatch.setattr(torch, "ones", no_kernel)
     args = Settings(device=torch.device("cuda:0"))
     with pytest.raises(ValueError, match="no kernels for the GTX 1080 Ti.*cu126"):
-        devices.set_up_device(args)
+        devices.set_up(args)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="--nproc-per-node 1"):
-        devices.set_up_device(args)
+        devices.set_up(args)
 
 
 @needs_cuda
@@ -244,16 +253,17 @@ def test_replay_gives_the_eager_steps_weights(backbone, precision, optimizer):
             device=torch.device("cuda"), batch_size=8, precision=precision, no_cuda_graph=eager
         )
         torch.manual_seed(0)
-        model = models.build(backbone, 4, 64)
+        model = backbones.build(backbone, 4, 64)
         models.place(model, args.device)
-        before, fast = models.snapshot(model), replay.accelerate(model, args).train()
+        before, fast = models.snapshot(model), cuda_graph.accelerate(model, args).train()
         scaler = torch.amp.GradScaler("cuda", init_scale=1, enabled=precision == "fp16")
         for sizes in ((8, 8, 5), (8, 8)):  # a short batch, and then a new phase
             stepper = models.make_optimizer(model, optimizer, 1e-4)
             for size in sizes:
                 images = torch.randn(size, 3, 64, 64, device="cuda")
                 targets = torch.rand(size, 4, device="cuda").softmax(dim=1)
-                train.train_step(fast, stepper, scaler, images, targets, args)
+                parts = fast, stepper, scaler, cloe.cross_entropy
+                train.step(*parts, images, targets, models.DTYPES[precision])
         assert fast is model if eager else fast.replay is not None
         moved = {
             name: (value - before[name]).flatten() for name, value in models.snapshot(model).items()

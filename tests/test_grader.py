@@ -12,8 +12,9 @@ from support import checkpoint, cli, picture, rows
 
 import demo
 import models
-from grader import Grader, probabilities
-from harness.networks import onednn
+from grader import Grader
+from harness.networks import backbones, checkpoints, onednn
+from harness.runs.run_tables import probabilities
 
 GRADES = [0, 1, 2, 3]
 
@@ -68,7 +69,7 @@ def test_a_picture_in_memory_is_turned_upright_like_its_file(tiny):
 )
 def test_folding_batch_norm_keeps_the_outputs(backbone):
     torch.manual_seed(0)
-    model, images = models.build(backbone, 4), torch.randn(8, 3, 64, 64)
+    model, images = backbones.build(backbone, 4), torch.randn(8, 3, 64, 64)
     norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = 1
@@ -76,7 +77,7 @@ def test_folding_batch_norm_keeps_the_outputs(backbone):
     with torch.no_grad():
         model(images)  # sets the statistics
         want = model.eval()(images)
-        models.fold_batch_norm(model)
+        checkpoints.fold_batch_norm(model)
         torch.testing.assert_close(model(images), want, atol=1e-3, rtol=1e-3)
     assert len(set(norms) - set(model.modules())) > 0.45 * len(norms)  # half, in a DenseNet
 
@@ -115,6 +116,7 @@ def test_what_is_no_picture_is_refused(tiny):
 @pytest.mark.parametrize(
     "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
 )
+@pytest.mark.slow
 def test_the_export_gives_graders_probabilities(backbone, size):
     checkpoint("model.pt", backbone, size=size, temperature=0.8)
     cli("--stage export --checkpoint model.pt --out exported --device cpu")

@@ -1,12 +1,11 @@
-"""The harness's imports point down, as docs/architecture.md draws them."""
+"""The imports point down, as docs/architecture.md draws them."""
 
 import ast
 from graphlib import TopologicalSorter
 
 from support import ROOT
 
-FLOORS = ["reading", "networks", "grading", "pages"]
-BASE = {"baseline", "devices", "run_tables", "runs", "same_run", "settings", "terminal"}
+FLOORS = ["base", "runs", "reading", "networks", "grading", "pages", "stages", "command"]
 
 
 def imports():
@@ -23,15 +22,20 @@ def imports():
 
 
 def floor(file):
-    if file.parent.name in FLOORS:
+    if file.parent.name != "harness":
         return FLOORS.index(file.parent.name)
-    return -1 if file.stem in BASE else len(FLOORS)
+    return FLOORS.index("command" if file.stem in ("cli", "flags") else "base")
 
 
-def test_imports_point_down_and_no_command_passes_through_the_released_names():
+def test_imports_point_down():
     graph = imports()
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph) > 40  # so no cycle
     for file, others in graph.items():
         for other in others:
-            assert floor(other) <= max(floor(file), 0), (file, other)
-            assert other.stem != "released"
+            assert floor(other) <= floor(file), (file, other)
+
+
+def test_only_the_hand_over_in_train_looks_up_to_the_tools():
+    for name in ("cloe", "data", "metrics", "models", "train"):
+        text = (ROOT / f"{name}.py").read_text(encoding="utf-8")
+        assert text.count("import_module") == (name == "train") and "from harness" not in text

@@ -106,7 +106,6 @@ def test_a_rater_is_the_same_in_a_later_file_whatever_the_case(capsys):
     with pytest.warns(match="1 grade.s. replace"):
         assert folders.find_frames(first, grades=later)[0].grades == {"Anna B": 0}
     assert "'annab' is taken to be 'Anna B'" in capsys.readouterr().out
-    assert folders.find_frames(first, grades=later, loose_raters=False)[0].label == 3
     with pytest.warns(match="'Anna', 'anna' count as different raters"):
         found(table("t.csv", "path,label,rater", "a.png,3,Anna", "a.png,0,anna"))
 

@@ -13,8 +13,9 @@ from support import checkpoint
 
 import metrics
 import models
-import runs
-from harness.networks import onednn
+from harness.grading import calibration
+from harness.networks import backbones, checkpoints, onednn, weights
+from harness.runs import records
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -54,7 +55,7 @@ def test_a_resnet_with_timms_weights_gives_timms_outputs(backbone):
     # timm starts each block's last norm at zero, which would hide the block from this test.
     theirs = timm.create_model(backbone, num_classes=4, zero_init_last=False).eval()
     safetensors.torch.save_file(theirs.state_dict(), "weights.safetensors")
-    ours, _ = models.pretrained(backbone, 4, weights="weights.safetensors")
+    ours, _ = weights.pretrained(backbone, 4, weights="weights.safetensors")
     ours.fc = theirs.fc
     images = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(ours.eval()(images), theirs(images), rtol=1e-4, atol=1e-4)
@@ -62,14 +63,14 @@ def test_a_resnet_with_timms_weights_gives_timms_outputs(backbone):
 
 def test_a_timm_model_that_needs_a_larger_input_says_so():
     with pytest.raises(ValueError, match="--image-size"):
-        models.build("timm:inception_v3", 4, image_size=32)
+        backbones.build("timm:inception_v3", 4, image_size=32)
 
 
 def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks():
-    model, about = models.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="none")
+    model, about = weights.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="none")
     assert about["mean"] == about["std"] == [0.5] * 3
     torch.save(model.state_dict(), "weights.pth")
-    _, about = models.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="weights.pth")
+    _, about = weights.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="weights.pth")
     assert about["mean"] == models.IMAGENET_MEAN
     assert model(torch.zeros(1, 3, 48, 48)).shape == (1, 4)
     models.freeze_early_blocks(model, 1)
@@ -81,7 +82,7 @@ def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks()
 def test_other_vits_load_from_a_file_with_imagenets_normalisation_and_freeze(name):
     theirs = timm.create_model(name, img_size=32)
     torch.save(theirs.state_dict(), "weights.pth")
-    model, about = models.pretrained(f"timm:{name}", 4, 32, weights="weights.pth")
+    model, about = weights.pretrained(f"timm:{name}", 4, 32, weights="weights.pth")
     assert model.blocks[3].mlp.fc1.weight.equal(theirs.blocks[3].mlp.fc1.weight)
     assert (about["mean"], about["std"]) == (models.IMAGENET_MEAN, models.IMAGENET_STD)
     models.freeze_early_blocks(model, 1)
@@ -94,7 +95,7 @@ def test_other_vits_load_from_a_file_with_imagenets_normalisation_and_freeze(nam
 )
 def test_a_new_head_starts_near_chance(backbone):
     torch.manual_seed(0)
-    logits = models.build(backbone, 4, 64)(torch.randn(8, 3, 64, 64))
+    logits = backbones.build(backbone, 4, 64)(torch.randn(8, 3, 64, 64))
     loss = torch.nn.functional.cross_entropy(logits, torch.arange(8) % 4)
     assert loss.item() == pytest.approx(np.log(4), abs=0.15)
 
@@ -105,7 +106,7 @@ def test_the_hubs_own_reason_is_kept(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
     with pytest.raises(OSError, match="Please log in"):
-        models.pretrained("resnet18", 4, weights="hf:some/model")
+        weights.pretrained("resnet18", 4, weights="hf:some/model")
 
 
 def test_a_hub_backbone_loads_from_its_local_configuration(monkeypatch):
@@ -113,7 +114,7 @@ def test_a_hub_backbone_loads_from_its_local_configuration(monkeypatch):
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "./config.json")
     checkpoint("model.pt", "timm:resnet10t")
     torch.save(torch.load("model.pt") | {"backbone": "timm:hf-hub:some/model"}, "model.pt")
-    assert models.load_model("model.pt")[0](torch.zeros(1, 3, 32, 32)).shape == (1, 4)
+    assert checkpoints.load_model("model.pt")[0](torch.zeros(1, 3, 32, 32)).shape == (1, 4)
 
 
 def mayo_scores(seed, n=300):
@@ -142,7 +143,7 @@ def test_clinical_figures_and_their_intervals_agree_with_scikit_learn(seed):
         }
 
     want = figures(np.arange(300))
-    assert {name: runs.flatten(got)[name] for name in want} == pytest.approx(want)
+    assert {name: records.flatten(got)[name] for name in want} == pytest.approx(want)
     for grade in (1, 3):
         area = sk.roc_auc_score(true >= grade, probs[:, grade:].sum(axis=1))
         assert got["auroc"][str(grade)] == pytest.approx(area)
@@ -165,28 +166,30 @@ def test_clinical_figures_and_their_intervals_agree_with_scikit_learn(seed):
 
 def test_the_temperature_minimises_the_log_loss_and_is_bounded():
     true, probs = mayo_scores(0, 5000)
-    best = metrics.fit_temperature(true, probs)
+    best = calibration.fit_temperature(true, probs)
     lower, at, higher = (
-        sk.log_loss(true, metrics.temper(probs, best * k)) for k in (0.99, 1, 1.01)
+        sk.log_loss(true, calibration.temper(probs, best * k)) for k in (0.99, 1, 1.01)
     )
     assert at < min(lower, higher) and best == pytest.approx(2, abs=0.1)
-    assert metrics.fit_temperature([0, 1], [[0.6, 0.4], [0.4, 0.6]]) == pytest.approx(0.2)
-    assert metrics.fit_temperature([1, 0], [[1, 0], [0, 1]]) == pytest.approx(5)
+    assert calibration.fit_temperature([0, 1], [[0.6, 0.4], [0.4, 0.6]]) == pytest.approx(0.2)
+    assert calibration.fit_temperature([1, 0], [[1, 0], [0, 1]]) == pytest.approx(5)
 
 
 def test_grade_intervals_by_hand_and_their_coverage():
     probs = [[0.1, 0.6, 0.3]]  # cumulative: 0.1, 0.7 and 1
-    assert metrics.ranked_probability_scores(probs)[0] == pytest.approx([0.9, 0.1, 0.5])
+    assert calibration.ranked_probability_scores(probs)[0] == pytest.approx([0.9, 0.1, 0.5])
     for threshold, ends in ((0, (1, 1)), (0.5, (1, 2)), (np.inf, (0, 2))):
-        assert metrics.grade_interval(probs, threshold, [1]) == ends
-    assert metrics.conformal_threshold(np.arange(19), 0.9) == 17
-    assert metrics.conformal_threshold(np.arange(8), 0.9) == np.inf
-    assert [metrics.is_uncertain(low, low + 1, [1, 2, 3]) for low in (0, 1)] == [True, False]
-    assert [metrics.is_uncertain(1, high, range(5)) for high in (2, 3)] == [False, True]
+        assert calibration.grade_interval(probs, threshold, [1]) == ends
+    assert calibration.conformal_threshold(np.arange(19), 0.9) == 17
+    assert calibration.conformal_threshold(np.arange(8), 0.9) == np.inf
+    assert [calibration.is_uncertain(low, low + 1, [1, 2, 3]) for low in (0, 1)] == [True, False]
+    assert [calibration.is_uncertain(1, high, range(5)) for high in (2, 3)] == [False, True]
 
-    threshold = metrics.conformal_threshold(metrics.conformal_scores(*mayo_scores(0, 5000)), 0.9)
+    threshold = calibration.conformal_threshold(
+        calibration.conformal_scores(*mayo_scores(0, 5000)), 0.9
+    )
     true, probs = mayo_scores(1, 5000)
-    low, high = metrics.grade_interval(probs, threshold, probs.argmax(axis=1))
+    low, high = calibration.grade_interval(probs, threshold, probs.argmax(axis=1))
     assert ((low <= true) & (true <= high)).mean() == pytest.approx(0.9, abs=0.02)
 
 

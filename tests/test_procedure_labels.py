@@ -13,9 +13,9 @@ from test_videos import film
 
 import ablate
 import models
-import report
 from grader import Grader
-from harness.networks import frozen, pooling
+from harness.networks import frozen
+from harness.pages import report
 from harness.reading import videos
 
 MES = "--stage mes --data reports.csv --freeze --weights start.pth --image-size 32 --epochs 8"
@@ -43,7 +43,7 @@ def reports(tiny):
 
 
 def test_pooling_by_hand():
-    head = pooling.PooledHead(torch.nn.Linear(3, 3), torch.eye(3), continued=False, share=0.25)
+    head = frozen.PooledHead(torch.nn.Linear(3, 3), torch.eye(3), continued=False, share=0.25)
     head.mean.zero_(), head.std.fill_(1), head.directions.data[:3].copy_(torch.eye(3) / 0.03)
     probs = torch.tensor([[0.8, 0.1, 0.1], [0.1, 0.7, 0.2], [0.5, 0.1, 0.4], [0.9, 0.05, 0.05]])
     alone = torch.cat([probs[:1], torch.full((3, 3), torch.nan)])

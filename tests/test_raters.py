@@ -9,7 +9,7 @@ from sklearn.metrics import cohen_kappa_score
 from support import SMALL, cli, picture, read_json, refusal, rows
 
 import data
-import report
+from harness.pages import report
 from harness.reading import folders
 
 MES = f"--stage mes {SMALL} --protocol std-a --mix none --lr 0.1"

@@ -13,6 +13,7 @@ from support import SHARED, SMALL, cli, needs_shared, read_json, read_log
 
 import data
 from harness.networks import weights
+from harness.reading import checks, folders, splits
 
 pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:images outside", "ignore:left out")]
 LISTS = SHARED / "data/lists"
@@ -31,14 +32,14 @@ def counts(frames, split):
 
 
 def test_hyperkvasir(trees):
-    views = data.find_frames(trees / "hyperkvasir", data.QUALITY_CLASSES)
+    views = folders.find_frames(trees / "hyperkvasir", data.QUALITY_CLASSES)
     assert Counter(frame.label for frame in views) == {"clean": 1148, "noisy": 777}
-    frames = data.find_frames(trees / "hyperkvasir")
+    frames = folders.find_frames(trees / "hyperkvasir")
     assert Counter(frame.label for frame in frames) == {1: 201, 2: 443, 3: 133}
     data.draw_splits(frames)
     assert counts(frames, "test") == [40, 88, 26]
 
-    data.apply_fold(frames, LISTS / "hyperkvasir-5_fold_split.csv", 3)
+    splits.apply_fold(frames, LISTS / "hyperkvasir-5_fold_split.csv", 3)
     with open(LISTS / "hyperkvasir-5_fold_split.csv") as file:
         fold = {name for name, _, index in csv.reader(file, delimiter=";") if index == "3"}
     assert all((frame.split == "test") == (Path(frame.path).name in fold) for frame in frames)
@@ -50,32 +51,32 @@ def test_the_reference_lists_both_trees_as_the_harness_does(trees):
         ("hyperkvasir", None),
         ("hyperkvasir", data.QUALITY_CLASSES),
     ):
-        assert data.list_frames(trees / tree, classes) == data.find_frames(trees / tree, classes)
+        assert data.list_frames(trees / tree, classes) == folders.find_frames(trees / tree, classes)
 
 
 def test_limuc(trees):
-    frames = data.find_frames(trees / "limuc")
+    frames = folders.find_frames(trees / "limuc")
     data.draw_splits(frames)
     assert len(frames) == 11_276 and counts(frames, "test") == [925, 464, 177, 120]
     assert counts(frames, "val") == pytest.approx([518, 258, 107, 74], abs=3)
     train, val = ({f.patient for f in frames if f.split == split} for split in ("train", "val"))
     assert len(train | val) == 478 and not train & val
     with pytest.warns(match=r"8 file name\(s\) occur under two grades.*UC_patient_420_12.bmp"):
-        data.report_leaks(frames, range(len(frames)))
+        checks.report_leaks(frames, range(len(frames)))
 
 
 def test_limuc_by_fold_and_by_image(trees):
-    frames = data.find_frames(trees / "limuc")
-    data.apply_fold(frames, LISTS / "limuc-folds", 1)
+    frames = folders.find_frames(trees / "limuc")
+    splits.apply_fold(frames, LISTS / "limuc-folds", 1)
     fold = json.loads((LISTS / "limuc-folds/fold_1/val.json").read_text())
     val = {(f"Mayo {f.label}", Path(f.path).name) for f in frames if f.split == "val"}
     assert val == {(grade, name) for grade, names in fold.items() for name in names}
     assert counts(frames, "test") == [925, 464, 177, 120]
 
-    frames = data.find_frames(trees / "limuc")
+    frames = folders.find_frames(trees / "limuc")
     data.draw_splits(frames, by_patient=False)
     with pytest.warns() as caught:
-        data.report_leaks(frames, range(len(frames)))
+        checks.report_leaks(frames, range(len(frames)))
     assert caught.pop().message.args[0].count(" of 957 validation frames") == 1
 
 

@@ -15,9 +15,8 @@ from support import checkpoint, cli, rows
 
 import data
 import demo
-import loader
 from grader import Grader
-from harness.reading import playback, videos
+from harness.reading import decoding, playback, trimming, videos
 
 EVEN = [i / 2 for i in range(12)]
 
@@ -55,7 +54,7 @@ def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
 
 def read(path, fps=2, skip=0):
     """Each frame's time and number."""
-    frames = loader.read_video(path, fps, skip)
+    frames = videos.read_video(path, fps, skip)
     return [(t, number(picture)) for t, picture in frames]
 
 
@@ -118,7 +117,7 @@ def test_untagged_colours_are_bt709_in_hd_and_else_bt601(width, height, yuv):
     luma = np.full(width * height, yuv[0])
     planes = np.concatenate([luma, np.repeat(yuv[1:], len(luma) // 4)]).astype(np.uint8)
     record("v.mp4", "mp4", planes=planes.reshape(-1, width), count=1)
-    ((_, shown),) = loader.read_video("v.mp4", 2)
+    ((_, shown),) = videos.read_video("v.mp4", 2)
     assert shown.getpixel((9, 9)) == pytest.approx((196, 85, 68), abs=4)
 
 
@@ -174,14 +173,14 @@ def test_trimming_keeps_glare_but_no_white_panel(panel, glare, turn):
     pixels[glare & (((x - 640) / 170) ** 2 + ((y - 180) / 200) ** 2 < 1)] = 255
     inside[:, left:] = 1
     got, want = (Image.fromarray(np.rot90(array, turn)) for array in (pixels, inside))
-    assert loader.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
+    assert trimming.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
 
 
 @pytest.mark.parametrize("name, form", [("v.mp4", "mp4"), ("v.ts", "mpegts")])
 def test_a_time_in_a_path_names_the_first_frame_from_then_on(name, form):
     record(name, form, "libx264")
     for time, want in (("0", 0), ("2.5", 25), ("2.501", 26), (".05", 1), ("5.9", 59)):
-        assert number(loader.read_image(f"{name}#t={time}")) == want
+        assert number(decoding.read_image(f"{name}#t={time}")) == want
     grader = Grader(checkpoint("model.pt"))
     sampled = grader(name)[::-1]
     named = grader([f"{name}#t={row['seconds']}" for row in sampled])
@@ -192,7 +191,7 @@ def test_a_time_in_a_path_names_the_first_frame_from_then_on(name, form):
     with pytest.raises(ValueError, match="in plain seconds"):
         grader(f"{name}#t=0:01")
     numbered(7).save(f"{name}#t=1", "PNG")
-    assert number(loader.read_image(f"{name}#t=1")) == 7
+    assert number(decoding.read_image(f"{name}#t=1")) == 7
 
 
 def test_a_table_of_frames_in_any_order_decodes_their_video_once(tiny, monkeypatch):
@@ -239,10 +238,10 @@ CODINGS = {
 )
 def test_a_time_names_the_frame_that_decoding_from_the_start_gives(name, all_keyframes):
     encode(name, *CODINGS[name[:-4]], all_keyframes)
-    whole, path = list(loader.read_video(name, 3)), os.path.abspath(name)
+    whole, path = list(videos.read_video(name, 3)), os.path.abspath(name)
     assert len(whole) == 15 and videos.readable_length(path) == (4.96, "")
     for time, want in whole:
         playback._index.cache_clear()  # so that every time tries its own seek
-        assert loader.read_image(f"{path}#t={time}").tobytes() == want.tobytes(), time
+        assert decoding.read_image(f"{path}#t={time}").tobytes() == want.tobytes(), time
     if not (all_keyframes or "refresh" in name):  # an ordinary file keeps its fast seek
         assert next(playback.frames_from(path, 4.9))[0] > 3

@@ -1,6 +1,5 @@
 """The five files without the rest, and beside it."""
 
-import pickle
 import shutil
 import subprocess
 import sys
@@ -10,8 +9,6 @@ import pytest
 import torch
 from support import ROOT, SMALL, cli, graded, read_log, rows, same_weights
 
-import data
-import loader
 import models
 import train
 from grader import Grader
@@ -34,6 +31,9 @@ def python(*words):
 def test_the_copied_files_run_alone_and_their_model_opens_in_the_tools():
     graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
     copy(FIVE, "alone")
+    Path("alone/harness").mkdir()  # the host project's own
+    for name in ("__init__", "cli"):
+        Path(f"alone/harness/{name}.py").write_text("raise SystemExit('not ours')")
     flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
     assert "Test metrics on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
     paths = sorted(Path("datasets").rglob("*.png"))
@@ -97,7 +97,7 @@ def test_the_tools_train_and_apply_any_torchvision_backbone(capsys):
     assert train.grade(model, want["path"])[0, 1] == pytest.approx(float(want["p_1"]), abs=1e-5)
 
 
-def test_each_other_file_works_alone_and_says_where_a_moved_name_went():
+def test_each_other_file_works_alone():
     for name in FIVE[:4]:
         copy([name], name[:-3] + "_only")
     said = python(
@@ -109,14 +109,10 @@ from metrics_only.metrics import *
 from models_only.models import *
 assert Curriculum([1, 1, 0, 0]).indices == [0, 1] and parse_label("Mayo 2") == 2
 assert quadratic_weighted_kappa([0, 1], [0, 1], 2) == 1 and recipe("resnet18").batch_size == 32
-for line in ("from data_only.data import find_frames", "from models_only.models import pretrained"):
-    try:
-        exec(line)
-    except ImportError:
-        pass
+print("works")
 """,
     )
-    assert "no find_frames here" in said and "no pretrained here" in said
+    assert said.strip() == "works"
 
 
 @pytest.mark.parametrize("more", ["", "--protocol shuffled --balance --loss cdw-ce --seed 3"])
@@ -133,19 +129,22 @@ def test_plain_and_full_give_the_same_weights(more, tiny):
         assert same_weights(f"runs/plain/{run}/model.pt", f"runs/{run}/model.pt")
 
 
-def test_moved_names_survive_a_star_import_and_a_pickle():
-    names = {}
-    exec("from data import *; from models import *; from train import *", names)
-    assert names.keys() >= {"Frame", "read_table", "pretrained", "fit", "step"}
-    assert pickle.loads(b"cloader\nPreprocess\n.") is data.Preprocess
-    assert pickle.loads(b"cloader\nFacts\n.") is loader.Facts
-    assert not hasattr(data, "nothing") and not hasattr(models, "__wrapped__")
-
-
 def test_the_plain_stages_warn_of_a_patient_in_training_and_test(tiny):
     for split in ("train", "test"):
         graded(f"leaky/{split}", (10, 10))
         Path(f"leaky/{split}/0/0-00.png").rename(f"leaky/{split}/0/patient_1.png")
     Path("leaky/train/0/0-01.png").rename("leaky/train/0/patient_1_again.png")
     with pytest.warns(match="1 test patient"):
-        train.split_frames(Path("leaky"), None)
+        train.split_frames(train.Config(data=Path("leaky")))
+
+
+def test_a_field_added_to_config_is_a_flag_of_the_tools_too():
+    shutil.copytree(ROOT / "harness", "harness")
+    copy([*FIVE, "report.py"], ".")
+    edit("train.py", "    seed: int = flag(", "    sigma: float = 1.5\n    seed: int = flag(")
+    graded("set", (8, 8))
+    line = f"--stage mes --data set.csv {SMALL} --epochs 1 --backbone resnet18 --sigma 2 --out run"
+    use = "import json, train; from harness.pages import report;"
+    use += f"train.main({line.split()}); assert train.read_flags(['--stage=mes']).sigma == 1.5;"
+    use += "print('sigma', report._applied(json.load(open('run/config.json')))['sigma'])"
+    assert "sigma 2.0" in python("-c", use)

@@ -10,8 +10,7 @@ import torch
 from support import SMALL, checkpoint, cli, graded, read_json, rows
 from test_videos import drawn, film
 
-import report
-from harness.pages import entries
+from harness.pages import entries, figures, report, results
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03"
 LONG = "a_folder_with_a_very_long_name_" * 4
@@ -104,5 +103,5 @@ def test_a_quality_report_is_about_clean_and_noisy(tiny):
     cli(f"--stage quality --data views {SMALL} --epochs 6 --lr 0.1 --out run")
     html = page("run")
     assert "does not grade disease" in html and "not calibrated" in html and "QWK" not in html
-    figure, _ = report.occlusion(report.read_run(Path("run")))
+    figure, _ = figures.occlusion(results.read_run(Path("run")))
     assert [axes.get_title()[:5] for axes in figure.axes if axes.get_title()] == ["noisy", "clean"]

@@ -34,9 +34,13 @@ from support import (
 
 import data
 import models
-import runs
 import train
-from grader import Grader, probabilities
+from grader import Grader
+from harness import files
+from harness.networks import backbones
+from harness.reading import folders
+from harness.runs import run_tables
+from harness.runs.run_tables import probabilities
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 PLAIN = f"{MES} --protocol std-a"
@@ -178,7 +182,7 @@ def test_small_and_lopsided_data_trains(sizes, flags, phases, warning, tiny):
 
 def test_frames_with_no_patient_among_others_are_reported(tiny):
     table = [{**row, "patient": i if i % 3 else ""} for i, row in enumerate(rows("set.csv"))]
-    Path("set.csv").write_text(data.format_table(table))
+    Path("set.csv").write_text(run_tables.format_table(table))
     cli(f"{PLAIN} --out run")
     assert "20 of 60 frames have no patient" in read_json("run/metrics.json")["warnings"][0]
 
@@ -294,7 +298,7 @@ def test_a_folder_is_never_reused_by_accident(tiny, capsys):
     assert "--resume or --overwrite" in refusal(f"{PLAIN} --out {run}", capsys)
     scoring = f"--stage eval --checkpoint {run}-2/model.pt --data set --out {run} --overwrite"
     assert "never replaces" in refusal(scoring, capsys)
-    with runs.lock(Path(run)):
+    with files.lock(Path(run)):
         assert "another run" in refusal(f"{PLAIN} --out {run} --overwrite", capsys)
 
     for name in ("notes.txt", "report.html"):
@@ -488,13 +492,13 @@ def test_resume_keeps_its_own_scores_and_split(tiny, monkeypatch, capsys):
 def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
     graded("set", (6, 6))
     backbone = "timm:deit_tiny_distilled_patch16_224"
-    torch.save(models.build(backbone, 2, 32).state_dict(), "weights.pth")
+    torch.save(backbones.build(backbone, 2, 32).state_dict(), "weights.pth")
     flags = f"{PLAIN} --backbone {backbone} --weights weights.pth --lr 1e-4"
     as_released = "--train-blocks 12 --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"
     cli(f"{flags} {as_released} --out whole")
     interrupted(f"{flags} {as_released} --out run", monkeypatch, capsys)
     config = read_json("run/config.json") | {"version": 1, "train_blocks": 2}
-    Path("run/config.json").write_text(runs.to_json(config))
+    Path("run/config.json").write_text(files.to_json(config))
     cli(f"{flags} --out run --resume")
     assert read_log("run") == read_log("whole")
     assert torch.load("run/model.pt")["std"] == [0.5] * 3
@@ -513,14 +517,15 @@ def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 @pytest.mark.parametrize("noisy", [3, 9])  # too few to share, and an uneven share
 def test_two_processes_train_one_run(noisy, tiny):
     graded("set", (70, 70, 70))
-    frames = data.find_frames("set")
+    frames = folders.find_frames("set")
     data.draw_splits(frames)
     for i, frame in enumerate(sorted(frames, key=lambda frame: frame.split != "train")):
         frame.quality = float(i >= noisy)
-    Path("set.csv").write_text(data.format_table([asdict(frame) for frame in frames]))
+    Path("set.csv").write_text(run_tables.format_table([asdict(frame) for frame in frames]))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = (

@@ -27,15 +27,15 @@ from support import (
 
 import ablate
 import data
-import loader
-import metrics
 import models
-import report
-import runs
 import train
 from grader import Grader, procedures
-from harness import saved_grades
-from harness.reading import checks
+from harness import files
+from harness.grading import calibration
+from harness.pages import report, results
+from harness.reading import checks, decoding
+from harness.runs import run_tables
+from harness.stages import saved_grades
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
 
@@ -62,10 +62,10 @@ def test_overwriting_removes_no_input_and_no_running_jobs_files(tiny, capsys):
         ("cv/fold-1", False, "--folds 2 --out cv"),
         ("cv", True, "--out cv"),  # as a --fold job holds it, also before and after its fold
     ):
-        with runs.lock(Path(held), shared):
+        with files.lock(Path(held), shared):
             assert "another run" in refusal(f"{MES} {flags} --overwrite", capsys)
     assert before.items() <= contents(".").items()
-    with runs.lock(Path("cv"), shared=True):
+    with files.lock(Path("cv"), shared=True):
         cli(f"{MES} --folds 2 --fold 1 --out cv --overwrite")
     cli(f"{MES} --out cv --overwrite")
     assert sorted(os.listdir("cv")) == sorted(os.listdir("live"))
@@ -85,12 +85,12 @@ def test_a_broken_prediction_resumes_to_the_same_tables(tiny, monkeypatch, capsy
         return real(self, images, known)
 
     monkeypatch.setattr(Grader, "stream", stream)
-    with runs.lock(Path("taken")):
+    with files.lock(Path("taken")):
         assert "another run" in refusal(f"{flags} --out taken", capsys)
     assert "cannot write" in refusal(f"{flags} --out t.csv/inside", capsys) and not calls
     assert "--resume" in refusal(f"{flags} --out p", capsys)
     with pytest.raises(ValueError, match="--resume finishes"):
-        report.read_run(Path("p"))
+        results.read_run(Path("p"))
     with open("p/unfinished.jsonl", "a") as file:
         file.write('\n["half a li')
     assert "fps was" in refusal(f"{flags} --out p --resume --fps 3", capsys)
@@ -135,7 +135,7 @@ def test_an_ablation_never_pairs_other_frames(tiny, capsys):
     assert "added.png" in refusal(f"{flags} 1", capsys, ablate.main)
 
 
-def test_procedures_stay_whole_but_a_released_study_keeps_its_split(tiny, capsys):
+def test_procedures_stay_whole_and_folds_that_cut_them_are_not_continued(tiny, capsys):
     unpack(2)
     cli(f"{RELEASED_CV} --out new")
     for fold in (0, 1):
@@ -144,27 +144,13 @@ def test_procedures_stay_whole_but_a_released_study_keeps_its_split(tiny, capsys
         )
     assert read_json("new/metrics.json")["test"]["resampled"] == "procedures"
 
-    released = rows("cv/fold-1/frames.csv")
     shutil.rmtree("cv/fold-1")
     trained = next(r["path"] for r in rows("cv/fold-0/frames.csv") if r["split"] == "train")
     kept = Path(trained).read_bytes()
     picture(trained, level=0)
     assert "pixels differ" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
     Path(trained).write_bytes(kept)
-    cli(f"{RELEASED_CV} --out cv --resume")
-    assert rows("cv/fold-1/frames.csv") == released != rows("new/fold-1/frames.csv")
-    assert "keeps the split that it began with" in notes("cv")
-
-    flags = f"--protocols std-a --data visits.csv {SMALL} --epochs 1 --out grid --seeds 0".split()
-    run = "grid/convnext_tiny-std-a-resizemix-seed"
-    cli(f"{MES} --data visits.csv --columns procedure= --lr 2.5e-4 --out {run}0")
-    config = read_json(f"{run}0/config.json")
-    del config["rules"]
-    config["version"] = 1  # which knew no procedures
-    Path(f"{run}0/config.json").write_text(runs.to_json(config))
-    ablate.main([*flags, "1"])
-    first, second = ([r["split"] for r in rows(f"{run}{seed}/frames.csv")] for seed in (0, 1))
-    assert first == second and "keeps the split" in notes(f"{run}1")
+    assert "drawn in another way" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
 
 
 def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
@@ -182,7 +168,7 @@ def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
     assert "pixels differ" in refusal(flags, capsys)
     Path(trained).write_bytes(kept)
     cli(flags)
-    assert len(read_log("trimmed")) == 2 and "with a different crop" in notes("trimmed")
+    assert len(read_log("trimmed")) == 2 and "--trim has changed" in notes("trimmed")
 
 
 @pytest.mark.parametrize(
@@ -192,7 +178,7 @@ def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
 def test_ids_that_differ_only_in_spelling_stay_apart_and_are_named(a, b, alike, tiny):
     ids = [a, b, *(f"x{i}" for i in range(58))]
     table = [row | {"patient": name} for row, name in zip(rows("set.csv"), ids, strict=True)]
-    Path("set.csv").write_text(data.format_table(table), encoding="utf-8")
+    Path("set.csv").write_text(run_tables.format_table(table), encoding="utf-8")
     cli(f"{MES} --out run")
     assert len({row["patient"] for row in rows("run/frames.csv")}) == 60
     assert ("spelt in several ways" in notes("run")) == alike
@@ -201,7 +187,9 @@ def test_ids_that_differ_only_in_spelling_stay_apart_and_are_named(a, b, alike, 
 def test_chance_and_quality_that_follows_severity_are_put_in_words(tiny, capsys):
     graded("views", (20, 20), ["noisy", "clean"])
     cli(f"--stage quality --data views {SMALL} --epochs 6 --lr 0.1 --out good")
-    said = capsys.readouterr().out + report.headline(report.read_run(Path("good")))
+    said = capsys.readouterr().out.partition("Selected")[2] + report.headline(
+        results.read_run(Path("good"))
+    )
     assert not any(word in said.lower() for word in ("qwk", "top2", "top-2"))
     assert {"qwk", "top2"} <= read_json("good/metrics.json")["test"].keys()
     for path in Path("views").glob("*/*"):
@@ -251,7 +239,9 @@ def test_a_short_severe_stretch_is_marked(classes, base, high, count, fps, revie
 
 
 def test_two_classes_are_uncertain_when_the_interval_holds_both():
-    assert metrics.is_uncertain(0, 1, ["mild", "severe"]) and not metrics.is_uncertain(1, 1, [0, 3])
+    assert calibration.is_uncertain(0, 1, ["mild", "severe"]) and not calibration.is_uncertain(
+        1, 1, [0, 3]
+    )
 
 
 def test_hub_weights_never_take_a_guessed_normalisation(tiny, monkeypatch, capsys):
@@ -266,8 +256,7 @@ def test_hub_weights_never_take_a_guessed_normalisation(tiny, monkeypatch, capsy
     assert "--mean and --std" in refusal(f"{MES} --weights hf:some/model", capsys)
     cli(f"{MES} --weights hf:some/model --mean 0.5 0.5 0.5 --std 1 1 1 --train-blocks 1 --out run")
     assert "--train-blocks has no effect" in notes("run")
-    cli("--stage eval --checkpoint other.pt --checkpoint run/model.pt --data set --out e")
-    assert "--checkpoint is repeated" in notes("e")
+    assert "more than once" in refusal("--stage eval --checkpoint a.pt --checkpoint=b.pt", capsys)
 
 
 def test_grader_takes_an_array_of_paths_and_drops_no_image(tiny):
@@ -293,7 +282,9 @@ def test_running_out_of_memory_names_only_flags_that_help(tiny, monkeypatch, cap
 
 @pytest.mark.parametrize("framed, warned", [(2, False), (3, True)])
 def test_dead_areas_are_named_above_a_tenth_of_the_frames(framed, warned, recwarn):
-    loader.warn_of_pictures(["a"] * 20, [loader.Facts(dead=0.5 * (i < framed)) for i in range(20)])
+    decoding.warn_of_pictures(
+        ["a"] * 20, [decoding.Facts(dead=0.5 * (i < framed)) for i in range(20)]
+    )
     assert bool(recwarn) == warned
 
 

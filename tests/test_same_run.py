@@ -10,9 +10,12 @@ import torch
 from support import SMALL, checkpoint, cli, contents, picture, read_json, refusal, rows
 
 import ablate
+import data
 import models
-from harness import same_run, saved_grades, scoring
+from harness.grading import scoring
 from harness.reading import cache
+from harness.runs import formats, same_run
+from harness.stages import saved_grades
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
 PREDICT = "--stage predict --checkpoint model.pt --data t.csv --out p"
@@ -146,12 +149,11 @@ def test_other_pixels_mention_a_changed_pillow():
     assert change.startswith("the pixels differ in a.png (Pillow was 1.0 and is now")
 
 
-def test_a_study_under_older_rules_goes_on_with_the_right_video_frames():
-    now = same_run.Description(pixels={"v.mp4#t=4": {2}})
-    old, new = (same_run.Description({"rules": n}, pixels={"v.mp4#t=4": {1}}) for n in (2, 3))
+def test_a_run_under_older_rules_goes_on_with_the_right_video_frames():
+    frames = [data.Frame("v.mp4#t=4"), data.Frame("a.png")]
     with pytest.warns(match="goes on with the right ones"):
-        assert not same_run.differences(old, now)
-    assert same_run.differences(new, now)
+        assert formats.pixels({"rules": 2}, frames, [1, 2], None) == {"a.png": {2}}
+    assert len(formats.pixels({"rules": 3}, frames, [1, 2], None)) == 2
 
 
 @pytest.mark.parametrize("more", ["", "--freeze"])

@@ -33,10 +33,11 @@ import bench
 import demo
 import metrics
 import models
-import report
-import runs
 import train
-from harness.pages import figures
+from harness.networks import backbones
+from harness.pages import figures, report, results
+from harness.runs import run_folder
+from harness.stages import comparing
 
 MES = f"--data set.csv {SMALL} --lr 0.001"
 
@@ -58,7 +59,7 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     low, high = test["intervals"]["qwk"]
     assert f"{test['qwk']:.3f} [{low:.3f}, {high:.3f}]" in html
     written = {path.relative_to("run").as_posix() for path in contents("run")}
-    assert written - set(runs.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
+    assert written - set(run_folder.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
 
     shutil.move("set", "moved")
     html = page("run")
@@ -98,7 +99,7 @@ def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):
     monkeypatch.setattr(models, "build", lambda *_: Corner(1, 3))
     checkpoint("model.pt", classes=[0, 1, 2])
     cli("--stage predict --checkpoint model.pt --data set/2/2-00.png")
-    figure, _ = report.occlusion(report.read_run(Path("runs/predict")))
+    figure, _ = figures.occlusion(results.read_run(Path("runs/predict")))
     heat = figure.axes[1].images[1].get_array()
     assert heat[:8, -8:].min() > 0 and abs(heat[16:]).max() == abs(heat[:, :16]).max() == 0
 
@@ -106,7 +107,7 @@ def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):
 @pytest.mark.parametrize("backbone", ["mobilenet_v2", "convnext_tiny", "vit_b_16"])
 def test_multiply_adds_equal_torchvisions(backbone):
     published = torchvision.models.get_model_weights(backbone).DEFAULT.meta["_ops"]
-    count = report.multiply_adds(models.build(backbone, 1000).eval(), 224)
+    count = report.multiply_adds(backbones.build(backbone, 1000).eval(), 224)
     assert count / 1e9 == pytest.approx(published, abs=0.001)
 
 
@@ -115,7 +116,7 @@ def test_an_ablation_tabulates_its_runs_skips_finished_ones_and_resumes(tiny, mo
     epochs, real = [], train.train_epoch
 
     def counted(*args):
-        epochs.append(args[-1].out.name)
+        epochs.append(args[-1].out)
         if len(epochs) == 5:
             raise KeyboardInterrupt
         return real(*args)
@@ -178,12 +179,12 @@ def test_a_paired_interval_reflects_both_seeds_and_patients():
 
     still, noise = np.zeros(100_000), np.random.default_rng(0).normal(0, 0.1, 100_000)
     # Seeds alone: a mean of 2 with a deviation of 1, and t = 4.303 for two degrees of freedom.
-    got = ablate.paired_difference(runs_with([1, 2, 3], still), runs_with([0] * 3, still), "qwk")
+    got = comparing.paired_difference(runs_with([1, 2, 3], still), runs_with([0] * 3, still), "qwk")
     assert got == pytest.approx((2, 2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5), abs=0.08)
     # Patients alone, and patients that move both rows alike.
-    got = ablate.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, still), "qwk")
+    got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, still), "qwk")
     assert got == pytest.approx((1, *metrics.interval(1 + noise)))
-    got = ablate.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, noise), "qwk")
+    got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, noise), "qwk")
     assert got == pytest.approx((1, 1, 1))
 
 
@@ -212,6 +213,7 @@ def test_soiling_touches_the_stated_shares_and_only_training_labels(monkeypatch)
     assert len(os.listdir("a/quality/noisy")) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the benchmark needs POSIX")
 def test_the_benchmark_runs_every_contender():
     graded("set", (4,))

@@ -12,9 +12,9 @@ from sklearn.preprocessing import normalize
 from support import cli, graded, rows
 
 import models
-import report
 from grader import Grader, procedures
 from harness.grading import unfamiliar
+from harness.pages import report
 
 MES = "--stage mes --data large --protocol std-a --weights start.pth --image-size 32 --epochs 1"
 

@@ -26,9 +26,8 @@ from support import (
 
 import demo
 import grader
-import loader
-import report
-from harness.reading import decoding, trimming
+from harness.pages import report
+from harness.reading import decoding, trimming, videos
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "libx264", ".mkv": "libx264"}
 
@@ -84,25 +83,25 @@ def as_jpeg(image):
 @needs_shared
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_picture_is_found_on_a_screen(real, layout):
-    boxes = [loader.find_picture(as_jpeg(screen(image, layout))) for image in real]
+    boxes = [trimming.find_picture(as_jpeg(screen(image, layout))) for image in real]
     assert np.mean([overlap(box, LAYOUTS[layout][1]) >= 0.85 for box in boxes]) >= 0.95
 
 
 @needs_shared
 def test_bare_frames_keep_their_area(real):
-    assert min(overlap(loader.find_picture(image), (0, 0, *image.size)) for image in real) >= 0.9
+    assert min(overlap(trimming.find_picture(image), (0, 0, *image.size)) for image in real) >= 0.9
 
 
 @pytest.mark.parametrize("colour", ["black", "white", "#802020"])
 def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
     flat, (still,) = Image.new("RGB", (99, 99), colour), drawn(1)
     for image in (flat, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
-        assert loader.decode(image, 32).facts.blank
-    assert not loader.decode(screen(still), 32).facts.blank
+        assert decoding.decode(image, 32).facts.blank
+    assert not decoding.decode(screen(still), 32).facts.blank
     beside = screen(flat)
     beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
-    assert loader.decode(beside, 32).facts.blank
-    assert loader.decode(screen(flat), 32, trim=True)[1] == 1280 / 720  # kept whole
+    assert decoding.decode(beside, 32).facts.blank
+    assert decoding.decode(screen(flat), 32, trim=True).facts.aspect == 1280 / 720  # kept whole
 
 
 def test_trimming_is_advised_remembered_and_the_same_everywhere(tiny, capsys):
@@ -125,7 +124,7 @@ def test_trimming_is_advised_remembered_and_the_same_everywhere(tiny, capsys):
     assert next(grader.Grader("cut/model.pt", device="cpu").stream(path))["facts"].digest in seen
 
     cli(f"--stage predict --checkpoint whole/model.pt --data {path} --trim --out asked")
-    picture = Image.open(path).crop(loader.find_picture(Image.open(path)))
+    picture = Image.open(path).crop(trimming.find_picture(Image.open(path)))
     want = grader.Grader("whole/model.pt", device="cpu")(picture)["p_0"]
     assert float(rows("asked/predictions.csv")[0]["p_0"]) == pytest.approx(want, abs=1e-5)
     capsys.readouterr()
@@ -139,24 +138,24 @@ def test_trimming_is_advised_remembered_and_the_same_everywhere(tiny, capsys):
 @pytest.mark.parametrize("suffix", [*CODECS, ".MP4"])
 def test_frames_are_taken_by_time(suffix):
     path = film(f"a{suffix}", [Image.new("RGB", (32, 32), (8 * i, 0, 0)) for i in range(30)])
-    times, pictures = zip(*loader.read_video(path, 2), strict=True)
+    times, pictures = zip(*videos.read_video(path, 2), strict=True)
     assert times == (0, 0.5, 1, 1.5, 2, 2.5)
     assert [p.getpixel((9, 9))[0] for p in pictures] == pytest.approx(range(0, 240, 40), abs=8)
-    assert len(list(loader.read_video(path, 100))) == 30
-    time, picture = next(loader.read_video(path, 2, skip=2.5))
+    assert len(list(videos.read_video(path, 100))) == 30
+    time, picture = next(videos.read_video(path, 2, skip=2.5))
     assert time == 2.5 and picture.tobytes() == pictures[-1].tobytes()
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
 def test_a_variable_rate_a_late_start_and_longer_sound(suffix):
     path = film(f"a{suffix}", drawn(7), times=[3, 3.1, 3.2, 4.3, 4.4, 8, 8.6], sound=11)
-    assert [time for time, _ in loader.read_video(path, 2)] == [0, 1.3, 5, 5.6]
+    assert [time for time, _ in videos.read_video(path, 2)] == [0, 1.3, 5, 5.6]
 
 
 def test_rotation_and_the_shape_of_pixels_are_honoured():
     stored = Image.new("RGB", (64, 32))
     stored.paste("white", (48, 0, 64, 32))
-    ((_, shown),) = loader.read_video(film("a.mp4", [stored], rotation=90, pixel_shape=2), 2)
+    ((_, shown),) = videos.read_video(film("a.mp4", [stored], rotation=90, pixel_shape=2), 2)
     assert shown.size == (32, 128)  # a quarter turn to the left brings the right edge to the top
     assert shown.getpixel((16, 10))[0] > 240 and shown.getpixel((16, 100))[0] < 15
 
@@ -186,7 +185,7 @@ def test_damaged_videos_are_named_and_the_others_scored(tiny, capsys):
 def test_grader_takes_a_video_and_a_missing_extra_is_named(tiny, monkeypatch, capsys):
     model = grader.Grader(checkpoint("model.pt"), device="cpu", fps=10)
     got = model(film("set/clip.mp4", drawn(40)))
-    want = model(picture for _, picture in loader.read_video("set/clip.mp4", 10))
+    want = model(picture for _, picture in videos.read_video("set/clip.mp4", 10))
     assert [row["p_1"] for row in got] == [row["p_1"] for row in want]
     assert (got[39]["seconds"], got[39]["procedure"]) == (3.9, "set/clip.mp4")
 
@@ -307,8 +306,8 @@ def test_the_quick_look_changes_no_blank_verdict():
         values = np.asarray(image.resize((side, side)).resize((160, 120)), float)
         values = gain * (values - values.mean()) + rng.normal(rng.uniform(0, 255), 2, values.shape)
         changed = Image.fromarray(values.clip(0, 255).astype(np.uint8))
-        facts = loader.decode(changed, 32).facts
-        assert facts.blank == (facts.dark or loader.find_picture(changed) is None)
+        facts = decoding.decode(changed, 32).facts
+        assert facts.blank == (facts.dark or trimming.find_picture(changed) is None)
         quick += trimming.fills_frame(changed)
     assert 5 < quick < 55
 

@@ -15,6 +15,7 @@ import torchvision
 from support import from_hub
 
 import models
+from harness.networks import backbones, checkpoints, weights
 
 
 def test_a_vit_takes_weights_of_another_size_and_trains_only_its_last_blocks():
@@ -22,7 +23,7 @@ def test_a_vit_takes_weights_of_another_size_and_trains_only_its_last_blocks():
     with torch.no_grad():  # the class token is 9, and each patch holds its row number
         source.encoder.pos_embedding[0] = torch.tensor([9, *np.arange(16) // 4])[:, None]
     model = models.build("vit_b_16", 4, image_size=32)
-    models.load_backbone(model, source.state_dict(), "source")
+    weights.load_backbone(model, source.state_dict(), "source")
     assert model.encoder.pos_embedding[0, :, 0].tolist() == [9, 0, 0, 3, 3]
 
     models.freeze_early_blocks(model, 2)
@@ -60,7 +61,7 @@ def test_weight_layouts_give_the_online_encoder(prefix, decoy, resnet):
     state = {decoy + name: value + 1 for name, value in resnet.items()} if decoy else {}
     state |= {prefix + name: value for name, value in resnet.items()}
     torch.save({"state_dict": state, "args": argparse.Namespace(lr=1)}, "weights.pth")
-    model, about = models.pretrained("resnet18", 4, weights="weights.pth")
+    model, about = weights.pretrained("resnet18", 4, weights="weights.pth")
     assert "100 tensors" in about["source"] and model.fc.out_features == 4
     loaded = model.state_dict()
     assert all(loaded[name].equal(resnet[name]) for name in resnet if not name.startswith("fc."))
@@ -73,20 +74,20 @@ def test_the_backbone_is_found_in_any_container_but_never_in_a_momentum_copy(res
     model = models.build("resnet18", 4)
     dino = {"student": under("module.backbone.", 1), "teacher": under("backbone.", 0)}
     with pytest.warns(match="'teacher.backbone.' is used"):
-        models.load_backbone(model, dino, "dino.pth")
+        weights.load_backbone(model, dino, "dino.pth")
     assert model.conv1.weight.equal(resnet["conv1.weight"])
     with pytest.raises(ValueError, match="only as a moving average"):
-        models.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
+        weights.load_backbone(model, {"state_dict": under("encoder_k.", 0)}, "moco.pth")
 
 
 def test_weights_that_do_not_fit_are_refused(resnet):
     renamed = {name.replace("layer4.1.conv2", "other"): value for name, value in resnet.items()}
     torch.save(renamed, "renamed.pth")
     with pytest.raises(ValueError, match=r"layer4.1.conv2.weight.*other.weight"):
-        models.pretrained("resnet18", 4, weights="renamed.pth")
+        weights.pretrained("resnet18", 4, weights="renamed.pth")
     torch.save(torchvision.models.resnet34().state_dict(), "deeper.pth")
     with pytest.raises(ValueError, match="does not fit"):
-        models.pretrained("resnet18", 4, weights="deeper.pth")
+        weights.pretrained("resnet18", 4, weights="deeper.pth")
 
 
 def test_a_pickled_object_is_never_run():
@@ -96,7 +97,7 @@ def test_a_pickled_object_is_never_run():
 
     torch.save({"state_dict": {}, "extra": Payload()}, "weights.pth")
     with pytest.raises(ValueError, match="extract its state dict"):
-        models.read_tensors(Path("weights.pth"))
+        checkpoints.read_tensors(Path("weights.pth"))
     assert not Path("ran").exists()
 
 
@@ -110,14 +111,14 @@ def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monke
     with pytest.raises(
         OSError, match=r"(?s)no network.*--backbone timm:.*--weights FILE.*hf:.*--weights none"
     ):
-        models.pretrained(backbone, 4)
+        weights.pretrained(backbone, 4)
 
     default = torchvision.models.get_model_weights(backbone).DEFAULT
     state = torchvision.models.get_model(backbone).state_dict()
     old_names = {name.replace("1.norm1.", "1.norm.1."): state[name] for name in state}  # DenseNet's
     old_names = {name: value for name, value in old_names.items() if "num_batches" not in name}
     torch.save(old_names, Path(torch.hub.get_dir(), "checkpoints", Path(default.url).name))
-    model, about = models.pretrained(backbone, 4)
+    model, about = weights.pretrained(backbone, 4)
     assert str(default) in about["source"]
     loaded = model.state_dict()
     assert all(loaded[name].equal(state[name]) for name in state if "classifier" not in name)
@@ -128,23 +129,23 @@ def test_timms_weights_for_torchvisions_backbone_suggest_timms_backbone(monkeypa
     Path("config.json").write_text("{}")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: name)
     with pytest.raises(ValueError, match="pass --backbone timm:mobilenetv2_100.ra_in1k and no"):
-        models.pretrained("mobilenet_v2", 4, weights="hf:timm/mobilenetv2_100.ra_in1k")
+        weights.pretrained("mobilenet_v2", 4, weights="hf:timm/mobilenetv2_100.ra_in1k")
 
 
 def test_a_file_for_a_timm_backbone_with_another_normalisation_is_warned_of(recwarn):
     backbone = "timm:vit_tiny_patch16_224"
-    torch.save(models.build(backbone, 2, 32).state_dict(), "vit.pth")
-    models.pretrained(backbone, 2, 32, "vit.pth", normalised=True)
+    torch.save(backbones.build(backbone, 2, 32).state_dict(), "vit.pth")
+    weights.pretrained(backbone, 2, 32, "vit.pth", normalised=True)
     assert not recwarn
     with pytest.warns(match="--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"):
-        models.pretrained(backbone, 2, 32, "vit.pth")
+        weights.pretrained(backbone, 2, 32, "vit.pth")
 
 
 DINO = "timm:vit_small_patch14_dinov2"
 
 
 def features(backbone, size, source, images, **options):
-    model, _ = models.pretrained(backbone, 2, size, source, **options)
+    model, _ = weights.pretrained(backbone, 2, size, source, **options)
     return model.eval().forward_features(images)[:, 0]
 
 
@@ -157,11 +158,10 @@ def test_dinov2_from_the_hub_or_from_a_file_gives_the_features_of_transformers()
     want = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")(images).pooler_output
     for source in ("hf:facebook/dinov2-small", file):
         torch.testing.assert_close(features(DINO, 112, source, images), want, atol=1e-3, rtol=0)
-    assert (features(DINO, 112, file, images, rules=2) - want).abs().max() > 0.1
     with pytest.raises(ValueError, match="multiple of 14"):
-        models.pretrained(DINO, 2, 32, "hf:facebook/dinov2-small")
+        weights.pretrained(DINO, 2, 32, "hf:facebook/dinov2-small")
     with pytest.warns(match="--image-size 32 is no multiple"):
-        models.pretrained(DINO, 2, 32, file)
+        weights.pretrained(DINO, 2, 32, file)
 
 
 def test_registers_load_at_any_size_and_are_never_dropped():
@@ -174,11 +174,11 @@ def test_registers_load_at_any_size_and_are_never_dropped():
     # From three rows to two, bicubic without aligned corners samples at 0.25 and at 1.75. The rows
     # 0, 0 and 1 then give the kernel's values at 1.75, and at 0.25 plus 1.25 (the repeated edge).
     low, high = -0.03515625, 0.87890625 - 0.10546875
-    model, plain = models.build(f"timm:{name}", 2, 28), models.build(DINO, 2, 28)
+    model, plain = backbones.build(f"timm:{name}", 2, 28), backbones.build(DINO, 2, 28)
     for layout in (state, metas):
-        models.load_backbone(model, layout, "file")
+        weights.load_backbone(model, layout, "file")
         assert model.pos_embed[0, :, 0].tolist() == pytest.approx([low, low, high, high])
         assert model.reg_token.equal(state["reg_token"])
         torch.testing.assert_close(model.cls_token, state["cls_token"])
         with pytest.raises(ValueError, match="has register tokens"):
-            models.load_backbone(plain, layout, "file")
+            weights.load_backbone(plain, layout, "file")

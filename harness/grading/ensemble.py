@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .. import data, metrics, models, run_tables, runs, same_run, settings
+from .. import data, files
 from ..networks import checkpoints, frozen
+from ..runs import records, run_folder, run_tables, same_run
+from . import calibration
 
 
 class Mean(nn.Module):
@@ -33,12 +35,12 @@ class Mean(nn.Module):
 
 def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
     """`checkpoints.load_model`, which here also takes a cross-validation's folder."""
-    if not runs.is_cross_validation(Path(path)):
+    if not run_folder.is_cross_validation(Path(path)):
         return checkpoints.load_model(path)
     folds = _finished_folds(Path(path))
     members, abouts = map(list, zip(*(_load_fold(fold) for fold in folds), strict=True))
     _check_models(folds, abouts)
-    if runs.read_config(folds[0]).get("freeze"):
+    if run_folder.read_config(folds[0]).get("freeze"):
         members = _on_one_backbone(members, folds)
 
     about = abouts[0] | {"phase": None, "epoch": None, "temperature": 1.0, "near_chance": False}
@@ -53,15 +55,15 @@ def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
         classes = about["classes"]
         labels = data.class_indices(run_tables.frames_of(rows), classes)
         probs = run_tables.probabilities(rows, classes)
-        about["conformal"] = torch.from_numpy(metrics.conformal_scores(labels, probs))
+        about["conformal"] = torch.from_numpy(calibration.conformal_scores(labels, probs))
     return Mean(members, [fold["temperature"] for fold in abouts]).eval(), about
 
 
 def _finished_folds(top: Path) -> list[Path]:
-    config = settings.recorded(top)
-    folds = runs.fold_folders(top, config["fold_count"])
+    config = run_folder.read_config(top)
+    folds = run_folder.fold_folders(top, config["fold_count"])
     for number, fold in enumerate(folds):
-        if not runs.is_finished(fold):
+        if not run_folder.is_finished(fold):
             raise ValueError(
                 f"{fold} is not finished, so {top} cannot be used as a model yet. Use --resume."
             )
@@ -82,11 +84,11 @@ def _finished_folds(top: Path) -> list[Path]:
 
 def _load_fold(fold: Path) -> tuple[nn.Module, checkpoints.About]:
     model, about = checkpoints.load_model(fold / "model.pt")
-    results = runs.read_metrics(fold)
-    if results.get("model_digest") not in (None, runs.files_digest([fold / "model.pt"])):
+    results = run_folder.read_metrics(fold)
+    if results.get("model_digest") not in (None, files.files_digest([fold / "model.pt"])):
         raise _replaced(fold)
-    written = runs.read_config(fold) | results["selected"]  # older folders have no digest
-    keys = (*models.ABOUT, "trim", "phase", "epoch")
+    written = run_folder.read_config(fold) | results["selected"]  # older folders have no digest
+    keys = (*records.ABOUT, "trim", "phase", "epoch")
     if not about["seen"] or any(about.get(key) != written[key] for key in keys):
         raise _replaced(fold)
     return model, about

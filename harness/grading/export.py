@@ -25,7 +25,7 @@ def to_onnx(grader: Any) -> bytes:
     if grader.about["trim"]:
         warnings.warn(
             "the export does not include --trim. Cut each frame to the endoscope's picture "
-            "before you pass it, for instance with loader.find_picture."
+            "before you pass it, for instance with harness.reading.trimming.find_picture."
         )
     whole = _WithPreprocessing(grader).eval()
     example = torch.zeros(2, 50, 70, 3, dtype=torch.uint8)

@@ -5,27 +5,35 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
-from functools import partial
+from contextlib import nullcontext
 from itertools import repeat
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import baseline, data, metrics, models, runs, train
+from .. import data, metrics, models, train
 from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
-from ..run_tables import Row
-from . import ensemble, export, unfamiliar
+from ..runs import formats
+from ..runs.records import Row
+from . import calibration, ensemble, export, unfamiliar
 
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
 # A CPU takes a batch in parts of this many pixels. Larger activations would overflow its caches,
 # and glibc would map their memory anew for every batch.
 _CPU_PIXELS = 2 * 224 * 224
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Outputs(NamedTuple):
+    """What a model gives N frames, and what else their rows are made from."""
+
+    logits: Tensor  # (N, K)
+    features: list[Tensor]  # (N, D) for each network in the model
+    facts: list[decoding.Facts]
+    known: list[Row]  # what the data says about each frame
 
 
 class Grader:
@@ -57,25 +65,22 @@ class Grader:
         else:
             self.name = os.fspath(checkpoint)
             self.model, about = ensemble.load(self.name)
-            # Folding changes the last digits, and version 1 checkpoints must keep theirs.
-            if about["version"] > 1 and about["backbone"] in models.RECIPES:
+            if about["backbone"] in models.RECIPES:
                 checkpoints.fold_batch_norm(self.model)
         given = {"trim": trim, "decide": decide, "coverage": coverage, "tau": tau}
         given = {name: value for name, value in given.items() if value is not None}
         checkpoints.check_entries("Grader", given, remedy="")
         if not fps > 0:
             raise ValueError(f"fps must be above 0, not {fps}")
-        if precision not in _DTYPES:
-            raise ValueError(f"precision must be one of {', '.join(_DTYPES)}, not {precision!r}")
-        self._dtype = _DTYPES[precision]
-        self.about = cast(checkpoints.About, {**checkpoints.ADDED, **about, **given})
+        if precision not in models.DTYPES:
+            raise ValueError(
+                f"precision must be one of {', '.join(models.DTYPES)}, not {precision!r}"
+            )
+        self._dtype = models.DTYPES[precision]
+        self.about = cast(checkpoints.About, {**formats.ADDED, **about, **given})
         self.fps = fps
-        freeze = self.about.get("freeze") or runs.read_config(_folder_of(self.name)).get("freeze")
-        if freeze:
+        if self.about.get("freeze"):
             frozen.warn_of_precision(precision)
-        # oneDNN changes the last digits. Version 1 checkpoints must keep theirs, and a frozen head
-        # magnifies the change to over 1e-5.
-        self._exact = freeze or self.about.get("version") == 1
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
         elif coverage and self._threshold() == math.inf:
@@ -99,7 +104,7 @@ class Grader:
                 f"{self.name} gives grades, not quality scores. "
                 "Pass the model.pt of a --stage quality run."
             )
-        if self.about.get("near_chance") or _run_was_near_chance(self.name):
+        if self.about.get("near_chance"):
             warnings.warn(
                 f"the quality model {self.name} was itself near chance on its test frames, so its "
                 "scores are unreliable. Label more frames as clean or noisy, and train it again. "
@@ -176,7 +181,7 @@ class Grader:
         except ValueError as error:
             yield None, {**row, "error": str(error)}
 
-    def _decodes_as(self, size: int, trim: bool) -> bool:
+    def decodes_as(self, size: int, trim: bool) -> bool:
         return (self.preprocess.size, self.about["trim"]) == (size, trim)
 
     def _grade(
@@ -190,15 +195,15 @@ class Grader:
         readable = [got for got in decoded if not isinstance(got, str)]
         if self.judge:
             judged = self.judge._grade(
-                batch, decoded if self.judge._decodes_as(size, trim) else None
+                batch, decoded if self.judge.decodes_as(size, trim) else None
             )
             pairs = zip(known, judged, strict=True)
             known = [{**row, "quality": other.get("quality")} for row, other in pairs]
         graded: Iterator[Row] = iter([])
         if readable:
             theirs = [k for got, k in zip(decoded, known, strict=True) if not isinstance(got, str)]
-            logits, features = self._infer(self.view(readable), bool(self.about.get("familiar")))
-            graded = iter(self._rows(logits, features, [got.facts for got in readable], theirs))
+            inferred = self.infer([self.view(readable)])
+            graded = iter(self.rows(Outputs(*inferred, [got.facts for got in readable], theirs)))
         for got, row in zip(decoded, known, strict=True):
             yield {**row, "error": got} if isinstance(got, str) else next(graded)
 
@@ -208,37 +213,43 @@ class Grader:
 
     def forward(self, images: Tensor) -> list[list[float]]:
         """Calibrated probabilities (B, K) for images from `view`."""
-        return self._calibrated(self._infer(images, tapped=False)[0])
+        return self.probabilities(self.infer([images])[0])
 
-    def _infer(self, images: Tensor, tapped: bool) -> tuple[Tensor, list[Tensor]]:
-        """Logits (B, K) and, if `tapped`, the features (B, D) of each network in the model."""
-        networks = self.model.members if isinstance(self.model, ensemble.Mean) else [self.model]
-        work = partial(frozen.infer, self.model, dtype=self._dtype, tapped=list(networks) * tapped)
-        if self._exact or self.device.type != "cpu":
-            return work(images)
-        with onednn.for_linear_layers(self.device, self._dtype):
-            parts = images.split(max(2, _CPU_PIXELS // self.preprocess.size**2))
-            logits, features = zip(*map(work, parts), strict=True)
-        return torch.cat(logits), [torch.cat(own) for own in zip(*features, strict=True)]
+    @property
+    def networks(self) -> list[nn.Module]:
+        return list(self.model.members) if isinstance(self.model, ensemble.Mean) else [self.model]
 
-    def _calibrated(self, logits: Tensor) -> list[list[float]]:
+    def infer(self, batches: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Logits (N, K), and the features (N, D) of each of the `networks`."""
+        # The quick way changes the last digits, which a frozen head magnifies to over 1e-5.
+        quick = self.device.type == "cpu" and not self.about.get("freeze")
+        size = max(2, _CPU_PIXELS // self.preprocess.size**2)
+        parts = []
+        for images in batches:
+            with onednn.for_linear_layers(self._dtype) if quick else nullcontext():
+                for part in images.split(size if quick else len(images)):
+                    parts.append(frozen.infer(self.model, part, self._dtype, self.networks))
+        logits, by_part = zip(*parts, strict=True)
+        return torch.cat(logits), [torch.cat(own) for own in zip(*by_part, strict=True)]
+
+    def head(self, values: Tensor) -> Tensor:
+        """A frozen model's logits (N, K), from its backbone's features (N, D)."""
+        logits = frozen.logits(self.networks[0], values)
+        return self.model.average(logits) if isinstance(self.model, ensemble.Mean) else logits
+
+    def probabilities(self, logits: Tensor) -> list[list[float]]:
         if not logits.isfinite().all():
             raise FloatingPointError(
                 f"{self.name} gives outputs that are not finite. Restore it, or train it again."
             )
         return (logits / self.about["temperature"]).softmax(dim=1).tolist()
 
-    def _rows(
-        self,
-        logits: Tensor,
-        features: list[Tensor],
-        facts: Sequence[decoding.Facts],
-        known: Iterable[Row],
-    ) -> list[Row]:
-        """What `stream` yields for frames whose logits (N, K) and features are at hand."""
+    def rows(self, outputs: Outputs) -> list[Row]:
+        """What `stream` yields, for frames whose outputs are at hand."""
+        logits, features, facts, known = outputs
         rows = [
             self._row(probs, row, got.blank)
-            for probs, got, row in zip(self._calibrated(logits), facts, known, strict=True)
+            for probs, got, row in zip(self.probabilities(logits), facts, known, strict=True)
         ]
         if fitted := self.about.get("familiar"):
             for row, distance in zip(rows, unfamiliar.distances(features, fitted), strict=True):
@@ -247,7 +258,7 @@ class Grader:
         return [{**row, "facts": got} for row, got in zip(rows, facts, strict=True)]
 
     def _threshold(self) -> float:
-        return metrics.conformal_threshold(self.about["conformal"], self.about["coverage"])
+        return calibration.conformal_threshold(self.about["conformal"], self.about["coverage"])
 
     def _row(self, probs: list[float], known: Row, blank: bool) -> Row:
         """A frame's columns, in the order of predictions.csv."""
@@ -266,9 +277,9 @@ class Grader:
 
         uncertain = False
         if self.about["conformal"] is not None:
-            (low,), (high,) = metrics.grade_interval([probs], self._threshold(), predicted)
+            (low,), (high,) = calibration.grade_interval([probs], self._threshold(), predicted)
             row |= {"low": self.classes[low], "high": self.classes[high]}
-            uncertain = metrics.is_uncertain(low, high, self.classes)
+            uncertain = calibration.is_uncertain(low, high, self.classes)
         noisy = "quality" in row and row["quality"] < self.about["tau"]
         reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
         return cast(Row, row | {"review": next(filter(reasons.get, reasons), "")})
@@ -290,23 +301,6 @@ def _video_frames(images: Any) -> list[str]:
         return []
     paths = [str(image) for image in images if isinstance(image, str | os.PathLike)]
     return paths if len(paths) == len(images) and all(map(videos.timed, paths)) else []
-
-
-def near_chance(test: dict[str, Any]) -> bool:
-    """Whether a quality model's test metrics are too poor for its scores to be of use."""
-    weak = sum(map(any, test["confusion"])) > 1 and (test["qwk"] or 0) < 0.2
-    return weak or baseline.at_chance(test)
-
-
-def _folder_of(model: str) -> Path:
-    """Older checkpoints say less about themselves than their run's folder does."""
-    return Path(model).parent if Path(model).name == "model.pt" else Path(model)
-
-
-def _run_was_near_chance(model: str) -> bool:
-    folder = _folder_of(model)
-    ours = runs.read_config(folder).get("stage") == "quality" and runs.is_finished(folder)
-    return ours and near_chance(runs.read_metrics(folder)["test"])
 
 
 def warn_of_pictures(rows: Sequence[Row]) -> None:

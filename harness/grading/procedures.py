@@ -1,14 +1,16 @@
 """From the grades of a procedure's frames to one grade. docs/procedures.md gives the rule."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from .. import metrics, run_tables
-from ..reading import videos
-from ..run_tables import Row
-from . import unfamiliar
+import numpy as np
+
+from ..reading import decoding, videos
+from ..runs.records import ProcedureRow, Row
+from . import calibration, unfamiliar
 
 FEW_FRAMES = 10  # with fewer usable frames than this, a procedure needs review
 
@@ -22,9 +24,24 @@ def is_usable(row: Row) -> bool:
     return not row.get("error") and row.get("review") not in ("blank", "quality")
 
 
+def usable(facts: Sequence[decoding.Facts], known: Sequence[Row], tau: float) -> list[bool]:
+    """`is_usable`, for frames that are not yet graded."""
+    return [
+        not got.blank and (row["quality"] is None or row["quality"] >= tau)
+        for got, row in zip(facts, known, strict=True)
+    ]
+
+
+def procedure_grade(predicted: Sequence[int], share: float) -> int:
+    """The highest grade that at least `share` of the frames reach."""
+    worst_first = np.sort(predicted)[::-1]
+    needed = math.ceil(round(min(share, 1) * len(worst_first), 9))
+    return int(worst_first[max(needed, 1) - 1])
+
+
 def procedures(
     rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1
-) -> list[run_tables.ProcedureRow]:
+) -> list[ProcedureRow]:
     """The rows of procedures.csv, from those of the frames."""
     if not 0 <= share <= 1:
         raise ValueError(f"share must be from 0 to 1, not {share}")
@@ -33,12 +50,12 @@ def procedures(
         if row.get("procedure"):  # two patients may each have a procedure called "baseline"
             groups[row["procedure"], row.get("patient")].append(row)
     return [
-        {"procedure": name, "patient": patient, **_procedure(frames, list(classes), share)}
+        ProcedureRow(procedure=name, patient=patient) | _procedure(frames, list(classes), share)
         for (name, patient), frames in groups.items()
     ]
 
 
-def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.ProcedureRow:
+def _procedure(rows: list[Row], classes: list[Any], share: float) -> ProcedureRow:
     graded = [row for row in rows if not row.get("error")]
     usable = [row for row in graded if is_usable(row)]
     labels = [row["label"] for row in rows if row.get("label") is not None]
@@ -46,8 +63,8 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.
     grade = worst_frame = None
     borderline = focal = False
     if usable:
-        grade = classes[metrics.procedure_grade(predicted, share)]
-        lenient, strict = (metrics.procedure_grade(predicted, s) for s in (share / 2, 2 * share))
+        grade = classes[procedure_grade(predicted, share)]
+        lenient, strict = (procedure_grade(predicted, s) for s in (share / 2, 2 * share))
         borderline = lenient != strict
         focal = _has_focal_finding(rows, classes.index(grade), classes)
         worst = max(usable, key=lambda r: (classes.index(r["prediction"]), r["expected_grade"]))
@@ -59,7 +76,7 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.
         "focal": focal,
         "unfamiliar": 2 * len(unfamiliar.among(usable)) > len(usable),
     }
-    return {
+    columns: Any = {
         "label": max(labels, key=classes.index, default=None),
         "prediction": grade,
         "frames": sum(not (row.get("error") and videos.is_video(row.get("path"))) for row in rows),
@@ -71,6 +88,7 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> run_tables.
         "worst_frame": worst_frame,
         "review": next(filter(reasons.get, reasons), ""),
     }
+    return columns
 
 
 def _has_focal_finding(rows: list[Row], grade: int, classes: list[Any]) -> bool:
@@ -79,7 +97,7 @@ def _has_focal_finding(rows: list[Row], grade: int, classes: list[Any]) -> bool:
     def far_above(row: Row) -> bool:
         if not is_usable(row):
             return False
-        return metrics.is_uncertain(grade, classes.index(row["prediction"]), classes)
+        return calibration.is_uncertain(grade, classes.index(row["prediction"]), classes)
 
     timed = [row for row in rows if "seconds" in row]
     for (_, far), stretch in groupby(timed, lambda row: (row["path"], far_above(row))):

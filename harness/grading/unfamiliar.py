@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..run_tables import Row
+from ..runs.records import Row
 
 MOST_FRAMES = 2000  # of training, to fit on
 FEWEST_FRAMES = 20  # of validation, to set the scale
@@ -21,14 +21,16 @@ _MOST_FEATURES = 7000  # so that the statistics take under 2 MB
 Statistics = dict[str, Tensor]
 
 
-def fit(training: Tensor, validation: Tensor) -> Statistics:
-    """From features (N, D). If they cannot give a distance, a ValueError says why."""
+def obstacle(training: Tensor, validation: Tensor) -> str:
+    """Why these features (N, D) cannot give a distance, if they cannot."""
     if len(validation) < FEWEST_FRAMES:
-        raise ValueError(
-            f"that needs {FEWEST_FRAMES} validation frames, and there are {len(validation)}"
-        )
+        return f"that needs {FEWEST_FRAMES} validation frames, and there are {len(validation)}"
     if len(training) < 2 or not 2 <= training.shape[1] <= _MOST_FEATURES:
-        raise ValueError("it has too few training frames, or its features are unsuitable")
+        return "it has too few training frames, or its features are unsuitable"
+    return ""
+
+
+def fit(training: Tensor, validation: Tensor) -> Statistics:
     unit = F.normalize(training.double(), dim=1)
     frames, width = unit.shape
     count = min(64, frames // 4, width - 1)

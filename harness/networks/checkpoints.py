@@ -1,6 +1,5 @@
 """Reading our own checkpoints, with every entry checked. docs/files.md describes the format."""
 
-import importlib
 import re
 import reprlib
 import zipfile
@@ -11,7 +10,9 @@ from typing import Any, TypedDict, cast
 
 from torch import Tensor, nn
 
-from .. import models, runs
+from .. import models
+from ..runs import formats, records, run_folder
+from . import backbones
 
 
 class About(TypedDict, total=False):
@@ -41,28 +42,10 @@ class About(TypedDict, total=False):
     familiar: list[dict[str, Tensor]]  # unfamiliar.Statistics: the model's, or each fold's
 
 
-# Entries that a version 1 checkpoint lacks, with the values that leave its grades as they were.
-ADDED: About = {
-    "seen": None,
-    "decide": "argmax",
-    "trim": False,
-    "temperature": 1.0,
-    "coverage": 0.9,
-    "conformal": None,
-}
-
-
-def hub_library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"this needs {name}, from the hub extra: pip install '.[hub]'") from error
-
-
 def read_tensors(path: Path) -> dict[str, Any]:
     """Read a .safetensors or torch file without running any code that it holds."""
     if path.suffix.lower() == ".safetensors" and path.is_file():
-        library = hub_library("safetensors.torch")
+        library = backbones.hub_library("safetensors.torch")
         try:
             return library.load_file(path)
         except Exception as error:  # safetensors has kinds of its own
@@ -106,11 +89,14 @@ def read_model(path: str | Path) -> About:
     """The entries of a run's model.pt."""
     if Path(path).is_dir() or Path(path).name == "last.pt":
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
-        found = [*runs.fold_folders(folder), folder][0] / "model.pt"
+        found = [*run_folder.fold_folders(folder), folder][0] / "model.pt"
         example = found if found.exists() else "a training run's model.pt"
         raise ValueError(f"{path} is not a trained model. Pass one, such as {example}.")
-    about = read_checkpoint(Path(path), [*models.ABOUT, "state_dict"])
-    about |= {key: value for key, value in ADDED.items() if key not in about}
+    about = read_checkpoint(Path(path), [*records.ABOUT, "state_dict"])
+    folder = Path(path).parent
+    config = run_folder.read_config(folder) if Path(path).name == "model.pt" else {}
+    finished = config.get("stage") == "quality" and run_folder.is_finished(folder)
+    about = formats.checkpoint(about, config, run_folder.read_metrics(folder) if finished else {})
     check_entries(str(path), about)
     if about["stage"] == "quality" and about["classes"] != ["noisy", "clean"]:
         raise ValueError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
@@ -149,12 +135,12 @@ def check_entries(
         names = {"mean", "directions", "variances", "rest", "scale"}
         return isinstance(folds, list) and all(tensors(f) and f.keys() == names for f in folds)
 
-    backbones = [*models.RECIPES, *models.OWN_BACKBONES, *models.TORCHVISION]
+    known = [*models.RECIPES, *models.OWN_BACKBONES, *models.TORCHVISION]
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "stage": ("quality or mes", lambda v: v in ("quality", "mes")),
         "backbone": (
             "a torchvision name, timm:NAME or a name in models.OWN_BACKBONES",
-            lambda v: isinstance(v, str) and (v in backbones or v[:5] == "timm:"),
+            lambda v: isinstance(v, str) and (v in known or v[:5] == "timm:"),
         ),
         "classes": ("two or more different grades", labels),
         "image_size": (
@@ -189,7 +175,7 @@ def _offline(backbone: str, path: str | Path) -> str:
     if not on_hub:
         return backbone
     repo, _, revision = on_hub[1].partition("@")
-    hub = hub_library("huggingface_hub")
+    hub = backbones.hub_library("huggingface_hub")
     config = hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
     if not isinstance(config, str):
         pinned = f" --revision {revision}" if revision else ""
@@ -204,7 +190,7 @@ def _offline(backbone: str, path: str | Path) -> str:
 def load_model(path: str | Path) -> tuple[nn.Module, About]:
     """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
     about = read_model(path)
-    model = models.build(
+    model = backbones.build(
         _offline(about["backbone"], path), len(about["classes"]), about["image_size"]
     )
     try:

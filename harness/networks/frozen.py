@@ -1,6 +1,6 @@
-"""--freeze: a backbone's features, computed once, and a head that trains on them alone.
+"""--freeze: a model's features and last layers, and the heads that train on those features.
 
-Shapes: N frames, B in a batch, D features and K classes.
+Shapes: N frames, B in a batch, F in a procedure, D features and K classes.
 """
 
 import hashlib
@@ -9,27 +9,17 @@ import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import cloe, data, models, runs, train
-from ..reading import cache, decoding
+from .. import files, models, train
 from ..settings import Settings
 
-DEFAULTS: dict[str, Any] = {
-    "optimizer": "adamw",
-    "lr": 3e-3,
-    "schedule": "cosine",
-    "batch_size": 32,
-    "epochs": 30,
-    "mix": "none",
-}
 _WARM_UP_FRAMES = 500
+_BIAS_RATE = 30.0  # how much faster a pooled bias learns. At 1, the head stays at chance.
 _OWN_RATE = 0.03  # the learning rate of a grade's own direction, relative to the shared one
 
 
@@ -50,7 +40,7 @@ def backbone_digest(model: nn.Module) -> int:
     for value in model.state_dict(keep_vars=True).values():
         if id(value) not in last:
             digest.update(value.detach().cpu().numpy().tobytes())
-    return decoding.digest(digest.digest())
+    return files.digest(digest.digest())
 
 
 def _last_weights(model: nn.Module) -> tuple[Tensor, Tensor]:
@@ -93,7 +83,7 @@ def infer(
     return outputs, [values.cpu() for values in features]
 
 
-def _extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
+def extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
     return infer(model, images, dtype, [model])[1][0]
 
 
@@ -102,7 +92,7 @@ def check_head(model: nn.Module, args: Settings) -> None:
     images = torch.rand(1, 3, args.image_size, args.image_size).to(args.device)
     with suppress(RuntimeError, AttributeError), torch.no_grad():
         whole = model.eval()(images).cpu()
-        if whole.allclose(logits(model, _extract(model, images, torch.float32)), 0.01, 0.01):
+        if whole.allclose(logits(model, extract(model, images, torch.float32)), 0.01, 0.01):
             return
     raise ValueError(
         f"--freeze needs a backbone that ends in a linear layer with a bias, and {args.backbone} "
@@ -116,76 +106,6 @@ def warn_of_precision(precision: str | None) -> None:
             f"a --freeze model magnifies the rounding errors of {precision}, which can change many "
             "of its grades. Leave out --precision, so that it runs in fp32."
         )
-
-
-def cache_purpose(args: Settings, *more: Any) -> str:
-    """The end of a cache file's name, which follows all that decides the features."""
-    key = [args.backbone, args.backbone_digest, args.mean, args.std, args.trim, args.precision]
-    return f"{args.image_size}px-features-{runs.digest(repr([*key, *more]).encode()) % 2**48:x}.npz"
-
-
-def features_of(model: nn.Module, frames: Sequence[decoding.Decoded], args: Settings) -> Tensor:
-    images = decoding.view(
-        frames, data.Preprocess(args.image_size, args.mean, args.std), args.device
-    )
-    values = _extract(model.eval(), images, train.dtype(args))
-    if not values.isfinite().all():
-        raise ValueError("the features are not finite. Check --weights and --precision.")
-    return values
-
-
-class Features:
-    """Frames as the backbone sees them. It stands in for cache.Images.
-
-    The cache holds those of all `listed` frames, so that every fold and split finds them there.
-    """
-
-    def __init__(
-        self, model: nn.Module, listed: Sequence[str], paths: Sequence[str], args: Settings
-    ) -> None:
-        file = cache.file_for(listed, cache_purpose(args))
-        values, facts = _read(file, listed, args) or _compute(file, model, listed, args)
-
-        position = {path: i for i, path in enumerate(listed)}
-        rows = [position[path] for path in paths if facts["aspect"][position[path]]]
-        self.values = torch.from_numpy(values[rows])  # (the readable frames, D)
-        self.facts = [decoding.Facts(*record) for record in facts[rows].tolist()]
-        bad = [path for path in paths if not facts["aspect"][position[path]]]
-        self.unreadable = decoding.unreadable(bad, args.image_size, args.trim)
-
-    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor]:
-        return (self.values[indices].to(device),)
-
-
-def _read(file: Path, paths: Sequence[str], args: Settings) -> tuple[Any, Any] | None:
-    """The cached features and facts, unless they are stale or lack a frame that is readable."""
-    if not (saved := cache.read_arrays(file)):
-        return None
-    values, facts = saved["values"], saved["facts"]
-    bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
-    if len(decoding.unreadable(bad, args.image_size, args.trim)) < len(bad):
-        return None
-    if cache.is_stale(paths, facts["file_digest"]):
-        return None
-    print("The backbone's features are in the cache.")
-    return values, facts
-
-
-def _compute(file: Path, model: nn.Module, paths: Sequence[str], args: Settings) -> tuple[Any, Any]:
-    print(f"Computing the backbone's features of {len(paths)} frames, once.")
-    values = np.zeros((len(paths), feature_count(model)), np.float32)
-    facts = np.zeros(len(paths), cache.Images.FACTS)
-    cache.make_room(file, values.nbytes)
-    decoded = decoding.decode_all(paths, args.image_size, args.trim)
-    numbered = enumerate(data.progress(decoded, len(paths), "features"))
-    readable = ((i, got) for i, got in numbered if not isinstance(got, str))
-    with runs.atomic(file, cache.remedy(file)) as out:
-        for batch in decoding.batched(readable, train.EVAL_BATCH):
-            rows, frames = map(list, zip(*batch, strict=True))
-            values[rows] = features_of(model, frames, args).numpy()
-            facts[rows] = [frame.facts for frame in frames]
-        np.savez(out, values=values, facts=facts)
-    return values, facts
 
 
 class Head(nn.Module):
@@ -228,34 +148,43 @@ class Head(nn.Module):
         return F.linear((features - self.mean) / self.std, self.basis @ self.directions, self.bias)
 
 
-def unchanged(features: Tensor, *_: Any) -> Tensor:
-    """The loop's `preprocess`: there is nothing to crop."""
-    return features
+class PooledHead(Head):
+    """For procedure labels: a procedure's P(grade >= k) is the mean of its worst frames'."""
+
+    bias_rate: Tensor
+
+    def __init__(self, model: nn.Module, training: Tensor, continued: bool, share: float) -> None:
+        super().__init__(model, training, continued)
+        self.share = min(2 * share, 1)
+        # Adam moves all parameters at one pace, so a bias that is stored smaller learns faster.
+        self.register_buffer("bias_rate", torch.tensor(_BIAS_RATE))
+        self.bias.data /= _BIAS_RATE
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Log-probabilities (B, K) from features (B, F, D), which are padded with NaN."""
+        present = ~features[:, :, :1].isnan()  # (B, F, 1)
+        standard = ((features - self.mean) / self.std).nan_to_num()
+        logits = F.linear(standard, self.basis @ self.directions, self.bias_rate * self.bias)
+        at_least = logits.softmax(dim=2).flip(2).cumsum(dim=2).flip(2)  # (B, F, K)
+
+        worst_first = (at_least * present).sort(dim=1, descending=True).values
+        count = (self.share * present.sum(dim=1) - 1e-4).ceil().clamp(min=1)  # (B, 1)
+        counted = torch.arange(features.shape[1], device=count.device) < count  # (B, F)
+        pooled = (worst_first * counted[:, :, None]).sum(dim=1) / count  # (B, K)
+        return (pooled - F.pad(pooled[:, 1:], (0, 1))).clamp(min=1e-7).log()
 
 
-def warm_up(
-    head: nn.Module,
-    store: train.Store,
-    frames: list[data.Frame],
-    scores: Tensor,
-    curriculum: cloe.Curriculum,
-    args: Settings,
-) -> None:
+def warm_up(head: nn.Module, store: train.Store, plan: train.Plan, args: train.Config) -> None:
     """If the first phase is small, train on it several times before its first epoch.
 
     Otherwise that epoch is only a step or two, and validation could select it by luck.
     """
-    labels = data.class_indices(frames, args.classes)
-    first = data.positions(frames, "train")[curriculum.indices]
-    targets = F.one_hot(labels, len(args.classes)).float()
-    if cloe.PROTOCOLS[args.protocol].weighted:
-        targets *= scores[:, None]
     optimizer = models.make_optimizer(head, args.optimizer, args.lr)
     scaler = torch.amp.GradScaler(enabled=False)
     train.seed(args.seed, "warm-up")
-    for _ in range(_WARM_UP_FRAMES // len(first)):
-        order = train.epoch_order(first, labels, scores, args)
-        train.train_epoch(head, optimizer, scaler, store, unchanged, order, targets, args)
+    for _ in range(_WARM_UP_FRAMES // len(plan.curriculum.indices)):
+        order = train.epoch_order(plan, args)
+        train.train_epoch(head, optimizer, scaler, store, order, plan.targets, args)
 
 
 @torch.no_grad()

@@ -41,12 +41,12 @@ class _Redirect(TorchFunctionMode):
         return (self.quick if func is self.slow else func)(*args, **(kwargs or {}))
 
 
-def for_linear_layers(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """For inference: run linear layers through oneDNN, where that is quicker.
+def for_linear_layers(dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """For inference on a CPU: run linear layers through oneDNN, where that is quicker.
 
     torch multiplies fp32 matrices with MKL, which runs at half speed on an AMD CPU with AVX-512.
     """
-    quicker = device.type == "cpu" and dtype == torch.float32 and _mkl_is_slow()
+    quicker = dtype == torch.float32 and _mkl_is_slow()
     return _Redirect(F.linear, _linear) if quicker else nullcontext()
 
 

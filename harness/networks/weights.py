@@ -13,10 +13,8 @@ import torchvision
 from torch import Tensor, nn
 
 from .. import models
-from ..settings import Settings
-from . import checkpoints, dinov2
+from . import backbones, checkpoints, dinov2
 
-OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."
 MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
 _ON_THE_HUB = {  # timm's ImageNet weights for the same architectures
     "convnext_tiny": "convnext_tiny.fb_in1k",
@@ -34,20 +32,19 @@ def pretrained(
     weights: str = "imagenet",
     *,
     normalised: bool = False,
-    rules: int = Settings.rules,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A backbone holding `weights` under a new head, and their `source`, `mean` and `std`.
 
     `normalised` says that the caller has a mean and a deviation of its own.
     """
     if weights == "imagenet" and backbone.startswith("timm:"):
-        model: Any = timm_model(backbone, num_classes, image_size, pretrained=True)
+        model: Any = backbones.build(backbone, num_classes, image_size, pretrained=True)
         source = model.pretrained_cfg.get("hf_hub_id") or backbone
         return model, _describe(source, model.pretrained_cfg)
     if weights == "imagenet" and backbone == "seresnet50":
         weights = "hf:timm/seresnet50.a1_in1k"
 
-    model = models.build(backbone, num_classes, image_size)
+    model = backbones.build(backbone, num_classes, image_size)
     if weights == "none":
         return model, _describe("none (random)", getattr(model, "pretrained_cfg", {}))
     config: dict[str, Any] = {}  # what the weights say about themselves
@@ -67,7 +64,7 @@ def pretrained(
                 "continue from the whole model, pass it as --checkpoint."
             )
     try:
-        count = load_backbone(model, state, weights, rules)
+        count = load_backbone(model, state, weights)
     except ValueError as error:
         if weights.startswith("hf:timm/") and not backbone.startswith("timm:"):
             advice = (
@@ -96,21 +93,6 @@ def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
     return {"source": source, "mean": list(mean), "std": list(std)}
 
 
-def timm_model(backbone: str, num_classes: int, image_size: int, pretrained: bool) -> nn.Module:
-    timm, name = checkpoints.hub_library("timm"), backbone.removeprefix("timm:")
-    try:
-        config = timm.models.get_pretrained_cfg(name)
-        sized = {"img_size": image_size} if config and config.fixed_input_size else {}
-        model = models.calm_head(
-            timm.create_model(name, pretrained, num_classes=num_classes, **sized)
-        )
-        model.eval()(torch.zeros(1, 3, image_size, image_size))  # some need a larger input
-        return model.train()
-    except Exception as error:  # timm and the hub raise many kinds
-        remedy = f"Check the name and --image-size. {OTHER_WEIGHTS if pretrained else ''}"
-        raise ValueError(f"--backbone {backbone}: {_reason(error)}\n{remedy}") from error
-
-
 def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
     try:
         return models.imagenet_weights(backbone)
@@ -118,18 +100,18 @@ def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
         on_hub = f"timm:{_ON_THE_HUB.get(backbone, backbone)}"
         raise OSError(
             f"{error}\nIf the Hugging Face hub can be reached, try --backbone {on_hub} instead.\n"
-            + OTHER_WEIGHTS
+            + backbones.OTHER_WEIGHTS
         ) from error
 
 
 def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    hub = checkpoints.hub_library("huggingface_hub")
+    hub = backbones.hub_library("huggingface_hub")
     try:
         path = hub.hf_hub_download(repo, "model.safetensors")
     except Exception as error:  # the hub's HTTP client has kinds of its own
         raise OSError(
-            f"--weights hf:{repo}: could not get its model.safetensors: {_reason(error)}\n"
-            f"Check the name and the network. {OTHER_WEIGHTS}"
+            f"--weights hf:{repo}: could not get its model.safetensors: "
+            f"{backbones.reason(error)}\nCheck the name and the network. {backbones.OTHER_WEIGHTS}"
         ) from error
     config = {}
     try:
@@ -143,14 +125,10 @@ def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], d
         if not (absent or normalised):
             raise OSError(
                 f"--weights hf:{repo}: could not get its config.json, which gives its "
-                f"normalisation: {_reason(error)}\nGo online once, or pass --mean and --std."
+                f"normalisation: {backbones.reason(error)}\n"
+                "Go online once, or pass --mean and --std."
             ) from error
     return checkpoints.read_tensors(Path(path)), config.get("pretrained_cfg", {})
-
-
-def _reason(error: Exception) -> str:
-    """A library's message on one line. The hub puts its advice, such as to log in, at the end."""
-    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _flatten(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
@@ -192,21 +170,19 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
     return online[0] if online else ""
 
 
-def load_backbone(
-    model: Any, saved: dict[str, Any], source: str, rules: int = Settings.rules
-) -> int:
+def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
     """Fill all but the head, by name, from a file's contents. Returns the number of tensors."""
     tensors, wanted = _flatten(saved), models.body(model, model.state_dict())
     if "encoder.layer.0.layer_scale1.lambda1" in tensors:
         tensors = dinov2.from_transformers(tensors, model, source)
     prefix = _find_prefix(tensors, wanted, source)
     found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
-    if rules >= 3 and found.keys() & {"register_tokens", "reg_token"} and "reg_token" not in wanted:
+    if found.keys() & {"register_tokens", "reg_token"} and "reg_token" not in wanted:
         raise ValueError(
             f"--weights {source} has register tokens, and this backbone has none. Pass a backbone "
             "with registers, such as --backbone timm:vit_small_patch14_reg4_dinov2."
         )
-    if rules >= 3 and dinov2.is_dinov2(model):
+    if dinov2.is_dinov2(model):
         found = dinov2.fitted(found, model)
     for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])

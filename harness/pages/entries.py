@@ -16,9 +16,9 @@ import numpy as np
 
 from ..grading import procedures
 from ..reading import decoding, trimming, videos
-from ..run_tables import ProcedureRow, Row
+from ..runs.records import ProcedureRow, Row
 from .markup import image, printable, table, text
-from .results import Run
+from .results import Finished
 
 MOST_PICTURES = 200  # procedures that get pictures, so that the page stays small
 REASONS = {
@@ -49,7 +49,7 @@ class Entry:
         return 2 * self.uncertain > int(self.row["usable"])
 
 
-def read(run: Run) -> list[Entry]:
+def read(run: Finished) -> list[Entry]:
     """The run's procedures, with those that need a person first."""
     frames = defaultdict(list)
     for row in run.rows:
@@ -80,7 +80,7 @@ def clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(int(seconds), 60))
 
 
-def procedure_table(run: Run) -> str:
+def procedure_table(run: Finished) -> str:
     listed = read(run)
     frame_labels = "test" in run.results and not run.by_procedure
     if frame_labels and all(entry.reason == "few frames" for entry in listed):
@@ -126,7 +126,7 @@ def _entry(entry: Any, pictures: str) -> str:
     return f'<div class="{kind}"><div class=head>{head}</div>{pictures}</div>\n'
 
 
-def _pictures(run: Run, entry: Entry) -> str:
+def _pictures(run: Finished, entry: Entry) -> str:
     worst, parts = entry.row.get("worst_frame"), []
     file, seconds = videos.file_and_time(worst or "")
     by_video = defaultdict(list)
@@ -148,7 +148,7 @@ def _pictures(run: Run, entry: Entry) -> str:
     return f"<div class=pictures>{''.join(parts)}</div>"
 
 
-def _thumbnail(name: str, run: Run) -> str:
+def _thumbnail(name: str, run: Finished) -> str:
     try:
         picture = decoding.read_image(name, 320)
     except (OSError, ValueError):

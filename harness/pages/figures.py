@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-from .. import data, metrics, models, runs, terminal
+from .. import data, metrics, models, terminal
 from ..grading import ensemble, grader, procedures
+from ..runs import records, run_folder
 from . import entries, galleries
 from .markup import printable, table, text
-from .results import Inapplicable, Run
+from .results import Finished, Inapplicable
 
 FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
 TSNE_FRAMES = 1000
@@ -32,7 +33,7 @@ PLOT_STYLE: Any = {
 }
 
 
-def of_fold(run: Run) -> str:
+def of_fold(run: Finished) -> str:
     return " of fold 0" if "folds" in run.results else ""
 
 
@@ -45,10 +46,10 @@ def label_ticks(axis: Any, classes: Sequence[Any]) -> None:
     axis.set_ticks(range(0, len(classes), every), map(str, classes[::every]))
 
 
-def curves(run: Run) -> tuple[Figure, str]:
+def curves(run: Finished) -> tuple[Figure, str]:
     if not run.trainings:
         raise Inapplicable("only training has a log")
-    logs = [runs.read_log(folder) for folder in run.trainings]
+    logs = [run_folder.read_log(folder) for folder in run.trainings]
     selected = [got["epoch"] for got in run.results.get("folds") or [run.results["selected"]]]
     figure = Figure((8, 2.8), layout="constrained")
     titles = {"loss": "training loss", "val_accuracy": "validation accuracy"}
@@ -75,8 +76,8 @@ def curves(run: Run) -> tuple[Figure, str]:
     )
 
 
-def confusion(run: Run) -> tuple[Figure, str]:
-    test = runs.headline(run.figures())
+def confusion(run: Finished) -> tuple[Figure, str]:
+    test = records.headline(run.figures())
     counts = np.array(test["confusion"])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     side = min(max(3.6, 0.5 * len(counts)), 7)
@@ -97,7 +98,7 @@ def confusion(run: Run) -> tuple[Figure, str]:
     if covered := test.get("coverage_by_grade"):
         header, rows = (
             [*header, "coverage"],
-            [[*row, terminal.show(covered[row[0]])] for row in rows],
+            [[*row, terminal.show(covered[str(row[0])])] for row in rows],
         )
     caption = text(
         f"Each row holds the test {test['unit']} with one label, and each column those with one "
@@ -106,7 +107,7 @@ def confusion(run: Run) -> tuple[Figure, str]:
     return figure, caption + table(header, rows)
 
 
-def roc(run: Run) -> tuple[Figure, str]:
+def roc(run: Finished) -> tuple[Figure, str]:
     labels, colours = run.labels(), grade_colours(run.classes)
     figure = Figure((5.6, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity", aspect="equal")
@@ -126,7 +127,7 @@ def roc(run: Run) -> tuple[Figure, str]:
     return figure, caption + table(["class", "AUROC", "95% interval"], rows)
 
 
-def reliability(run: Run) -> tuple[Figure, str]:
+def reliability(run: Finished) -> tuple[Figure, str]:
     counts, stated, found = metrics.reliability(run.labels(), run.probs)
     figure = Figure((7, 3.2), layout="constrained")
     axes, bars = figure.subplots(1, 2)
@@ -141,7 +142,7 @@ def reliability(run: Run) -> tuple[Figure, str]:
     )
 
 
-def quality(run: Run) -> tuple[Figure, str]:
+def quality(run: Finished) -> tuple[Figure, str]:
     run.require_labels()
     scores, tau = galleries.quality_scores(run), run.config["tau"]
     labels = data.class_indices(run.scored, run.classes).numpy()
@@ -169,14 +170,14 @@ def quality(run: Run) -> tuple[Figure, str]:
     )
 
 
-def tsne(run: Run) -> tuple[Figure, str]:
+def tsne(run: Finished) -> tuple[Figure, str]:
     labels, pool = run.labels(), run.graded_by_model()
     if any("seconds" in row for row in run.rows):
         raise Inapplicable("a video's frames are too alike for t-SNE")
     chosen = sorted(random.Random(0).sample(pool, min(len(pool), TSNE_FRAMES)))
     model, batches = grader.Grader(run.model(), trim=run.config.get("trim")), []
     mean = isinstance(model.model, ensemble.Mean)
-    head = models.head(model.model.members[0] if mean else model.model)  # type: ignore[index]
+    head = models.heads(model.networks[0])[0]
     head.register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
     if unreadable := grader.errors(model.stream([run.test[i].path for i in chosen])):
         raise ValueError(f"{data.examples(unreadable, 1)} moved or cannot be read")
@@ -202,7 +203,7 @@ def tsne(run: Run) -> tuple[Figure, str]:
     )
 
 
-def timelines(run: Run) -> tuple[Figure, str]:
+def timelines(run: Finished) -> tuple[Figure, str]:
     """All videos in one plot, for a paper. The page has each one's timeline beside its entry."""
     timed = (row for row in run.rows if "seconds" in row)
     clips = {path: list(rows) for path, rows in itertools.groupby(timed, lambda row: row["path"])}
@@ -222,7 +223,7 @@ def timelines(run: Run) -> tuple[Figure, str]:
     return figure, text(f"The usable frames of {len(names)} of {len(clips)} video(s).")
 
 
-def occlusion(run: Run) -> tuple[Figure, str]:
+def occlusion(run: Finished) -> tuple[Figure, str]:
     model = grader.Grader(run.model())
     ignored = ("blank",) if run.is_quality else ("blank", "quality")
     pool = [i for i in run.graded_by_model() if run.rows[i].get("review") not in ignored]

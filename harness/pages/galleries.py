@@ -12,10 +12,9 @@ from matplotlib.figure import Figure
 
 from .. import data
 from ..grading import procedures
-from ..grading.unfamiliar import among
 from ..reading import decoding
 from .markup import items, text
-from .results import Inapplicable, Run
+from .results import Finished, Inapplicable
 
 _Pictures = Sequence[tuple[str, ...]]  # each one's path, its title, and any more words for the list
 
@@ -30,13 +29,13 @@ def decode(name: str, config: dict[str, Any]) -> decoding.Decoded:
 
 def as_seen(name: str, config: dict[str, Any]) -> Any:
     """The pixels (size, size, 3) that the model saw of a frame, from 0 to 1."""
-    pixels, aspect = decode(name, config)
+    pixels, facts = decode(name, config)
     view = data.Preprocess(config.get("image_size") or 224, mean=[0, 0, 0], std=[1, 1, 1])
-    (image,) = view(torch.tensor(pixels[None]), torch.tensor([aspect]))
+    (image,) = view(torch.tensor(pixels[None]), torch.tensor([facts.aspect]))
     return image.permute(1, 2, 0).clamp(0, 1).numpy()
 
 
-def quality_scores(run: Run) -> Any:
+def quality_scores(run: Finished) -> Any:
     if not run.scored:
         raise Inapplicable("this run has no quality scores")
     return np.array([frame.quality for frame in run.scored])
@@ -63,7 +62,7 @@ def gallery(
     return figure, f"<details><summary>The files, by number</summary>{items(lines, 'ol')}</details>"
 
 
-def by_sixes(pictures: _Pictures, run: Run) -> tuple[Figure, str]:
+def by_sixes(pictures: _Pictures, run: Finished) -> tuple[Figure, str]:
     rows = [("", pictures[at : at + 6]) for at in range(0, len(pictures), 6)]
     return gallery(rows, run.config)
 
@@ -79,7 +78,7 @@ def _varied(rows: Iterable[Any], count: int) -> list[Any]:
     return [row for _, row in sorted(ranked, key=lambda pair: pair[0])[:count]]
 
 
-def frames(run: Run) -> tuple[Figure, str]:
+def frames(run: Finished) -> tuple[Figure, str]:
     scores, tau = quality_scores(run), run.config["tau"]
     rows = []
     for name, key in (
@@ -97,7 +96,9 @@ def frames(run: Run) -> tuple[Figure, str]:
     return figure, caption + files
 
 
-def _disputed(rows: Iterable[Any], score: Callable[[Any], str], run: Run) -> tuple[Figure, str]:
+def _disputed(
+    rows: Iterable[Any], score: Callable[[Any], str], run: Finished
+) -> tuple[Figure, str]:
     """Frames with their label and the model's answer, and in the list each reader's grade."""
     readers = defaultdict(list)
     for given in run.table("grades-by-rater.csv"):
@@ -116,7 +117,7 @@ def _disputed(rows: Iterable[Any], score: Callable[[Any], str], run: Run) -> tup
     return figure, files.replace("<details>", "<details open>") if any(readers.values()) else files
 
 
-def mistakes(run: Run) -> tuple[Figure, str]:
+def mistakes(run: Finished) -> tuple[Figure, str]:
     def sureness(row: Any) -> float:
         return row[f"p_{row['prediction']}"]
 
@@ -130,7 +131,7 @@ def mistakes(run: Run) -> tuple[Figure, str]:
     return figure, text(caption) + files
 
 
-def suspects(run: Run) -> tuple[Figure, str]:
+def suspects(run: Finished) -> tuple[Figure, str]:
     if not (rows := run.table("suspects.csv")):
         raise Inapplicable("only a cross-validation predicts every labelled frame")
     figure, files = _disputed(rows, lambda row: f"doubt {float(row['doubt']):.2f}", run)
@@ -142,8 +143,13 @@ def suspects(run: Run) -> tuple[Figure, str]:
     return figure, caption + files
 
 
-def unfamiliar(run: Run) -> tuple[Figure, str]:
-    if not (far := sorted(among(run.rows), key=lambda row: -row["distance"])):
+def unfamiliar(run: Finished) -> tuple[Figure, str]:
+    if not (
+        far := sorted(
+            (row for row in run.rows if row.get("distance", 0) > 1),
+            key=lambda row: -row["distance"],
+        )
+    ):
         raise Inapplicable("no frame is unfamiliar")
     shown = [row for row in far if row.get("review") != "blank"] or far
     pictures = [

@@ -1,9 +1,10 @@
 """The report: one page about a finished run, with its figures embedded."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import torch
@@ -12,10 +13,13 @@ from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import baseline, runs, settings, terminal
+from .. import files, settings, terminal
+from ..grading import baseline
+from ..runs import records
+from ..runs.records import Scores
 from . import entries, figures, galleries, words
 from .markup import anchor, heading, image, items, table, text
-from .results import Inapplicable, Run, read_run
+from .results import Finished, Inapplicable, read_run
 
 PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
@@ -47,7 +51,7 @@ figure, tr, nav, .head, .entry { break-inside: avoid }
 }
 """
 NAMES = {key: name[0].upper() + name[1:] for key, name in terminal.NAMES.items()}
-SECTIONS: dict[str, Callable[[Run], tuple[Figure, str]]] = {
+SECTIONS: dict[str, Callable[[Finished], tuple[Figure, str]]] = {
     "Timelines": figures.timelines,
     "Confusion matrix": figures.confusion,
     "ROC curves": figures.roc,
@@ -70,28 +74,29 @@ def multiply_adds(model: torch.nn.Module, size: int) -> int:
     return counter.get_total_flops() // 2
 
 
-_SPLITS = {"test": "test", "val": "validation", "held_out": "named test split"}
+def _splits(run: Finished) -> dict[str, Scores]:
+    names = {"test": "test", "val": "validation", "held_out": "named test split"}
+    found: Mapping[str, Any] = run.results
+    return {name: found[key] for key, name in names.items() if key in found}
 
 
-def headline(run: Run) -> str:
-    splits = {
-        name: runs.headline(run.results[key]) for key, name in _SPLITS.items() if key in run.results
-    }
+def headline(run: Finished) -> str:
+    splits = {name: records.flatten(records.headline(got)) for name, got in _splits(run).items()}
     test = splits["test"]
     _, constant = baseline.commonest(test["confusion"])
     header = ["", *(f"{name}, {got['n']} {got['unit']}" for name, got in splits.items())]
     rows = [
-        [NAMES[key], *(terminal.show_with_interval(got, key) for got in splits.values())]
+        [NAMES[key], *(records.show_with_interval(got, key) for got in splits.values())]
         + [terminal.show(constant[key]) if key in (*terminal.HEADLINE, "mae") else ""]
         for key in terminal.worth_showing(run.classes)
-        if all(key in terminal.flatten(got) for got in splits.values())
+        if all(key in got for got in splits.values())
     ]
     for part in ("clean", "noisy", "procedures"):
         if all(part in got for got in splits.values()):
             found = [got[part] for got in splits.values()]
             rows.append([f"{part.capitalize()}: number", *(got["n"] for got in found), ""])
             for key in ("accuracy", "qwk"):
-                cells = [terminal.show_with_interval(got, key) for got in found]
+                cells = [records.show_with_interval(got, key) for got in found]
                 rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells, ""])
     caption = (
         f"Brackets are 95% confidence intervals, from resampling the {test['resampled']}. Training "
@@ -106,10 +111,10 @@ def headline(run: Run) -> str:
     return table([*header, "baseline"], rows) + text(caption)
 
 
-def rater_table(run: Run) -> str:
+def rater_table(run: Finished) -> str:
     rows = []
-    for key, name in _SPLITS.items():
-        if got := run.results.get(key, {}).get("raters"):
+    for name, split in _splits(run).items():
+        if got := split.get("raters"):
             shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
             rows.append([name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"]))])
     unit = "procedures" if run.by_procedure else "frames"
@@ -121,7 +126,7 @@ def rater_table(run: Run) -> str:
     return table(header, rows) + caption if rows else ""
 
 
-def fold_table(run: Run) -> str:
+def fold_table(run: Finished) -> str:
     shown = terminal.worth_showing(run.classes)
     spread = {key: got for key, got in run.results["spread"].items() if key in shown}
     rows = [
@@ -135,7 +140,7 @@ def fold_table(run: Run) -> str:
     return table(header, [*rows, ["mean ± SD", "", *means]])
 
 
-def section(run: Run, title: str, draw: Callable[[Run], tuple[Figure, str]]) -> str:
+def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, str]]) -> str:
     """Save a figure as a PNG and a PDF, and give its part of the page."""
     try:
         figure, below = draw(run)
@@ -144,17 +149,17 @@ def section(run: Run, title: str, draw: Callable[[Run], tuple[Figure, str]]) -> 
     except (OSError, ValueError, ImportError) as error:
         print(f"Left out {title}: {error}")
         return heading(title) + text(f"Left out: {error}", kind="note")
-    files = {kind: run.folder / "figures" / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")}
-    for kind, path in files.items():
-        with runs.atomic(path) as file:
+    saved = {kind: run.folder / "figures" / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")}
+    for kind, path in saved.items():
+        with files.atomic(path) as file:
             figure.savefig(file, format=kind, dpi=300)
-    with Image.open(files["png"]) as printed:  # the page needs less detail than print does
+    with Image.open(saved["png"]) as printed:  # the page needs less detail than print does
         printed.convert("RGB").reduce(2).save(smaller := io.BytesIO(), "PNG")
     picture = image(smaller.getvalue(), "png", title, figure.get_figwidth() * 110)
     return f"{heading(title)}<figure>{picture}</figure>{below}"
 
 
-def model_size(run: Run) -> str:
+def model_size(run: Finished) -> str:
     try:
         model, about = run.model()
     except (OSError, ValueError) as error:
@@ -167,7 +172,7 @@ def model_size(run: Run) -> str:
     )
 
 
-def _origin(run: Run) -> str:
+def _origin(run: Finished) -> str:
     selected, weights = run.results.get("selected"), ""
     if selected and selected["epoch"] is None:
         weights = ", with the mean of a cross-validation's folds"
@@ -183,7 +188,15 @@ def _warnings(own: list[str]) -> str:
     return "".join(text(warning, kind="note") for warning in own)
 
 
-def _parts(run: Run) -> dict[str, str]:
+def _applied(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that affected the result. A field that is added to train.Config is one."""
+    internal = "format version out root default_out resume overwrite skipped warnings files sample"
+    left_out = settings.unused(config) | {*internal.split(), "no_cuda_graph", "no_malloc_tuning"}
+    shown = {k: v for k, v in config.items() if k not in left_out and not k.endswith("_digest")}
+    return {key: value for key, value in shown.items() if value is not None}
+
+
+def _parts(run: Finished) -> dict[str, str]:
     """The page below its opening, by heading. A part that does not apply is empty."""
     tested = "test" in run.results
     parts = {
@@ -199,7 +212,7 @@ def _parts(run: Run) -> dict[str, str]:
         plots = {title: section(run, title, draw) for title, draw in SECTIONS.items()}
     del plots["Timelines"]  # that one is only saved, since each procedure shows its own
     procedures = {"Procedures": parts.pop("Procedures", "")}
-    applied = table(["setting", "value"], settings.applied(run.config).items())
+    applied = table(["setting", "value"], _applied(run.config).items())
     technical = model_size(run) + f"<details><summary>From config.json</summary>{applied}</details>"
     last = {"Model and settings": heading("Model and settings") + technical}
     return parts | (plots | procedures if tested else procedures | plots) | last
@@ -229,5 +242,5 @@ def write_report(folder: Path) -> Path:
         *parts.values(),
         "</html>",
     ]
-    runs.write_text(folder / "report.html", "\n".join(page))
+    files.write_text(folder / "report.html", "\n".join(page))
     return folder / "report.html"

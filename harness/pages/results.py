@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import data, run_tables, runs
+from .. import data, files, settings
 from ..grading import ensemble, grader, procedures
 from ..networks import checkpoints
-from ..run_tables import Row
+from ..runs import records, run_folder, run_tables
+from ..runs.records import Results, Row, Scores
 
 
 class Inapplicable(ValueError):
@@ -17,10 +18,10 @@ class Inapplicable(ValueError):
 
 
 @dataclass
-class Run:
+class Finished:
     folder: Path
     config: dict[str, Any]
-    results: dict[str, Any]  # metrics.json. For `predict`, it has no metrics.
+    results: Results  # metrics.json. For `predict`, it has no metrics.
     test: list[data.Frame]
     probs: Any  # (test frames, K)
     scored: list[data.Frame]  # the frames that have a quality score
@@ -34,8 +35,8 @@ class Run:
     def trainings(self) -> list[Path]:
         """The folders that hold a log and a model: the run's own, its folds', or none."""
         if "folds" in self.results:
-            return runs.fold_folders(self.folder, len(self.results["folds"]))
-        return [self.folder] if self.config["stage"] in runs.TRAINING_STAGES else []
+            return run_folder.fold_folders(self.folder, len(self.results["folds"]))
+        return [self.folder] if self.config["stage"] in settings.TRAINING_STAGES else []
 
     @property
     def is_quality(self) -> bool:
@@ -44,13 +45,13 @@ class Run:
     @property
     def by_procedure(self) -> bool:
         """Whether the labels describe whole procedures, and no single frame."""
-        return "test" in self.results and runs.headline(self.figures())["unit"] == "procedures"
+        return "test" in self.results and records.headline(self.figures())["unit"] == "procedures"
 
     def require_labels(self) -> None:
         if "test" not in self.results or self.by_procedure:
             raise Inapplicable("this run has no frame labels")
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> Scores:
         if "test" not in self.results:
             raise Inapplicable("`predict` scores no labels")
         return self.results["test"]
@@ -71,8 +72,10 @@ class Run:
         path = Path(self.config["checkpoint"])
         loaded = ensemble.load(path)
         if "checkpoint_digest" in self.config:
-            same = self.config["checkpoint_digest"] == runs.files_digest(runs.model_files(path))
-        else:  # version 1 kept no digest, so see whether the model repeats its answers
+            same = self.config["checkpoint_digest"] == files.files_digest(
+                run_folder.model_files(path)
+            )
+        else:  # with no digest, see whether the model repeats its answers
             again = grader.Grader(path)([frame.path for frame in self.test[:32]])
             same = abs(run_tables.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
         if not same:
@@ -84,17 +87,17 @@ class Run:
         return [i for i, row in enumerate(self.rows) if not row.get("fold")]
 
 
-def read_run(folder: Path) -> Run:
-    config = runs.read_config(folder)
+def read_run(folder: Path) -> Finished:
+    config = run_folder.read_config(folder)
     predicted = config.get("stage") == "predict"
-    if not config or not runs.is_finished(folder):
+    if not config or not run_folder.is_finished(folder):
         last = "predictions.csv" if predicted else "metrics.json"
         raise ValueError(
             f"there is no {folder / last}. Pass the folder of a finished training run, "
             "cross-validation, eval or predict. --resume finishes a run that was broken off."
         )
     try:
-        results = config if predicted else runs.read_metrics(folder)
+        results: Any = config if predicted else run_folder.read_metrics(folder)
         classes = results["classes"]
         rows = run_tables.read_rows(folder / "predictions.csv", classes)
         if predicted:
@@ -115,4 +118,4 @@ def read_run(folder: Path) -> Run:
         ) from error
     blank = {procedures.frame_name(row) for row in rows if row.get("review") == "blank"}
     scored = [frame for frame in frames if frame.quality is not None and frame.path not in blank]
-    return Run(folder, config, results, test, probs, scored, rows)
+    return Finished(folder, config, results, test, probs, scored, rows)

@@ -15,8 +15,8 @@ from PIL import Image
 
 from .. import data
 from ..reading import decoding, trimming, videos
-from ..run_tables import Row
-from ..settings import Settings
+from ..runs.records import Row
+from ..runs.run import Run
 
 MAYO = [0, 1, 2, 3]
 _MOST_BYTES = 140_000  # of one picture, so that a page of 200 stays under 40 MB
@@ -59,14 +59,14 @@ def _jpeg(picture: Image.Image) -> str:
         picture.thumbnail((0.8 * max(picture.size),) * 2)
 
 
-def page(frames: list[dict[str, Any]], args: Settings) -> str:
-    contents: dict[str, Any] = {"frames": frames, "classes": args.classes}
+def page(frames: list[dict[str, Any]], run: Run) -> str:
+    contents: dict[str, Any] = {"frames": frames, "classes": run.classes}
     # The browser stores grades under this digest. Its recipe must stay as it is, so that a page
     # made again finds the grades that were given on an earlier release's page.
-    scale = f" --classes {shlex.quote(','.join(map(str, args.classes)))}"
-    flags = {"scale": "" if args.classes == MAYO else scale, "trim": " --trim" * args.trim}
+    scale = f" --classes {shlex.quote(','.join(map(str, run.classes)))}"
+    flags = {"scale": "" if run.classes == MAYO else scale, "trim": " --trim" * run.args.trim}
     digest = hashlib.sha256(json.dumps(contents | flags).encode()).hexdigest()[:20]
-    contents |= {"digest": digest, "mayo": args.classes == MAYO, "hidden": args.hide_names}
+    contents |= {"digest": digest, "mayo": run.classes == MAYO, "hidden": run.args.hide_names}
     html, script = (
         Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")
         for suffix in (".html", ".js")

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from .. import baseline, runs, terminal
-from ..grading import unfamiliar
+from .. import files, terminal
+from ..grading import baseline, unfamiliar
+from ..runs import records, run_folder
+from ..runs.records import Scores
 from . import entries
-from .results import Run
+from .results import Finished
 
 QWK = (
     "QWK (quadratic weighted kappa) measures agreement with the labels: 1 is perfect, 0 is no "
@@ -22,7 +23,7 @@ FRAME_REASONS = {
 }
 
 
-def plain_words(run: Run) -> list[str]:
+def plain_words(run: Finished) -> list[str]:
     """The opening sentences: what the run's results support, and what they do not."""
     said = _of_prediction(run) if "test" not in run.results else _of_test(run)
     if share := unfamiliar.summary(run.rows):
@@ -38,7 +39,7 @@ def plain_words(run: Run) -> list[str]:
     return said
 
 
-def _of_prediction(run: Run) -> list[str]:
+def _of_prediction(run: Finished) -> list[str]:
     said = []
     if listed := entries.read(run):
         flagged = [entry.name for entry in listed if entry.reason]
@@ -59,7 +60,7 @@ def _of_prediction(run: Run) -> list[str]:
     return said
 
 
-def of_model(run: Run) -> tuple[list[str], list[str]]:
+def of_model(run: Finished) -> tuple[list[str], list[str]]:
     """For a prediction: sentences on the model and on its own test, and its run's warnings."""
     model = Path(run.config["checkpoint"])
     said = [f"The model is {model}."]
@@ -68,26 +69,26 @@ def of_model(run: Run) -> tuple[list[str], list[str]]:
     elif not (run.is_quality or run.scored):
         said.append("No quality model was used, so frames with a poor view count like any other.")
     folder = model.parent if model.name == "model.pt" else model
-    same = run.config.get("checkpoint_digest") == runs.files_digest(runs.model_files(model))
-    if not (same and runs.read_config(folder) and runs.is_finished(folder)):
+    same = run.config.get("checkpoint_digest") == files.files_digest(run_folder.model_files(model))
+    if not (same and run_folder.read_config(folder) and run_folder.is_finished(folder)):
         return [
             *said,
             "The model's test result is not at hand, so this page cannot say how good it is.",
         ], []
-    results = runs.read_metrics(folder)
+    results = run_folder.read_metrics(folder)
     said.append("The model was tested at the end of its training, with the following result.")
     return said + _scores(results.get("held_out", results["test"])), results["warnings"]
 
 
-def _share(test: dict[str, Any], key: str) -> str:
+def _share(test: Scores, key: str) -> str:
     ends = (test["intervals"] or {}).get(key)
     around = " (95% confidence interval {:.0%} to {:.0%})".format(*ends) if ends else ""
-    return f"{terminal.flatten(test)[key]:.0%}{around}"
+    return f"{records.flatten(test)[key]:.0%}{around}"
 
 
-def _scores(split: dict[str, Any]) -> list[str]:
+def _scores(split: Scores) -> list[str]:
     """How a model did on one split, beside the baseline and the readers."""
-    test = runs.headline(split)
+    test = records.headline(split)
     _, constant = baseline.commonest(test["confusion"])
     verdicts = {
         "better": "so the model is clearly better than that",
@@ -118,8 +119,8 @@ def _scores(split: dict[str, Any]) -> list[str]:
     return said
 
 
-def _of_test(run: Run) -> list[str]:
-    test = runs.headline(run.figures())
+def _of_test(run: Finished) -> list[str]:
+    test = records.headline(run.figures())
     said = _scores(run.figures())
     if "raters" in run.figures() or (run.folder / "grades-by-rater.csv").exists():
         tie = "noisy" if run.is_quality else "the higher one"

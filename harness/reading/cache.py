@@ -8,15 +8,15 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data, runs
+from .. import data, files
 from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
@@ -25,6 +25,7 @@ CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 # Unfinished predictions store these names, so a change here would make them start again. The name
 # leaves out Pillow's version, although Pillow 13 resizes some portrait frames differently from 12.
 _VERSION = 2
+FACTS = np.dtype(list(decoding.Facts.__annotations__.items()))
 
 
 def cache_path(paths: Iterable[str], purpose: str) -> Path:
@@ -42,7 +43,7 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
 def file_for(paths: Sequence[str], purpose: str) -> Path:
     """`cache_path` for what is computed from frames. The name also follows any video's contents."""
     clips = [file for file in _files(paths) if videos.is_video(file)]
-    mark = f"{runs.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48:x}-"
+    mark = f"{files.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48:x}-"
     return cache_path(paths, mark * bool(clips) + purpose)
 
 
@@ -66,14 +67,14 @@ def file_digest(file: str) -> int:
     if videos.is_video(file):
         return videos.fingerprint(file)
     try:
-        return runs.digest(Path(file).read_bytes())
+        return files.digest(Path(file).read_bytes())
     except OSError:
         return 0
 
 
 def sample_digest(paths: Sequence[str]) -> int:
-    files = _files(paths)
-    return runs.digest(repr([file_digest(files[i]) for i in _sample(files)]).encode())
+    names = _files(paths)
+    return files.digest(repr([file_digest(names[i]) for i in _sample(names)]).encode())
 
 
 def is_stale(paths: Sequence[str], file_digests: Any) -> bool:
@@ -99,10 +100,9 @@ def read_arrays(file: Path) -> dict[str, Any]:
     return arrays
 
 
-def remedy(file: Path) -> str:
-    return (
-        f"{file.parent} must be a writable folder with room. To use another folder, set CLOE_CACHE."
-    )
+def writing(file: Path) -> AbstractContextManager[BinaryIO]:
+    remedy = f"{file.parent} must be a writable folder with room. For another, set CLOE_CACHE."
+    return files.atomic(file, remedy)
 
 
 def make_room(keep: Path, needed: int) -> None:
@@ -111,12 +111,12 @@ def make_room(keep: Path, needed: int) -> None:
         room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
     except ValueError:
         raise ValueError("CLOE_CACHE_GB must be a number of gigabytes, such as 20.") from None
-    files = []
+    found = []
     for file in keep.parent.glob("*"):
         with suppress(OSError):  # another run may be tidying too
             if file != keep and re.match(r"\.?[0-9a-f]{24}-(v\d+-|(\d+px|scores)-)", file.name):
-                files.append((file.stat().st_mtime, file.stat().st_size, file))
-    for used, size, file in sorted(files, reverse=True):
+                found.append((file.stat().st_mtime, file.stat().st_size, file))
+    for used, size, file in sorted(found, reverse=True):
         if file.suffix == ".tmp":
             unwanted = time.time() - used > 3600
         else:
@@ -127,11 +127,15 @@ def make_room(keep: Path, needed: int) -> None:
                 file.unlink()
 
 
-class Store(Protocol):
-    """A run's decoded frames, or their features."""
+def still_unreadable(paths: Sequence[str], facts: Any, size: int, trim: bool) -> Any:
+    """The frames that a cache file lacks, with the reasons.
 
-    facts: list[decoding.Facts]  # of the readable frames
-    unreadable: dict[str, str]  # the others, with the reasons
+    It is None if that file is stale, or one of those frames has become readable.
+    """
+    bad = [paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
+    tried = zip(bad, decoding.decode_all(bad, size, trim), strict=True)
+    errors = {path: reason for path, reason in tried if isinstance(reason, str)}
+    return None if len(errors) < len(set(bad)) or is_stale(paths, facts["file_digest"]) else errors
 
 
 class Images:
@@ -140,12 +144,10 @@ class Images:
     The file holds all pixels (N, S, S, 3), a FACTS record for each frame, and a checksum.
     """
 
-    FACTS = np.dtype(list(decoding.Facts.__annotations__.items()))
-
     def __init__(self, paths: Sequence[str], size: int, trim: bool = False) -> None:
         self.paths, self.size, self.trim = paths, size, trim
         self.shape = (len(paths), data.stored_side(size), data.stored_side(size), 3)
-        self.total = math.prod(self.shape) + len(paths) * self.FACTS.itemsize + 4
+        self.total = math.prod(self.shape) + len(paths) * FACTS.itemsize + 4
         self.resident: Tensor | None = None
         file = file_for(paths, f"{size}px-{'trimmed' if trim else 'whole'}.u8")
         make_room(file, self.total)
@@ -169,20 +171,15 @@ class Images:
 
     def _read_facts(self, file: Path) -> bool:
         """Returns False if the file is stale, or a frame that it lacks has become readable."""
-        facts = np.fromfile(file, self.FACTS, len(self.paths), offset=math.prod(self.shape))
-        bad = [self.paths[i] for i in np.flatnonzero(facts["aspect"] == 0).tolist()]
-        self.unreadable = decoding.unreadable(bad, self.size, self.trim)
-        self.aspects = torch.from_numpy(facts["aspect"].astype(np.float32))
-        self.digests = facts["digest"].tolist()
-        self.rows = torch.from_numpy(np.flatnonzero(facts["aspect"]))  # of the readable frames
-        self.facts = [decoding.Facts(*record) for record in facts[self.rows.numpy()].tolist()]
-        stale = is_stale(self.paths, facts["file_digest"])
-        return not stale and len(self.unreadable) == len(set(bad))
+        self.facts = np.fromfile(file, FACTS, len(self.paths), offset=math.prod(self.shape))
+        self.aspects = torch.from_numpy(self.facts["aspect"].astype(np.float32))
+        self.unreadable = still_unreadable(self.paths, self.facts, self.size, self.trim)
+        return self.unreadable is not None
 
     def _fill(self, file: Path) -> None:
         decoded = decoding.decode_all(self.paths, self.size, self.trim)
-        facts, checksum = np.zeros(len(self.paths), self.FACTS), 0
-        with runs.atomic(file, remedy(file)) as out:
+        facts, checksum = np.zeros(len(self.paths), FACTS), 0
+        with writing(file) as out:
             if (free := shutil.disk_usage(file.parent).free) < self.total:
                 sizes = f"{self.total / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB"
                 raise OSError(f"the decoded frames need {sizes} are free")
@@ -190,7 +187,7 @@ class Images:
                 if isinstance(got, str):
                     pixels = bytes(math.prod(self.shape[1:]))
                 else:
-                    pixels, facts[i] = got[0].tobytes(), got.facts
+                    pixels, facts[i] = got.pixels.tobytes(), got.facts
                 out.write(pixels)
                 checksum = zlib.crc32(pixels, checksum)
             out.write(facts.tobytes())
@@ -203,9 +200,8 @@ class Images:
             for start in range(0, len(self.pixels), 256):
                 self.resident[start : start + 256] = torch.tensor(self.pixels[start : start + 256])
 
-    def take(self, indices: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Readable frames by position: uint8 (B, S, S, 3) on the device, and aspects (B,)."""
-        rows = self.rows[indices]
+    def take(self, rows: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Frames by position: uint8 (B, S, S, 3) on the device, and aspects (B,)."""
         if self.resident is not None:
             return self.resident[data.send(rows, device)], self.aspects[rows]
         return data.send(torch.from_numpy(self.pixels[rows.numpy()]), device), self.aspects[rows]

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from .. import data
-from ..runs import digest
+from .. import data, files
 from . import trimming, videos
 
 T = TypeVar("T")
@@ -35,9 +34,8 @@ class Facts(NamedTuple):
     dead: float = 0  # the share of the frame that --trim would remove, or 0 if clearly small
 
 
-class Decoded(tuple[NDArray[np.uint8], float]):
-    """The pair of pixels (S, S, 3) and aspect, which also carries the other `facts`."""
-
+class Decoded(NamedTuple):
+    pixels: NDArray[np.uint8]  # (S, S, 3)
     facts: Facts
 
 
@@ -93,9 +91,9 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     # The picture may be half of the screen, so trimming needs twice the detail.
     image = path if isinstance(path, Image.Image) else read_image(path, side * (2 if trim else 1))
     if not (isinstance(path, Image.Image) or videos.timed(path)):
-        file_digest = digest(Path(path).read_bytes())
+        file_digest = files.digest(Path(path).read_bytes())
     else:  # there is no file, so use a sample of the pixels, which no flag changes
-        file_digest = digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
+        file_digest = files.digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
     whole = not trim and trimming.fills_frame(image)
     box = (0, 0, *image.size) if whole else trimming.find_picture(image)
     left, top, right, bottom = box or (0, 0, *image.size)
@@ -103,11 +101,9 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     if trim and box:
         image = image.crop(box)
     pixels, aspect = data.squeeze(image, size)
-    decoded = Decoded((pixels, aspect))
-    pixel_digest = digest(pixels.tobytes())
     dark = bool(pixels.max() <= 20)
-    decoded.facts = Facts(aspect, pixel_digest, file_digest, dark, dark or not box, dead)
-    return decoded
+    facts = Facts(aspect, files.digest(pixels.tobytes()), file_digest, dark, dark or not box, dead)
+    return Decoded(pixels, facts)
 
 
 def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
@@ -170,12 +166,6 @@ def _is_tiny(source: Source) -> bool:
     return isinstance(source, str) and os.path.isfile(source) and os.path.getsize(source) < 10_000
 
 
-def unreadable(paths: Sequence[str], size: int, trim: bool) -> dict[str, str]:
-    """The files that cannot be decoded, with the reasons."""
-    tried = zip(paths, decode_all(paths, size, trim), strict=True)
-    return {path: reason for path, reason in tried if isinstance(reason, str)}
-
-
 def evenly(items: Sequence[T], most: int) -> list[T]:
     """Up to `most` items: the middle one of each of as many equal stretches."""
     count = min(most, len(items))
@@ -190,6 +180,6 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def view(frames: Sequence[Decoded], preprocess: data.Preprocess, device: torch.device) -> Tensor:
     """What a model sees of decoded frames: normalised images (B, 3, size, size)."""
-    pixels, aspects = zip(*frames, strict=True)
+    pixels, facts = zip(*frames, strict=True)
     on_device = data.send(torch.from_numpy(np.stack(pixels)), device)  # (B, S, S, 3)
-    return preprocess(on_device, torch.tensor(aspects))
+    return preprocess(on_device, torch.tensor([got.aspect for got in facts]))

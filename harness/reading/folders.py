@@ -27,7 +27,6 @@ def find_frames(
     suffixes: Iterable[str] = (),
     grades: Iterable[tuple[Path, dict[str, Any]]] = (),
     procedure_labels: bool = False,
-    loose_raters: bool = True,
     key: hidden_names.Key | None = None,
 ) -> list[data.Frame]:
     """The frames of a folder, a table or one image, sorted by path.
@@ -35,7 +34,7 @@ def find_frames(
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
     `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
     videos, are listed like images. `grades` are further raters' tables, each with its own
-    `columns` and `images`. `loose_raters` matches their raters' names whatever the case.
+    `columns` and `images`.
     """
     grades = list(grades)
     listing = partial(
@@ -52,7 +51,7 @@ def find_frames(
     frames = listing(Path(path), columns=columns, images=images)
     if grades:
         others = [listing(table, **flags) for table, flags in grades]
-        frames = raters.join(frames, Path(path), others, loose_raters)
+        frames = raters.join(frames, Path(path), others)
     return raters.settle(frames, classes, labelled)
 
 

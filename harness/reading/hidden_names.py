@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import run_tables
+from ..runs import run_tables
 
 KEY = "key.csv"
 Key = Mapping[str, dict[str, str]]  # by id: the frame's path, patient and procedure

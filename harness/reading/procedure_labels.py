@@ -3,10 +3,10 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from .. import data
+from .. import data, terminal
+from ..runs.run import Run
 from ..settings import Settings
 from . import raters, videos
 
@@ -22,18 +22,18 @@ def only_videos(folder: Path) -> bool:
     return kinds == {True}
 
 
-def settle(frames: list[data.Frame], args: Settings) -> tuple[list[data.Frame], Settings]:
+def settle(frames: list[data.Frame], run: Run) -> list[data.Frame]:
     """If the labels are procedures', give each row its procedure's, and set `procedure_labels`."""
-    whole = [frame for frame in frames if videos.is_video(frame.path)]
+    args, whole = run.args, [frame for frame in frames if videos.is_video(frame.path)]
     mixed = 0 < len(whole) < len(frames)
     implied = bool(whole) and args.stage == "mes" and not (mixed and args.skip_unreadable)
     if not (args.procedure_labels or implied):
-        if "--frames-per-procedure" in args.given:
+        if "frames_per_procedure" in args.given:
             raise ValueError(
                 "--frames-per-procedure is for labels of whole procedures, and --data labels "
                 "single frames. Leave it out, or pass --procedure-labels."
             )
-        return frames, args
+        return frames
     if mixed:
         still = next(frame.path for frame in frames if not videos.is_video(frame.path))
         raise ValueError(
@@ -42,11 +42,12 @@ def settle(frames: list[data.Frame], args: Settings) -> tuple[list[data.Frame], 
             "frames' rows. To train on the frames, remove the videos' rows, or pass "
             "--skip-unreadable and no --procedure-labels."
         )
-    _check_flags(args)
+    _check_flags(args, in_study=run.peers is not None)
     require_procedures(frames)
     frames = videos.as_procedures(frames)
     _take_highest(frames, "video(s)" if whole else "image(s)", args)
-    return frames, replace(args, procedure_labels=True, protocol="std-a")
+    run.procedure_labels, run.protocol = True, "std-a"
+    return frames
 
 
 def require_procedures(frames: list[data.Frame]) -> None:
@@ -89,9 +90,9 @@ def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
         )
 
 
-def _check_flags(args: Settings) -> None:
+def _check_flags(args: Settings, in_study: bool) -> None:
     problem = "--data has one label for each procedure"
-    if args.peers is not None:
+    if in_study:
         raise ValueError(
             f"{problem}, and ablate.py's studies need frame labels. Train with train.py, and then "
             "use ablate.py --compare."
@@ -101,9 +102,9 @@ def _check_flags(args: Settings) -> None:
             f"{problem}, and training from those needs a frozen backbone. Pass --freeze --backbone "
             "timm:vit_small_patch14_dinov2 --weights hf:facebook/dinov2-small"
         )
-    for flag, allowed in (("protocol", "std-a"), ("optimizer", "adamw"), ("split_by", "patient")):
-        name = f"--{flag.replace('_', '-')}"
-        if name in args.given and getattr(args, flag) != allowed:
-            raise ValueError(f"{problem}, so pass {name} {allowed}, or leave that flag out.")
-    if "--coverage" in args.given:
+    for name, allowed in (("protocol", "std-a"), ("optimizer", "adamw"), ("split_by", "patient")):
+        if name in args.given and getattr(args, name) != allowed:
+            flag = terminal.flag(name)
+            raise ValueError(f"{problem}, so pass {flag} {allowed}, or leave that flag out.")
+    if "coverage" in args.given:
         raise ValueError(f"{problem}, and grade intervals need frame labels. Leave out --coverage.")

@@ -86,9 +86,7 @@ def _rename_raters(table: list[data.Frame], earlier: Sequence[data.Frame]) -> No
             frame.grades = {renamed.get(name, name): grade for name, grade in frame.grades.items()}
 
 
-def join(
-    own: list[data.Frame], source: Path, others: list[list[data.Frame]], loose: bool
-) -> list[data.Frame]:
+def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) -> list[data.Frame]:
     """Add the grades of other tables, in their order, to the frames of `source`."""
 
     def with_grades(frame: data.Frame) -> Rated:
@@ -97,7 +95,7 @@ def join(
 
     frames = list(map(with_grades, own))
     by_path = {videos.real_frame(frame.path): frame for frame in frames}
-    for number, table in enumerate(others if loose else ()):
+    for number, table in enumerate(others):
         _rename_raters(table, list(chain(own, *others[:number])))
     replaced = 0
     for theirs in (frame for table in others for frame in table):

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from warnings import warn
 
-from .. import data, run_tables
+from .. import data
+from ..runs import run_tables
 from . import hidden_names, locating, videos
 
 examples = data.examples
@@ -37,6 +38,10 @@ _MATCHED = ("quality", "fold")  # these tables' rows are matched to frames by th
 _PEOPLE = r"(?i)annotator|reader|rater|grader|user|author"
 _UNIT = r"( ?\(?(m?s|secs?|seconds|frame)\)?)?"
 _TIMES = rf"((start|end)( ?time)?|time( ?stamp)?){_UNIT}|seconds|frame( ?(number|no\.?))?"
+
+
+def is_table(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in PAPERWORK_SUFFIXES
 
 
 def read_table(

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from .. import data, runs
+from .. import data, files
 from . import playback
 
 VIDEO_SUFFIXES = (
@@ -48,6 +48,11 @@ def exists(path: str | Path) -> bool:
     return Path(file_and_time(str(path))[0]).exists()
 
 
+def missing(paths: Iterable[str]) -> dict[str, str]:
+    """The paths that lead nowhere, with the reasons."""
+    return {path: why_missing(path) for path in paths if not exists(path)}
+
+
 def why_missing(path: Any) -> str:
     if re.search("(?i)#t=", str(path)) and not timed(path):
         return "no such file. Write a video's time in plain seconds, as in clip.mp4#t=12.5"
@@ -76,7 +81,7 @@ def fingerprint(path: str) -> int:
                 parts.append(file.read(2**14))
     except OSError:
         return 0
-    return runs.digest(str(size).encode() + b"".join(parts))
+    return files.digest(str(size).encode() + b"".join(parts))
 
 
 def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:

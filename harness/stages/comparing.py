@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from . import data, metrics, run_tables, runs, same_run, terminal
-from .grading import procedures
-from .reading import videos
-from .run_tables import Row
+from .. import data, files, metrics, terminal
+from ..grading import procedures
+from ..reading import videos
+from ..runs import run_folder, run_tables, same_run
+from ..runs.records import Results, Row
 
 _ENDS = ("diff", "low", "high")
 
@@ -63,7 +64,7 @@ def markdown_table(lines: list[list[str]]) -> str:
 
 def compare(folders: Sequence[Path], out: Path) -> None:
     """Print and write each run's metrics, and its difference from the first."""
-    results = [runs.read_metrics(folder) for folder in folders]
+    results = [run_folder.read_metrics(folder) for folder in folders]
     classes = results[0]["classes"]
     for folder, got in zip(folders, results, strict=True):
         if got["classes"] != classes:
@@ -95,12 +96,12 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     text = _format(table, unit) + "".join(
         f"\n{escape(note)}\n" for note in _caveats(folders, results)
     )
-    runs.write_text(out / "compare.md", text)
-    runs.write_text(out / "compare.csv", run_tables.format_table(table))
+    files.write_text(out / "compare.md", text)
+    files.write_text(out / "compare.csv", run_tables.format_table(table))
     print(f"{text}\nSaved as {out / 'compare.md'} and {out / 'compare.csv'}")
 
 
-def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
+def _tested(folder: Path, results: Results) -> dict[str, list[Row]]:
     """The sets of frames that a run offers, by name, each sorted by path and time."""
     files = {"pooled" if "folds" in results else "test": "predictions.csv"}
     if "held_out" in results:
@@ -119,7 +120,7 @@ def _tested(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
     return sets
 
 
-def _graded_procedures(folder: Path, results: dict[str, Any]) -> dict[str, list[Row]]:
+def _graded_procedures(folder: Path, results: Results) -> dict[str, list[Row]]:
     """`_tested`, with a row for each procedure that has a grade."""
     files = {"pooled" if "folds" in results else "test": "procedures.csv"}
     files["held_out"] = "held-out-procedures.csv"
@@ -208,7 +209,7 @@ def _format(table: list[dict[str, Any]], unit: str) -> str:
     )
 
 
-def _caveats(folders: Sequence[Path], results: list[dict[str, Any]]) -> list[str]:
+def _caveats(folders: Sequence[Path], results: list[Results]) -> list[str]:
     notes = [terminal.DEMO_NOTE.strip()] if any(got["demo"] for got in results) else []
     for folder, got in zip(folders, results, strict=True):
         notes += [f"Warning from {folder}: {warning}" for warning in got["warnings"]]

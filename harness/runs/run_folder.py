@@ -1,17 +1,17 @@
-"""A run's folder: its lock, and files that are written whole or not at all."""
+"""A run's folder: its files, its state, and when it may be written."""
 
-import hashlib
 import json
-import math
 import os
 import re
-import sys
-import tempfile
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
+
+from .. import files, settings
+from ..settings import Settings
+from . import formats
+from .records import Results
 
 FIGURES = (
     *("curves", "confusion", "quality", "frames", "tsne", "mistakes"),
@@ -27,57 +27,6 @@ FILES = (
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )
-TRAINING_STAGES = ("quality", "mes")
-
-
-RESUMABLE = (*TRAINING_STAGES, "predict")
-
-
-# Settings that may change on --resume. The data is compared frame by frame instead.
-INCIDENTAL = {
-    *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
-    *("device", "precision", "compile", "no_malloc_tuning", "libraries", "weights_source"),
-    *("version", "skip_unreadable", "skipped", "warnings", "resumes", "columns", "images"),
-    *("no_cuda_graph", "replaces_folds", "given", "rules", "grades", "frames", "peers", "key"),
-}
-
-_NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
-
-
-@contextmanager
-def atomic(path: Path, remedy: str = _NO_ROOM) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}. {remedy}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as file:
-        file.write(text.encode(errors="surrogateescape"))
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON in which an undefined metric is null, never NaN."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: plain(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [plain(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(plain(value), indent=indent, default=str) + "\n"
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -85,11 +34,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         config = json.loads((folder / "config.json").read_bytes())
         if isinstance(config, dict) and config.get("format") == "cloe":
-            return config
+            return formats.config(config)
     return {}
 
 
-def read_metrics(folder: Path) -> dict[str, Any]:
+def read_metrics(folder: Path) -> Results:
     """A finished run's metrics.json."""
     file = folder / "metrics.json"
     try:
@@ -103,17 +52,7 @@ def read_metrics(folder: Path) -> dict[str, Any]:
         results = None
     if not (isinstance(results, dict) and results.keys() >= {"classes", "warnings", "test"}):
         raise ValueError(f"{file} is empty or damaged. Restore it, or repeat that run.")
-    return results
-
-
-def headline(split: dict[str, Any]) -> dict[str, Any]:
-    """The metrics by which to judge `val`, `test` or `held_out`, with the `unit` that they count.
-
-    They are the procedures' if the labels describe procedures, and otherwise the frames'.
-    """
-    if "procedures" in split and ("accuracy" not in split or split.get("labels") == "procedures"):
-        return {"resampled": "procedures", **split["procedures"], "unit": "procedures"}
-    return split | {"unit": "frames"}
+    return cast(Results, results)
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -153,14 +92,6 @@ def model_files(path: Path) -> list[Path]:
     return [path] if path.is_file() else []
 
 
-def digest(contents: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
-
-
-def files_digest(files: list[Path]) -> int:
-    return digest(b"".join(file.read_bytes() for file in files))
-
-
 def inputs_of(config: dict[str, Any]) -> list[Path]:
     """The files that a command reads, by its settings."""
     names = [config.get(key) for key in ("data", "quality", "checkpoint", "weights", "folds")]
@@ -168,9 +99,9 @@ def inputs_of(config: dict[str, Any]) -> list[Path]:
     return [file for name in names if name for file in model_files(Path(name))]
 
 
-def spare_inputs(out: Path, files: Iterable[Path], inputs: Iterable[Path]) -> None:
+def spare_inputs(out: Path, doomed: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse to go on if some of the files, which are about to be removed, are inputs."""
-    if both := {file.resolve() for file in files if file.exists()} & {p.resolve() for p in inputs}:
+    if both := {file.resolve() for file in doomed if file.exists()} & {p.resolve() for p in inputs}:
         raise ValueError(
             f"--out {out} holds one of this command's inputs, {min(both)}, which would be "
             "removed. Copy it elsewhere, or choose another folder."
@@ -202,6 +133,10 @@ def default_folder(base: Path, resume: bool) -> Path:
     return base if number == 1 else base.with_name(f"{base.name}-{number}")
 
 
+def folder_for(args: Settings) -> Path:
+    return args.out or default_folder(args.default_out, args.resume)
+
+
 def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Path]) -> None:
     """Refuse a folder in which this command would harm a run, a user's file or its own input."""
     if out.exists() and not out.is_dir():
@@ -219,68 +154,20 @@ def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Pat
     earlier = read_config(out).get("stage")
     if earlier is None:
         why = f"holds a {present[0].name}, but no readable config.json of a CLoE run"
-    elif earlier in TRAINING_STAGES and stage not in TRAINING_STAGES:
+    elif earlier in settings.TRAINING_STAGES and stage not in settings.TRAINING_STAGES:
         why = f"holds a training run, which {stage} never replaces"
     elif not resume and not overwrite:
-        flags = "--resume or --overwrite" if stage in RESUMABLE else "--overwrite"
+        flags = "--resume or --overwrite" if stage in settings.RESUMABLE else "--overwrite"
         raise ValueError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
     else:
         return
     raise ValueError(f"--out {out} {why}. Choose another folder.")
 
 
-@contextmanager
-def lock(out: Path, shared: bool = False) -> Iterator[None]:
-    """Lock the folder against other writers. Several `shared` locks can be held at once.
-
-    The system drops the lock if the process dies. A new folder that stays empty is removed.
-    """
-    new = not out.exists()
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise OSError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    with open(out / ".lock", "a+b") as file:
-        try:
-            _lock_file(file, shared)
-        except (BlockingIOError, PermissionError):
-            raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
-        except OSError as error:  # Lustre and some NFS mounts have no locks
-            warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
-        try:
-            yield
-        finally:
-            if new and not shared:
-                _remove_if_empty(out)
-
-
-def _lock_file(file: BinaryIO, shared: bool) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        if shared:  # Windows has no such lock, so only see that nobody holds the other kind
-            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        (folder / "figures").rmdir()
-    with suppress(OSError):
-        if os.listdir(folder) == [".lock"]:
-            (folder / ".lock").unlink()
-            folder.rmdir()
-
-
 def has_begun(out: Path) -> bool:
     """Whether `out` holds something to resume. A training run must have saved an epoch."""
     has = {name for name in FILES if (out / name).exists()}
-    if read_config(out).get("stage") not in (None, *TRAINING_STAGES):
+    if read_config(out).get("stage") not in (None, *settings.TRAINING_STAGES):
         return True
     if not has - {"config.json", "frames.csv", "digests.json", "model.pt"}:
         return False
@@ -308,8 +195,8 @@ def clear_folds(top: Path, held: Path | None = None) -> None:
     folds = [fold for fold in fold_folders(top) if fold != held]
     with ExitStack() as locks:
         for fold in folds:
-            locks.enter_context(lock(fold))
+            locks.enter_context(files.lock(fold))
         clear(top, FILES[:1] if folds else ())  # first, or a kill would leave it looking finished
         for fold in folds:
             clear(fold)
-            _remove_if_empty(fold)
+            files.remove_if_empty(fold)

@@ -5,39 +5,13 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from . import data
-
-
-class Row(TypedDict, total=False):
-    """A frame's row of predictions.csv. It also has p_<class>: see `probabilities`."""
-
-    path: str
-    label: Any  # a grade, here and below, and never a class index
-    prediction: Any
-    expected_grade: float
-    quality: Any  # P(clean), or None
-    error: str  # why the frame cannot be read. Such a row has no prediction.
-    patient: Any  # text, or None
-    procedure: Any
-    seconds: float  # if the frame was sampled from the video at `path`
-    fold: int
-    low: Any
-    high: Any
-    review: str
-    doubt: float
-    distance: float
-    facts: Any  # decoding.Facts, which is never written
-
-
-# A row of procedures.csv: procedure, patient, label, prediction, frames, usable, share_<class>,
-# worst_frame and review.
-ProcedureRow = dict[str, Any]
+from .. import data
+from .records import Row
 
 
 def known(frame: data.Frame) -> Row:
@@ -125,27 +99,3 @@ def format_rows(rows: Sequence[Mapping[str, Any]], classes: Sequence[data.Label]
     columns += ["low", "high", "review", "doubt", "distance"]
     known = [name for name in columns if any(row.get(name) is not None for row in rows)]
     return format_table([{name: row.get(name) for name in known} for row in rows])
-
-
-def format_predictions(
-    frames: Sequence[data.Frame],
-    probs: Tensor,
-    classes: Sequence[data.Label],
-    unreadable: dict[str, str] | None = None,
-) -> str:
-    """`format_rows` for probabilities (N, K) of the frames that are not in `unreadable`."""
-    grades = [label if isinstance(label, int) else i for i, label in enumerate(classes)]
-    results = iter(probs.tolist())
-    rows = []
-    for frame in frames:
-        row: dict[str, Any] = {"path": frame.path, "label": frame.label}
-        if error := (unreadable or {}).get(frame.path):
-            rows.append({**row, "error": error})
-            continue
-        p = next(results)
-        row["prediction"] = classes[p.index(max(p))]
-        row |= {f"p_{label}": value for label, value in zip(classes, p, strict=True)}
-        row["expected_grade"] = float(np.dot(p, grades))
-        row["quality"] = p[1] if list(classes) == data.QUALITY_CLASSES else frame.quality
-        rows.append(row)
-    return format_rows(rows, classes)

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from . import metrics
-
-Scores = dict[str, Any]  # one split's part of metrics.json
+from .. import metrics
+from ..runs.records import Scores
 
 
 def commonest(confusion: Any) -> tuple[int, dict[str, float]]:
@@ -22,13 +21,13 @@ def add_to(scores: Scores, truth: Any, predicted: Any, groups: Sequence[str]) ->
     """`scores` with the baseline, and with paired intervals for the model minus the baseline."""
     answer, constant = commonest(scores["confusion"])
     if scores["intervals"]:
-        classes = len(scores["confusion"])
-        ours = metrics.bootstrap(truth, predicted, classes, groups)
-        theirs = metrics.bootstrap(truth, [answer] * len(truth), classes, groups)
-        scores["intervals"]["mae"] = metrics.interval(ours["mae"])
-        for name in ("accuracy", "mae"):
-            difference = metrics.interval(ours[name] - theirs[name])
-            scores["intervals"][f"{name}_minus_commonest"] = difference
+        # Each frame's result (N, 3), of which the metrics are means. So one resampling serves all.
+        ours, theirs = abs(np.subtract(predicted, truth)), abs(np.subtract(answer, truth))
+        each = np.stack([ours, 1.0 * (ours == 0) - (theirs == 0), ours - theirs], axis=1)
+        pieces = metrics.resamples(groups, len(each), 3)
+        draws = np.concatenate([part @ each / part.sum(axis=1, keepdims=True) for part in pieces])
+        names = ("mae", "accuracy_minus_commonest", "mae_minus_commonest")
+        scores["intervals"] |= dict(zip(names, map(metrics.interval, draws.T), strict=True))
     return scores | {"commonest": {name: constant[name] for name in ("accuracy", "mae")}}
 
 
@@ -37,15 +36,9 @@ def verdict(scores: Scores, name: str) -> str:
     intervals = scores["intervals"] or {}
     if f"{name}_minus_commonest" in intervals:
         low, high = intervals[f"{name}_minus_commonest"]
-    else:  # an older run has only the model's own interval, and none for the MAE
+    else:  # then the model's own interval must do
         base = commonest(scores["confusion"])[1][name]
         low, high = (end - base for end in intervals.get(name, (base, base)))
     if name == "mae":  # a lower error is better
         low, high = -high, -low
     return "better" if low > 0 else "worse" if high < 0 else ""
-
-
-def at_chance(scores: Scores) -> bool:
-    """Whether the QWK's confidence interval reaches zero. A split with one class cannot tell."""
-    low = (scores["intervals"] or {}).get("qwk", [scores["qwk"]])[0]
-    return sum(map(any, scores["confusion"])) > 1 and not (low or 0) > 0

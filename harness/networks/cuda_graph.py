@@ -14,9 +14,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import train
-from .networks import onednn
-from .settings import Settings
+from .. import train
+from ..settings import Settings
+from . import onednn
 
 Forward = Callable[[Tensor], Tensor]
 Recorder = Callable[[nn.Module, Tensor], Forward]

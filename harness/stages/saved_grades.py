@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import astuple
 from itertools import groupby
 
-from . import data
-from .grading import grader
-from .reading import cache, decoding, videos
-from .run_tables import Row
-from .settings import Settings
+from .. import data, files
+from ..grading import grader
+from ..reading import cache, decoding, videos
+from ..runs.records import Row
+from ..runs.run import Run
 
 NAME = "unfinished.jsonl"
 _PIECE = 8 * grader.BATCH
@@ -29,7 +29,6 @@ def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
 
 
 def _still_hold(rows: list[Row], scored: bool) -> bool:
-    # An earlier release could save pieces with and without quality scores in one file.
     stale = cache.is_stale(
         [row["path"] for row in rows], [row["facts"].file_digest for row in rows]
     )
@@ -40,29 +39,27 @@ def grade(
     frames: list[data.Frame],
     work: Callable[[list[data.Frame]], list[Row]],
     scored: bool,
-    args: Settings,
+    run: Run,
 ) -> list[Row]:
     """The rows of all frames. `work` grades the pieces that the run's folder does not yet hold.
 
     `scored` says that `work` gives every frame a quality score.
     """
-    path = args.folder / NAME
+    path = run.folder / NAME
     saved = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):  # a kill may have cut the line short
             key, rows = json.loads(line)
             saved[key] = rows
     if saved:
-        print(f"Resuming {args.folder}, which holds {sum(map(len, saved.values()))} frames.")
+        print(f"Resuming {run.folder}, which holds {sum(map(len, saved.values()))} frames.")
 
     done: list[Row] = []
     with open(path, "a", encoding="ascii") as file:
         for number, piece in enumerate(pieces := list(_pieces(frames)), 1):
             # A piece whose files or columns have changed since is graded again.
-            about = ascii([args.precision, *map(astuple, piece)]).encode()
-            key = cache.cache_path(
-                [frame.path for frame in piece], str(decoding.digest(about))
-            ).name
+            about = ascii([run.args.precision, *map(astuple, piece)]).encode()
+            key = cache.cache_path([frame.path for frame in piece], str(files.digest(about))).name
             rows = [row | {"facts": decoding.Facts(*row["facts"])} for row in saved.get(key, [])]
             if rows and _still_hold(rows, scored or piece[0].quality is not None):
                 done += rows

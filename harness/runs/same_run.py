@@ -5,7 +5,6 @@ two `Description`s. The caller names what may differ, and everything else must m
 """
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +12,19 @@ from typing import Any
 
 import PIL
 
-from . import data, models, run_tables, runs, settings
-from .reading import decoding, videos
-from .run_tables import Row
+from .. import data, files, models, settings
+from . import formats, run_folder, run_tables
+from .records import Row
 
 _COLUMNS = ("label", "split", "patient", "procedure", "quality")
+# Settings that may differ. The data and the weights are compared by their contents instead.
+INCIDENTAL = {
+    *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
+    *("device", "precision", "compile", "no_cuda_graph", "no_malloc_tuning", "libraries", "code"),
+    *("version", "skip_unreadable", "skipped", "warnings", "weights_source"),
+    *("columns", "images", "grades", "frames", "key"),
+}
+Digests = Sequence[tuple[int, int]]  # for each frame: that of its stored pixels, and of its file
 
 
 @dataclass
@@ -29,36 +36,22 @@ class Description:
     pixels: dict[str, set[int]] = field(default_factory=dict)  # by path: digests that fit the frame
 
 
-def describe(
-    config: dict[str, Any], frames: Sequence[data.Frame], facts: Sequence[decoding.Facts] = ()
-) -> Description:
-    """A run that is about to begin. The `facts` are those of its frames, if they are decoded."""
-    pairs = zip(frames, facts, strict=bool(facts))
-    return Description(config, frames, {f.path: {got.digest, got.file_digest} for f, got in pairs})
+def describe(config: dict[str, Any], frames: Sequence[data.Frame], pixels: Digests) -> Description:
+    """A run that is about to begin."""
+    pairs = zip(frames, pixels, strict=True)
+    return Description(config, frames, {frame.path: set(digests) for frame, digests in pairs})
 
 
-def read(folder: Path, from_model: bool = False) -> Description:
-    """A training run that has begun. `from_model` gets an older run's pixels from its model."""
-    config = settings.recorded(folder)
+def read(folder: Path, with_pixels: bool = False) -> Description:
+    """A training run that has begun."""
+    config = run_folder.read_config(folder)
     frames = run_tables.read_frames(folder / "frames.csv", config["classes"])
-    run = Description(config, frames)
-    if (folder / "digests.json").exists():
-        run.pixels = listed_pixels(frames, json.loads((folder / "digests.json").read_bytes()))
-    elif from_model and (folder / "model.pt").exists():
-        seen = models.read_file(folder / "model.pt").get("seen")
-        run.pixels = seen_pixels(frames, seen, config["protocol"])
-    return run
-
-
-def listed_pixels(frames: Sequence[data.Frame], digests: Sequence[int]) -> dict[str, set[int]]:
-    return {frame.path: {digest} for frame, digest in zip(frames, digests, strict=False)}
-
-
-def seen_pixels(frames: Sequence[data.Frame], seen: Any, protocol: str) -> dict[str, set[int]]:
-    """A model's `seen` holds the digests of its frames, without saying which is whose."""
-    known = {digest for digests in (seen or {}).values() for digest in digests.tolist()}
-    splits = ("val",) if protocol == "std-c" else ("train", "val")
-    return {frame.path: known for frame in frames if known and frame.split in splits}
+    if not with_pixels:
+        return Description(config, frames)
+    listed, model = folder / "digests.json", folder / "model.pt"
+    digests = json.loads(listed.read_bytes()) if listed.exists() else ()
+    seen = models.read_file(model).get("seen") if model.exists() and not digests else None
+    return Description(config, frames, formats.pixels(config, frames, digests, seen))
 
 
 def differences(before: Description, now: Description, *may_differ: str) -> list[str]:
@@ -68,22 +61,20 @@ def differences(before: Description, now: Description, *may_differ: str) -> list
     only `now` has, and "unscored", for quality scores that only one of the two has.
     """
     changes = _of_settings(before.settings, now.settings, may_differ)
-    if 1 in (before.settings.get("version"), now.settings.get("version")):
-        may_differ += ("procedure",)  # format version 1 had no such column
-    if before.settings.get("rules") == 1 and before.settings["trim"]:
-        may_differ += ("quality",)  # trimming has changed since, which moves some scores
     if not changes and before.frames is not None and now.frames is not None:
         changes = _of_frames(before.frames, now.frames, may_differ)
     return changes or _of_pixels(before, now)
 
 
 def _of_settings(before: dict[str, Any], now: dict[str, Any], free: Sequence[str]) -> list[str]:
-    before, now = (json.loads(runs.to_json(config)) for config in (before, now))
+    before, now = (json.loads(files.to_json(config)) for config in (before, now))
+    if before and now and before["stage"] not in settings.TRAINING_STAGES:
+        free = [*free, *settings.unused(before), "backbone", "mean", "std"]  # see its checkpoint
     changes = [
         f"the contents of --{key.removesuffix('_digest').replace('backbone', 'weights')} differ"
         if key.endswith("_digest")
         else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
-        for key in sorted((before.keys() & now.keys()) - runs.INCIDENTAL - set(free))
+        for key in sorted((before.keys() & now.keys()) - INCIDENTAL - set(free))
         if before[key] != now[key]
     ]
     # A run with frame labels has its scores in frames.csv. For other runs, the flag itself counts.
@@ -125,14 +116,6 @@ def _of_pixels(before: Description, now: Description) -> list[str]:
         for path, digests in before.pixels.items()
         if path in now.pixels and digests.isdisjoint(now.pixels[path])
     ]
-    in_videos = set(filter(videos.timed, changed))
-    if in_videos and before.settings.get("rules", 3) < 3:
-        warnings.warn(
-            f"{len(in_videos)} frame(s) in videos differ from those that this study began with, "
-            f"such as {min(in_videos)}. An earlier version took wrong frames from some videos, and "
-            "the study goes on with the right ones. To use only those, start in another --out."
-        )
-        changed = [path for path in changed if path not in in_videos]
     if not changed:
         return []
     old, new = before.settings.get("libraries", {}).get("PIL"), PIL.__version__
@@ -143,16 +126,33 @@ def _of_pixels(before: Description, now: Description) -> list[str]:
 # Who may differ in what
 
 
-def check_folds(fold: Path, ours: Description, beginning: bool = False) -> None:
-    """Refuse a fold whose settings, frames, scores or pixels differ from those beside it."""
-    for other in runs.fold_folders(fold.parent):
+def _refuse_older(other: Path, reason: str) -> None:
+    if reason:
+        raise ValueError(
+            f"no run can be added beside {other}, because {reason}. An earlier version of CLoE "
+            "began it. Its finished runs still open. To train them all, choose another --out."
+        )
+
+
+def check_folds(fold: Path, ours: Description, drawn: dict[str, int] | None = None) -> None:
+    """Refuse a fold whose settings, frames, scores or pixels differ from those beside it.
+
+    A fold that is about to begin passes the fold that it has `drawn` for each path.
+    """
+    for other in run_folder.fold_folders(fold.parent):
         if other == fold or not (other / "frames.csv").exists():
             continue
-        if changes := differences(read(other, from_model=beginning), ours, "fold", "split"):
+        theirs = read(other, with_pixels=bool(drawn))
+        if changes := differences(theirs, ours, "fold", "split"):
             raise ValueError(
                 f"{fold} differs from {other}: {'; '.join(changes)}.\n"
                 "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
             )
+        if drawn:
+            number, frames = theirs.settings["fold"], theirs.frames or ()
+            moved = any((f.split == "test") != (drawn[f.path] == number) for f in frames)
+            _refuse_older(other, "its folds were drawn in another way" * moved)
+            _refuse_older(other, formats.other_start(theirs.settings))
 
 
 def tested_rows(fold: Path) -> list[Row]:
@@ -162,12 +162,11 @@ def tested_rows(fold: Path) -> list[Row]:
     test = Description(frames=[frame for frame in run.frames or () if frame.split == "test"])
     tested = Description(frames=run_tables.frames_of(rows))
     changes = differences(test, tested, "split", "patient", "procedure", "quality")
-    if run.settings[
-        "procedure_labels"
-    ]:  # its rows are sampled frames, so only their number is known
+    if run.settings["procedure_labels"]:
+        # Its rows are sampled frames, so only their number is known.
         changes = []
     graded = sum("error" not in row for row in rows)
-    if graded != (count := runs.read_metrics(fold)["test"]["n"]):
+    if graded != (count := run_folder.read_metrics(fold)["test"]["n"]):
         changes = [f"it has {graded} rows, and the fold tested {count} frames"]
     if changes:
         raise ValueError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
@@ -176,7 +175,9 @@ def tested_rows(fold: Path) -> list[Row]:
 
 def check_paired(other: Path, folder: Path, ours: Description, beginning: bool = False) -> None:
     """Refuse to put two runs in one study, unless they differ only in what a study varies."""
-    theirs = read(other, from_model=beginning)
+    theirs = read(other, with_pixels=beginning)
+    if beginning:
+        _refuse_older(other, formats.other_start(theirs.settings))
     varied = ["protocol", "mix", "seed", "epochs", "patience", "unscored"]
     if theirs.settings["backbone"] != ours.settings["backbone"]:
         varied += ["backbone", "optimizer", "lr", "schedule", "batch_size", "mean", "std"]

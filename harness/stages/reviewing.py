@@ -6,41 +6,43 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
-from . import data, inputs, run_tables, runs, saving, terminal
-from .grading import procedures
-from .pages import results, review
-from .reading import decoding, hidden_names, locating, tables, videos
-from .run_tables import Row
-from .settings import Settings
+from .. import data, terminal
+from ..grading import procedures
+from ..pages import results, review
+from ..reading import decoding, hidden_names, locating, tables, videos
+from ..runs import run_folder, run_tables, saving
+from ..runs.records import Row
+from ..runs.run import Run
+from ..settings import Settings
+from . import inputs
 
 
-def make_page(args: Settings, notes: list[str]) -> Settings:
-    if args.folder.resolve() == args.data.resolve():
+def make_page(run: Run) -> None:
+    args = run.args
+    if run.folder.resolve() == args.data.resolve():
         raise ValueError("--out must not be --data. Choose another folder for the page.")
     if args.data.suffix == ".pt":
         raise ValueError(f"--data {args.data} is a model. Pass its run's folder.")
     with ExitStack() as held:
-        out = saving.lock_run(held, args)
-        rows, found = _from_run(args) if runs.read_config(args.data) else _from_frames(args)
-        run = replace(found, out=out, classes=found.classes or review.MAYO)
-        frames = list(review.with_pictures(rows, run.trim))
+        run.folder = saving.lock_run(held, run)
+        rows = _from_run(run) if run_folder.read_config(args.data) else _from_frames(args)
+        run.classes = run.classes or review.MAYO
+        frames = list(review.with_pictures(rows, args.trim))
         if not frames:
             raise ValueError(f"no frame of --data {args.data} can be read. See the warnings.")
-        random.Random(run.seed).shuffle(frames)  # their order would hint at their grades
-        saving.start_run([], run, warnings=notes)
-        if run.hide_names:
+        random.Random(args.seed).shuffle(frames)  # their order would hint at their grades
+        saving.start(run.config(), run)
+        if args.hide_names:
             frames, key = hidden_names.hide(frames)
-            saving.save(hidden_names.KEY, key, run)
-        saving.save("review.html", review.page(frames, run), run)
+            run.save(hidden_names.KEY, key)
+        run.save("review.html", review.page(frames, run))
     _print_instructions(len(frames), run)
-    return run
 
 
-def _print_instructions(count: int, args: Settings) -> None:
-    page, key = args.folder / "review.html", args.folder / hidden_names.KEY
+def _print_instructions(count: int, run: Run) -> None:
+    args, page, key = run.args, run.folder / "review.html", run.folder / hidden_names.KEY
     print(f"Wrote {page}, with {count} frames. Open it in a browser.")
     if args.hide_names:
         print(f"Send review.html alone. Keep {key}: it turns the page's ids back into frames.")
@@ -49,7 +51,7 @@ def _print_instructions(count: int, args: Settings) -> None:
         print("The page holds patients' images and paths. Share it only where you may share those.")
         print("--hide-names leaves the paths out.")
     flags = [*["--key", key] * args.hide_names, *["--trim"] * args.trim]
-    scale = [] if args.classes == review.MAYO else ["--classes", ",".join(map(str, args.classes))]
+    scale = [] if run.classes == review.MAYO else ["--classes", ",".join(map(str, run.classes))]
     print("\nTo train on the file that the reader downloads, here called GRADES.csv:")
     print(" ", terminal.command("train", "--stage", "quality", "--data", "GRADES.csv", *flags))
     print(" ", terminal.command("train", "--stage", "mes", "--data", "GRADES.csv", *flags, *scale))
@@ -59,9 +61,9 @@ def _print_instructions(count: int, args: Settings) -> None:
 # Choosing
 
 
-def _from_run(args: Settings) -> tuple[list[Row], Settings]:
+def _from_run(page: Run) -> list[Row]:
     """Each procedure's worst frame, then the marked frames, and then the most doubted labels."""
-    run = results.read_run(args.data)
+    args, run = page.args, results.read_run(page.args.data)
     named = (row | {"path": procedures.frame_name(row)} for row in run.rows)
     rows = {row["path"]: row for row in _ungraded(list(named), args)}
 
@@ -83,15 +85,14 @@ def _from_run(args: Settings) -> tuple[list[Row], Settings]:
 
     # A run knows only the grades that its data had, and a reader needs the whole scale.
     mayo = run.classes == data.QUALITY_CLASSES or set(run.classes) <= set(review.MAYO)
-    classes = args.classes or (review.MAYO if mayo else run.classes)
-    unique = list({row["path"]: row for row in chosen}.values())[: args.frames]
-    return unique, replace(args, classes=classes, trim=args.trim or run.config.get("trim", False))
+    page.classes = page.classes or (review.MAYO if mayo else run.classes)
+    return list({row["path"]: row for row in chosen}.values())[: args.frames]
 
 
-def _from_frames(args: Settings) -> tuple[list[Row], Settings]:
+def _from_frames(args: Settings) -> list[Row]:
     """An even sample of images, and of the frames that `predict` would take from videos."""
     rows: list[Any] = []
-    frames = inputs.find_frames(args, videos=True)
+    frames = inputs.find_frames(args, with_videos=True)
     for frame in data.progress(frames, len(frames), "listing"):
         row = {"path": frame.path, **run_tables.known(frame)}
         if not videos.is_video(frame.path):
@@ -103,7 +104,7 @@ def _from_frames(args: Settings) -> tuple[list[Row], Settings]:
         row |= {"procedure": frame.procedure or frame.path, "sampled": True}
         times = (slot / args.fps for slot in range(int(seconds * args.fps // 1) + 1))
         rows += [row | {"path": f"{frame.path}#t={time:.3f}"} for time in times]
-    return _even(_ungraded(rows, args), args.frames), args
+    return _even(_ungraded(rows, args), args.frames)
 
 
 def _ungraded(rows: list[Row], args: Settings) -> list[Row]:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import cloe, data, run_tables, runs
-from .networks import checkpoints
-from .reading import checks, decoding, videos
-from .settings import Settings
+from .. import cloe, data, files
+from ..networks import checkpoints
+from ..reading import checks, decoding, videos
+from ..runs import run_folder, run_tables
+from ..runs.run import Run
 
 # Digests of the frames in "train" and in "val": of their files, their videos and their pixels.
 Seen = dict[str, Tensor]
@@ -21,8 +22,8 @@ Seen = dict[str, Tensor]
 def _run_frames(checkpoint: Path) -> list[data.Frame]:
     """The frames of the run that a checkpoint lies in, if any, or of a cross-validation's folds."""
     frames = []
-    for model in runs.model_files(checkpoint):
-        config, table = runs.read_config(model.parent), model.with_name("frames.csv")
+    for model in run_folder.model_files(checkpoint):
+        config, table = run_folder.read_config(model.parent), model.with_name("frames.csv")
         if config and table.exists():
             frames += run_tables.read_frames(table, config["classes"])
     return frames
@@ -33,13 +34,13 @@ def _seen_by(
 ) -> dict[str, set[int]]:
     if about.get("seen"):
         return {split: set(digests.tolist()) for split, digests in about["seen"].items()}
-    # Version 1 kept no digests, but its run may still list the files.
+    # A checkpoint may hold no digests, while its run still lists the files.
     seen: dict[str, set[int]] = {"train": set(), "val": set()}
     frames = [frame for frame in listed if frame.split in seen]
     found = 0
     for frame in frames:
         with suppress(OSError):
-            seen[str(frame.split)].add(decoding.digest(Path(frame.path).read_bytes()))
+            seen[str(frame.split)].add(files.digest(Path(frame.path).read_bytes()))
             found += 1
     if not frames or found < len(frames):
         warnings.warn(
@@ -72,7 +73,7 @@ def check_test(
                 f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the metrics "
                 f"are optimistic: {data.examples(known)}"
             )
-        # An older checkpoint has no digests of videos, but its run may still list them.
+        # Likewise for videos.
         used = seen[split] | set(_videos([f for f in listed if f.split == split]).values())
         if clips := [clip for clip, digest in _videos(test).items() if digest in used]:
             warnings.warn(
@@ -89,23 +90,20 @@ def check_test(
     return seen
 
 
-def record(
-    frames: list[data.Frame], store: Any, curriculum: cloe.Curriculum, args: Settings
-) -> Seen:
+def record(frames: list[data.Frame], facts: dict[str, decoding.Facts], run: Run) -> Seen:
     """What a run's model will have seen. An ancestor's record is checked, and handed on."""
-    train, val, test = (data.positions(frames, split).tolist() for split in data.SPLITS)
     seen: dict[str, set[int]] = {"train": set(), "val": set()}
-    parent = args.checkpoint or Path(args.weights or "")
-    # From version 2 on, last.pt has the record, so a resumed run does not need the ancestor.
-    if parent.is_file() and args.resumes in (None, 1):
-        about = checkpoints.read_tensors(parent)
-        if about.get("format") == "cloe":
-            seen = check_test(
-                parent, about, [frames[i] for i in test], [store.facts[i] for i in test]
-            )
-    trained = [train[i] for phase in curriculum.phases for i in curriculum.subsets[phase]]
-    for split, positions in (("train", trained), ("val", val)):
-        seen[split].update(_videos(frames[i] for i in positions).values())
-        for i in positions:
-            seen[split] |= {store.facts[i].digest, store.facts[i].file_digest}
-    return {"train": torch.tensor(sorted(seen["train"])), "val": torch.tensor(sorted(seen["val"]))}
+    parent = run.args.checkpoint or Path(run.args.weights)
+    about = checkpoints.read_tensors(parent) if parent.is_file() else {}
+    if about.get("format") == "cloe":
+        test = [frame for frame in frames if frame.split == "test"]
+        seen = check_test(parent, about, test, [facts[frame.path] for frame in test])
+    only_clean = cloe.PROTOCOLS[run.protocol].phases == ("clean",)
+    for split, digests in seen.items():
+        used = [frame for frame in frames if frame.split == split]
+        if split == "train" and only_clean:
+            used = [frame for frame in used if (frame.quality or 0) >= run.args.tau]
+        digests.update(_videos(used).values())
+        for frame in used:
+            digests |= {facts[frame.path].digest, facts[frame.path].file_digest}
+    return {split: torch.tensor(sorted(digests)) for split, digests in seen.items()}

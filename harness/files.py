@@ -1,0 +1,107 @@
+"""Files that are written whole or not at all, their digests, and a lock for a folder."""
+
+import hashlib
+import json
+import math
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
+
+
+@contextmanager
+def atomic(path: Path, remedy: str = _NO_ROOM) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}. {remedy}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON in which an undefined metric is null, never NaN."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return [plain(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=indent, default=str) + "\n"
+
+
+def digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
+
+
+def files_digest(files: list[Path]) -> int:
+    return digest(b"".join(file.read_bytes() for file in files))
+
+
+@contextmanager
+def lock(out: Path, shared: bool = False) -> Iterator[None]:
+    """Lock the folder against other writers. Several `shared` locks can be held at once.
+
+    The system drops the lock if the process dies. A new folder that stays empty is removed.
+    """
+    new = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise OSError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    with open(out / ".lock", "a+b") as file:
+        try:
+            _lock_file(file, shared)
+        except (BlockingIOError, PermissionError):
+            raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
+        except OSError as error:  # Lustre and some NFS mounts have no locks
+            warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
+        try:
+            yield
+        finally:
+            if new and not shared:
+                remove_if_empty(out)
+
+
+def _lock_file(file: BinaryIO, shared: bool) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        if shared:  # Windows has no such lock, so only see that nobody holds the other kind
+            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / "figures").rmdir()
+    with suppress(OSError):
+        if os.listdir(folder) == [".lock"]:
+            (folder / ".lock").unlink()
+            folder.rmdir()

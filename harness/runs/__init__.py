@@ -1,0 +1,1 @@
+"""A run's folder and tables, whether two runs match, and older stored formats."""

@@ -1,0 +1,104 @@
+"""What older releases stored, converted on reading. No other file asks which release wrote a file.
+
+| release | format version | in its config.json        |
+| 4da9970 | 1              |                           |
+| 5b2b931 | 2              |                           |
+| 90b451a | 2              | rules: 2                  |
+| 0bd0fde | 2              | rules: 3                  |
+| 0.2.0   | 2              | code, and no longer rules |
+
+A study kept the `rules` that it began under, so they say how a run behaved, whoever wrote it.
+"""
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .. import data
+from ..settings import Settings
+from . import records
+from .records import Results
+
+Config = dict[str, Any]
+# Entries that an older checkpoint lacks, with the values that leave its grades as they were.
+ADDED: Any = {
+    "seen": None,
+    "decide": "argmax",
+    "trim": False,
+    "temperature": 1.0,
+    "coverage": 0.9,
+    "conformal": None,
+}
+
+
+def _rules(config: Config) -> int:
+    return 4 if config.get("code") else config.get("rules", 1)
+
+
+def _had_other_positions(config: Config) -> bool:
+    """Whether DINOv2's position embeddings were resized in another way than today."""
+    from_file = not re.match(r"imagenet$|none$|None$|hf:facebook/", str(config["weights"]))
+    return _rules(config) < 3 and "dinov2" in str(config["backbone"]) and from_file
+
+
+def config(stored: Config) -> Config:
+    """A config.json, with defaults for the settings that were added later."""
+    dropped = ("resumes", "replaces_folds", "given")
+    converted = {k: v for k, v in (vars(Settings()) | stored).items() if k not in dropped}
+    if _had_other_positions(converted):
+        converted.pop("backbone_digest", None)  # the same file gives another digest today
+    return {"skipped": [], "warnings": [], **converted}
+
+
+def other_start(config: Config) -> str:
+    """Why a new run would not start as this run did, if it would not."""
+    if _had_other_positions(config):
+        return "it resized DINOv2's weights in another way"
+    has_no_prior = config["checkpoint"] or config["balance"] or config["procedure_labels"]
+    if _rules(config) < 3 and config["freeze"] and not has_no_prior:
+        return "its frozen head did not start from the grades' shares"
+    return ""
+
+
+def checkpoint(stored: dict[str, Any], config: Config, results: Results) -> dict[str, Any]:
+    """A model.pt. `config` and `results` are those of the run beside it, and empty if none is."""
+    from_run = {"freeze": config.get("freeze", False)}
+    if config.get("stage") == "quality" and results and not config.get("code"):
+        from_run["near_chance"] = records.near_chance(results["test"])
+    return ADDED | from_run | stored
+
+
+def state(stored: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A last.pt. Nothing, if its epochs must be trained again."""
+    if config["freeze"] and _had_other_positions(config):
+        print("The features of this DINOv2 file have been corrected, so its head trains again.")
+        return {}
+    if "informative" not in stored:  # one metric ranked all its epochs, and goes on doing so
+        log = [line | {"ranked_by": config["monitor"]} for line in stored["log"]]
+        return stored | {"log": log, "informative": 0.0}
+    return stored
+
+
+def pixels(
+    config: Config, frames: Sequence[data.Frame], digests: Sequence[int], seen: Any
+) -> dict[str, set[int]]:
+    """By path, digests of which the frame must still have one.
+
+    `digests` are those of the frames' pixels, if the run kept them, and `seen` is its model's.
+    """
+    if _rules(config) == 1 and config["trim"]:
+        warnings.warn("--trim has changed since this run began, and now keeps glare in the frames")
+        digests = ()  # only the files can still be compared
+    found = {frame.path: {digest} for frame, digest in zip(frames, digests, strict=False)}
+    if seen and not digests:  # `seen` does not say which digest is whose
+        known = {digest for part in seen.values() for digest in part.tolist()}
+        splits = ("val",) if config["protocol"] == "std-c" else ("train", "val")
+        found = {frame.path: known for frame in frames if frame.split in splits}
+    if _rules(config) < 3 and any("#t=" in path for path in found):
+        warnings.warn(
+            "an earlier version began this run, and took wrong frames from some videos. The run "
+            "goes on with the right ones. To use only those, start again in another --out."
+        )
+        found = {path: own for path, own in found.items() if "#t=" not in path}
+    return found

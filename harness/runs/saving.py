@@ -1,0 +1,166 @@
+"""What a run saves. docs/files.md describes the files."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .. import data, files, train
+from ..settings import Settings
+from . import records, run_folder, run_tables, same_run
+from .run import Run
+
+
+class State(train.State, total=False):
+    """The contents of last.pt."""
+
+    digests: Tensor  # of the frames' stored pixels
+    seen: dict[str, Tensor]  # see lineage.py
+
+
+def check_out(out: Path, args: Settings) -> None:
+    run_folder.check(out, args.stage, args.resume, args.overwrite, run_folder.inputs_of(vars(args)))
+    config = run_folder.read_config(out)
+    folds = config.get("fold_count")
+    is_fold = folds and config["fold"] is not None  # only its cross-validation may replace it
+    replaced = args.overwrite and (args.fold_count or not is_fold)
+    if config and folds != args.fold_count and not replaced:
+        how = f"with --folds {folds}" if folds else "without --folds"
+        raise ValueError(
+            f"{out} holds a run made {how}. Pass the same flags, or choose another --out."
+        )
+
+
+def lock_run(held: ExitStack, run: Run) -> Path:
+    """Lock the run's folder until `held` closes, and see that this command may write there."""
+    # Another command may have taken the default folder since this one chose it.
+    out = run.folder if run.resuming or run.args.fold_count else run_folder.folder_for(run.args)
+    held.enter_context(files.lock(out))
+    check_out(out, run.args)  # now nobody else can change the folder
+    return out
+
+
+def full_config(run: Run) -> dict[str, Any]:
+    """With digests of the model files that the flags name, to notice if one is replaced."""
+    config = run.config()
+    names = [] if run.resuming else ["checkpoint", "weights"]  # last.pt has taken their place
+    if run.procedure_labels or not run.args.training:  # otherwise frames.csv holds the scores
+        names.append("quality")
+    for name in names:
+        if found := run_folder.model_files(Path(config[name] or "-")):
+            config[f"{name}_digest"] = files.files_digest(found)
+    return config
+
+
+def start_training(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> None:
+    """`start`, once the run is known to match the other folds and the other runs of its study."""
+    config = full_config(run)
+    if run.resuming:
+        return start(config, run)
+    ours = same_run.describe(config, frames, pixels)
+    for peer in run.peers or ():
+        other = peer / run.folder.name if run.args.fold_count else peer
+        if run_folder.has_begun(other):
+            same_run.check_paired(other, run.folder, ours, beginning=True)
+    if run.args.fold_count:
+        _join_folds(run.folder.parent, ours, run)
+    start(config, run)
+    run.save("frames.csv", run_tables.format_frames(frames))
+    run.save("digests.json", files.to_json([digest for digest, _ in pixels]))
+
+
+def start(config: dict[str, Any], run: Run) -> None:
+    """In its locked folder, begin a run, or check that it is the run to be resumed."""
+    out = run.folder
+    for name in run_folder.FILES:
+        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
+            stale.unlink()
+    if run.args.resume and run_folder.has_begun(out):
+        if run.args.training and not run.resuming:
+            raise ValueError(f"another run has begun in {out}. Repeat the command to resume it.")
+        before, now = map(same_run.Description, (run_folder.read_config(out), config))
+        return run_folder.refuse_changes(out, same_run.differences(before, now))
+    doomed = run_folder.files_in([out, *run_folder.fold_folders(out)])
+    run_folder.spare_inputs(out, doomed, run_folder.inputs_of(config))
+    run_folder.clear_folds(out)
+    run_folder.clear(out)
+    run.save("config.json", files.to_json(config, indent=2))
+
+
+def _join_folds(top: Path, ours: same_run.Description, run: Run) -> None:
+    """Before a fold begins, check that it matches the others, and remove the pooled results."""
+    pooled = run_folder.FILES[:-1]  # config.json is replaced, since other folds may be reading it
+    run_folder.spare_inputs(
+        top, [top / name for name in pooled], run_folder.inputs_of(ours.settings)
+    )
+    if run.args.overwrite and run.args.fold is None and run.fold == 0:
+        run_folder.clear_folds(top, held=run.folder)
+    same_run.check_folds(run.folder, ours, run.folds)
+    run_folder.clear(top, pooled)
+    config = ours.settings | {"fold": None, "out": top}
+    files.write_text(top / "config.json", files.to_json(config, indent=2))
+
+
+def _save_model(
+    name: str, weights: dict[str, Tensor], line: train.Line, state: State, run: Run
+) -> None:
+    values = vars(run.args) | vars(run)
+    about = {key: values[key] for key in (*records.ABOUT, "decide", "trim", "coverage", "freeze")}
+    about |= {"phase": line["phase"], "epoch": line["epoch"], "seen": state["seen"]}
+    run.save(name, {**about, "state_dict": weights})
+
+
+class EpochWriter:
+    """Writes an epoch's files while the next epoch trains. At most one write is pending."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    def __enter__(self) -> "EpochWriter":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.thread.shutdown()
+        self._wait()
+
+    def _wait(self) -> None:
+        if self.pending:
+            self.pending.result()  # raises the error of a write that failed
+
+    def write(self, state: State) -> None:
+        """Take a copy to write. The time that this takes joins the epoch's `seconds`."""
+        start, line = time.perf_counter(), state["log"][-1]
+        self._wait()
+        # The weights in `state` are snapshots, which training replaces but never changes.
+        copy = state.copy()
+        copy["log"] = list(state["log"])
+        moments = {
+            index: {name: value.to("cpu", copy=True) for name, value in entry.items()}
+            for index, entry in state["optimizer"]["state"].items()
+        }
+        copy["optimizer"] = state["optimizer"] | {"state": moments}
+        line["seconds"] = round(line["seconds"] + time.perf_counter() - start, 3)
+        self.pending = self.thread.submit(self._write, copy)
+
+    def _write(self, state: State) -> None:
+        log, run = state["log"], self.run
+        # A frozen run has only its head here, and writes its whole model at the end.
+        if train.best_epoch(log, run.args.select) is log[-1] and not run.args.freeze:
+            _save_model("model.pt", state["selected"], log[-1], state, run)
+        run.save("last.pt", state)
+        run.save("log.jsonl", "".join(map(files.to_json, log)))
+
+
+def save_selected(state: State, run: Run) -> None:
+    """Write the log and the models afresh, since a kill may have come between an epoch's files."""
+    log = state["log"]
+    run.save("log.jsonl", "".join(map(files.to_json, log)))
+    selected, last = (train.best_epoch(log, rule) for rule in (run.args.select, "last-phase"))
+    _save_model("model.pt", state["selected"], selected, state, run)
+    if last is not selected:
+        _save_model("model-last-phase.pt", state["phase_best"], last, state, run)

@@ -1,0 +1,194 @@
+"""The stages that apply a trained model: `eval`, `predict` and `export`."""
+
+import importlib.util
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import data, files, terminal
+from ..grading import grader, lineage, scoring, unfamiliar
+from ..reading import cache, checks, playback, procedure_labels, tables, videos
+from ..runs import run_folder, run_tables, same_run, saving
+from ..runs.records import ProcedureRow, Results, Row
+from ..runs.run import Run
+from ..settings import Settings
+from . import inputs, saved_grades, summary
+
+
+def apply(run: Run) -> None:
+    args = run.args
+    with ExitStack() as held:
+        run.folder = saving.lock_run(held, run)  # first, so that no work is done in vain
+        model = _load(args)
+        if args.stage == "export":
+            return _export(model, run)
+        frames = _find_frames(model, args)
+        print(f"Grading on {args.device} in {args.precision}.")
+        if not model.judge:
+            inputs.add_quality(frames, run)
+        (_predict if args.stage == "predict" else _score)(model, frames, run)
+
+
+def _load(args: Settings) -> grader.Grader:
+    assert args.checkpoint
+    judge = None if tables.is_table(args.quality) else args.quality
+    names = {"trim", "decide", "coverage", "tau", "fps", "precision"}.intersection(args.given)
+    model = grader.Grader(args.checkpoint, judge, args.device, **{k: vars(args)[k] for k in names})
+    inputs.warn_of_demo(args.checkpoint, model.about["demo"])
+    if model.judge:
+        print(f"Quality scores: {judge}")
+        inputs.warn_of_demo(judge, model.judge.about["demo"] and not model.about["demo"])
+    return model
+
+
+def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
+    frames = inputs.find_frames(args, with_videos=True)
+    stills = [frame for frame in frames if not videos.is_video(frame.path)]
+    mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
+    if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):
+        remedy = "Score them apart" if args.stage == "eval" else "They need the video extra"
+        warnings.warn(
+            f"{len(frames) - len(stills)} video(s) among the frames are left out. {remedy}."
+        )
+        frames = stills
+    elif len(stills) < len(frames) or any(videos.timed(frame.path) for frame in frames):
+        playback.library()  # its absence must not be found only after an older run is removed
+
+    labels = {frame.label for frame in frames} - {None}
+    if args.stage == "eval":
+        test = [frame for frame in frames if frame.split == "test"]
+        if not test:
+            warnings.warn("no test split is named, so all frames are scored")
+        frames = test or frames
+        checks.check_labels(frames, model.classes, "the model")
+        inputs.refuse_missing(frames, args)
+        if args.procedure_labels:
+            procedure_labels.require_procedures(frames)
+    elif not labels <= set(model.classes):
+        warnings.warn(
+            f"the data's labels are not all among {model.classes}, so no label is copied to the "
+            "predictions"
+        )
+        frames = [replace(frame, label=None) for frame in frames]
+    elif labels and args.data.is_dir():
+        print(f"The folders give `label` the grades {data.examples(sorted(map(str, labels)))}.")
+    return frames
+
+
+def _check_rows(model: grader.Grader, rows: list[Row], run: Run) -> None:
+    """Warn of what grading has shown, and note the files that it skipped."""
+    if model.judge:
+        checks.check_spread([row["quality"] for row in rows if "error" not in row])
+    grader.warn_of_pictures(rows)
+    unfamiliar.warn_if_many(rows)
+    run.skipped = list(grader.errors(rows))
+
+
+def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
+    checks.drop_unreadable(run_tables.frames_of(rows), grader.errors(rows), args.skip_unreadable)
+
+
+def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
+    rows = scoring.grade(model, frames)
+    _check_rows(model, rows, run)
+    _refuse_unreadable(rows, run.args)
+    readable = [row for row in rows if "error" not in row]
+    facts = [row["facts"] for row in readable]
+    lineage.check_test(Path(model.name), model.about, run_tables.frames_of(readable), facts)
+    test = scoring.scores(rows, frames, run)
+    saving.start(saving.full_config(run), run)
+    scoring.save_raters(frames, run)
+    scoring.save_tables(rows, run)
+    print(f"Grades follow --decide {run.args.decide}.")
+    _print_unfamiliar(rows)
+    summary.finish(Results(selected=scoring.origin(model), test=test), run)
+
+
+def _predict(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
+    if run_folder.read_config(run.folder) and not run.args.resume:
+        _check_before_replacing(model, frames, run.args)
+    saving.start(config := saving.full_config(run), run)
+    paths = [frame.path for frame in frames]
+    # The first changes with the files' sizes and times, and the second with a sample of contents.
+    marks = {"files": cache.cache_path(paths, "").name[:24], "sample": cache.sample_digest(paths)}
+    if run_folder.is_finished(run.folder):  # which takes --resume
+        return _check_finished(model, frames, marks, run)
+    scored = bool(model.judge) or run.is_quality
+    rows = saved_grades.grade(frames, partial(scoring.grade, model), scored, run)
+    _check_rows(model, rows, run)
+    by_procedure = scoring.save_tables(rows, run)
+    run.save("config.json", files.to_json(config | run.config() | marks, indent=2))
+    (run.folder / saved_grades.NAME).unlink()
+    _print_prediction(rows, by_procedure, run)
+    _refuse_unreadable(rows, run.args)  # only now, so that the others are saved
+
+
+def _check_before_replacing(model: grader.Grader, frames: list[data.Frame], args: Settings) -> None:
+    """--overwrite removes the old tables, so first see that there is something to put there."""
+    inputs.refuse_missing(frames, args)
+    errors = {}
+    for row in model.stream(frame.path for frame in frames):
+        if "error" not in row:
+            return
+        errors[row["path"]] = row["error"]
+    checks.drop_unreadable(frames, errors, skip=False)
+
+
+def _check_finished(
+    model: grader.Grader, frames: list[data.Frame], marks: dict[str, Any], run: Run
+) -> None:
+    """Say that a prediction is finished only if this command would give the same tables."""
+    config = run_folder.read_config(run.folder)
+    rows = run_tables.read_rows(run.folder / "predictions.csv", run.classes)
+    before = same_run.Description(frames=run_tables.frames_of(rows))
+    now = same_run.Description(frames=videos.as_procedures(frames))
+    from_model = ["quality"] if model.judge or run.is_quality else []
+    changes = same_run.differences(before, now, "split", *from_model)
+    if not changes and any(config.get(key, value) != value for key, value in marks.items()):
+        changes = ["some of the files have changed since they were graded"]
+    if config["precision"] not in (None, run.args.precision):
+        changes.append(f"precision was {config['precision']}, and is now {run.args.precision}")
+    run_folder.refuse_changes(run.folder, changes)
+    print(f"{run.folder} is already finished.")
+    _refuse_unreadable(rows, run.args)
+
+
+def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], run: Run) -> None:
+    _print_counts(rows, "frame", run)
+    _print_unfamiliar(rows)
+    print(f"Wrote {run.folder / 'predictions.csv'}")
+    if by_procedure:
+        _print_counts(by_procedure, "procedure", run)
+        print(f"Wrote {run.folder / 'procedures.csv'}")
+        if not run.quality and all(row.get("quality") is None for row in rows):
+            print("With no --quality model, soiled frames count towards a procedure's grade.")
+    elif len(rows) > 1 and not run.is_quality:
+        print("To get a grade for each procedure, pass a table with `path` and `procedure`.")
+    print(f"To write its report: {terminal.command('report', run.folder)}")
+
+
+def _print_unfamiliar(rows: list[Row]) -> None:
+    if share := unfamiliar.summary(rows):
+        print(f"{share}, which means unlike the training frames.")
+
+
+def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, run: Run) -> None:
+    counts = Counter(row.get("prediction") for row in rows if row.get("review") != "blank")
+    for label in filter(counts.get, run.classes):
+        print(f"{counts[label]:7} {unit}(s) predicted as {label}")
+    for reason, count in Counter(row["review"] for row in rows if row.get("review")).items():
+        print(f"{count:7} {unit}(s) to review: {reason}")
+
+
+def _export(model: grader.Grader, run: Run) -> None:
+    exported = model.to_onnx()
+    saving.start(saving.full_config(run), run)
+    with files.atomic(run.folder / "model.onnx") as file:
+        file.write(exported)
+    print(f"Wrote {run.folder / 'model.onnx'}")
+    print("It takes `frames`, uint8 RGB (N, H, W, 3), and gives `probabilities` (N, K).")

@@ -1,0 +1,243 @@
+"""What a run trains on: pixels, a frozen backbone's features, or each procedure's bag of them."""
+
+import math
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import data, devices, files, train
+from ..grading import grader, procedures
+from ..networks import cuda_graph, features, frozen
+from ..reading import cache, checks, decoding, procedure_labels, tables, videos
+from ..runs import run_folder, run_tables
+from ..runs.records import Row
+from ..runs.run import Run
+from ..settings import Settings
+from . import inputs
+
+
+class Store(ABC):
+    """All frames that --data lists, decoded once. `open_store` chooses the kind."""
+
+    unit = "frames"  # what the training loop counts
+    facts: dict[str, decoding.Facts]  # of the readable files, by path
+    unreadable: dict[str, str]  # the files that must be left out, with the reasons
+    damaged: Mapping[str, str] = {}  # those that keep their rows, and are used as far as they go
+
+    def __init__(self, listed: list[data.Frame], model: nn.Module, run: Run) -> None:
+        self.model, self.run = model, run
+        self._load(listed)
+
+    @abstractmethod
+    def _load(self, listed: list[data.Frame]) -> None: ...
+
+    @abstractmethod
+    def select(self, frames: list[data.Frame]) -> list[data.Frame]:
+        """Choose the run's frames. Returns those that the positions in `inputs` stand for."""
+
+    @abstractmethod
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor: ...
+
+    @abstractmethod
+    def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
+        """What a model that was trained from this store gives the frames."""
+
+    def loop_settings(self) -> Settings:
+        return replace(self.run.args, protocol=self.run.protocol)
+
+    def learner(self, plan: train.Plan) -> nn.Module:
+        """The network that the loop trains."""
+        return self.model
+
+    def whole_weights(self, learned: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From the learner's weights to the model's."""
+        return learned
+
+    def quality(self, frames: list[data.Frame]) -> Sequence[float | None]:
+        """Each frame's score from the quality model. They are cached, since a study asks again."""
+        judge, paths = inputs.quality_model(self.run), [frame.path for frame in frames]
+        purpose = f"scores-{'trimmed' if self.run.args.trim else 'whole'}.npz"
+        judges = map(os.path.abspath, run_folder.model_files(Path(judge.name)))
+        file, sample = cache.file_for([*judges, *paths], purpose), cache.sample_digest(paths)
+        if (saved := cache.read_arrays(file)).get("sample") == sample:
+            return saved["scores"].tolist()
+        scores = self._judge(judge, frames)
+        with cache.writing(file) as out:
+            np.savez(out, scores=scores, sample=sample)
+        return scores
+
+    def _judge(self, judge: grader.Grader, frames: list[data.Frame]) -> list[float]:
+        rows = list(judge.stream([frame.path for frame in frames]))
+        checks.drop_unreadable(frames, grader.errors(rows), skip=False)
+        return [row["quality"] for row in rows]
+
+    def _index(self, paths: list[str], facts: Any) -> None:
+        self.row_of = {path: i for i, path in enumerate(paths) if facts["aspect"][i]}
+        self.facts = {path: decoding.Facts(*facts[i].tolist()) for path, i in self.row_of.items()}
+
+    def _rows(self, frames: list[data.Frame]) -> Tensor:
+        return torch.tensor([self.row_of[frame.path] for frame in frames])
+
+    def _about(self, frames: list[data.Frame]) -> tuple[list[decoding.Facts], list[Row]]:
+        known = [Row(path=frame.path) | run_tables.known(frame) for frame in frames]
+        return [self.facts[frame.path] for frame in frames], known
+
+
+class Pixels(Store):
+    def _load(self, listed: list[data.Frame]) -> None:
+        args, paths = self.run.args, [frame.path for frame in listed if videos.exists(frame.path)]
+        self.images = cache.Images(paths, args.image_size, args.trim)
+        self.preprocess = data.Preprocess(args.image_size, self.run.mean, self.run.std)
+        self.unreadable = videos.missing(frame.path for frame in listed) | self.images.unreadable
+        self._index(paths, self.images.facts)
+
+    def select(self, frames: list[data.Frame]) -> list[data.Frame]:
+        self.rows = self._rows(frames)
+        self.images.keep_on(self.run.args.device)
+        return frames
+
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
+        return self.preprocess(*self.images.take(self.rows[indices], device), min_area)
+
+    def _views(self, model: grader.Grader, frames: list[data.Frame]) -> Iterator[Tensor]:
+        batches = self._rows(frames).split(grader.BATCH)
+        for batch in data.progress(batches, len(batches), "scoring"):
+            yield model.preprocess(*self.images.take(batch, model.device))
+
+    def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
+        return grader.Outputs(*model.infer(self._views(model, frames)), *self._about(frames))
+
+    def _judge(self, judge: grader.Grader, frames: list[data.Frame]) -> list[float]:
+        if not judge.decodes_as(self.images.size, self.images.trim):
+            return super()._judge(judge, frames)
+        return [clean for views in self._views(judge, frames) for _, clean in judge.forward(views)]
+
+
+class Features(Store):
+    """--freeze: the same loop trains the head alone."""
+
+    def _load(self, listed: list[data.Frame]) -> None:
+        paths = [frame.path for frame in listed]
+        values, facts, self.unreadable = features.Extractor(self.model, self.run).of_frames(paths)
+        self.values = torch.from_numpy(values)  # (N, D)
+        self._index(paths, facts)
+
+    def select(self, frames: list[data.Frame]) -> list[data.Frame]:
+        self.rows = self._rows(frames)
+        return frames
+
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
+        return self.values[self.rows[indices]].to(device)
+
+    def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
+        values = self.values[self._rows(frames)]
+        return grader.Outputs(model.head(values), [values], *self._about(frames))
+
+    def loop_settings(self) -> Settings:
+        """--precision was for the features, and a head is too small to gain from a graph."""
+        return replace(super().loop_settings(), precision="fp32", compile=False, no_cuda_graph=True)
+
+    def learner(self, plan: train.Plan) -> nn.Module:
+        args = self.loop_settings()
+        head = self._head(plan, continued=bool(args.checkpoint)).to(args.device)
+        # Under torchrun each rank has a share of every batch, so the gradients must be averaged.
+        frozen.warm_up(cuda_graph.accelerate(head, args), self, plan, args)
+        return head
+
+    def _head(self, plan: train.Plan, continued: bool) -> frozen.Head:
+        head = frozen.Head(self.model, self.values[self.rows[plan.train]], continued)
+        if not (continued or self.run.args.balance):
+            head.start_at_prior(plan.labels[plan.train])
+        return head
+
+    def whole_weights(self, learned: dict[str, Tensor]) -> dict[str, Tensor]:
+        return frozen.whole_weights(self.model, learned)
+
+
+class Bags(Features):
+    """Procedure labels. In the loop, a procedure's first row stands for its frames' features."""
+
+    unit = "procedures"
+
+    def _load(self, listed: list[data.Frame]) -> None:
+        digests = {f.path: cache.file_digest(f.path) or i + 1 for i, f in enumerate(listed)}
+        self.facts = {path: decoding.Facts(1, digest, digest) for path, digest in digests.items()}
+        score, mark = None, None
+        if self.run.quality and not tables.is_table(self.run.quality):
+            judge = inputs.quality_model(self.run)
+            mark = files.files_digest(run_folder.model_files(self.run.quality))
+
+            def score(images: list[decoding.Source]) -> list[float]:
+                return [row["quality"] for row in judge.stream(images)]
+
+        groups = [[frame.path for frame in rows] for rows in procedure_labels.grouped(listed)]
+        samples = features.Extractor(self.model, self.run).of_procedures(groups, score, mark)
+        self.sample_of = {
+            path: got for own, got in zip(groups, samples, strict=True) for path in own
+        }
+        self.unreadable = {}
+        self.damaged = {path: why for got in samples for path, why in got.errors.items()}
+        checks.report_unreadable(self.damaged, self.run.args.skip_unreadable)
+        names = [row["path"] for got in samples for row in got.rows]
+        facts = [fact._replace(dark=False) for got in samples for fact in got.facts]
+        decoding.warn_of_pictures(names, facts)
+
+    def _sampled(self, frames: list[data.Frame]) -> features.Sample:
+        """The samples of these rows' procedures as one, with all that the data says about them."""
+        known = {frame.path: run_tables.known(frame) for frame in frames}
+        parts = [self.sample_of[rows[0].path] for rows in procedure_labels.grouped(frames)]
+        return features.Sample(
+            torch.cat([got.values for got in parts]),
+            [fact for got in parts for fact in got.facts],
+            [known[row["path"]] | row for got in parts for row in got.rows],
+        )
+
+    def select(self, frames: list[data.Frame]) -> list[data.Frame]:
+        chosen, self.bags, left_out = [], [], []
+        for rows in procedure_labels.grouped(frames):
+            got = self._sampled(rows)
+            if any(usable := procedures.usable(got.facts, got.rows, self.run.args.tau)):
+                chosen.append(rows[0])
+                self.bags.append(got.values[torch.tensor(usable)])
+            else:
+                left_out.append(rows[0].procedure)
+        if left_out:
+            warnings.warn(
+                f"{len(left_out)} procedure(s) are left out, since all their frames are blank, "
+                f"noisy or unreadable: {data.examples(left_out, 30)}"
+            )
+        data.require_splits(chosen, " Procedures with no usable frame do not count.")
+        return chosen
+
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
+        chosen = [self.bags[i] for i in indices.tolist()]
+        padded = nn.utils.rnn.pad_sequence(chosen, batch_first=True, padding_value=math.nan)
+        return padded.to(device)
+
+    def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
+        got = self._sampled(frames)
+        return grader.Outputs(model.head(got.values), [got.values], got.facts, got.rows)
+
+    def quality(self, frames: list[data.Frame]) -> Sequence[float | None]:
+        return [frame.quality for frame in frames]  # the sampled frames have scores of their own
+
+    def _head(self, plan: train.Plan, continued: bool) -> frozen.Head:
+        """The frames' prior is unknown, so the bias starts at zero."""
+        training = torch.cat([self.bags[i] for i in plan.train.tolist()])
+        return frozen.PooledHead(self.model, training, continued, self.run.args.share)
+
+
+def open_store(model: nn.Module, run: Run) -> Store:
+    kind = Bags if run.procedure_labels else Features if run.args.freeze else Pixels
+    if dist.is_initialized():  # decode once; other machines then fill caches of their own
+        devices.on_rank_zero(lambda: kind(run.listed, model, run).unreadable)
+    return kind(run.listed, model, run)

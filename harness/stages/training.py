@@ -1,0 +1,79 @@
+"""Both training stages: train.py's loop, with checked inputs, a run's folder and resuming."""
+
+from contextlib import ExitStack
+
+from torch import nn
+
+from .. import devices, terminal, train
+from ..grading import lineage
+from ..networks import cuda_graph
+from ..reading import checks
+from ..runs import run_folder, saving
+from ..runs.run import Run
+from . import final_scoring, inputs, resuming, splitting, stores, summary
+from .stores import Store
+
+
+def train_once(run: Run) -> None:
+    """One model: a whole run, or one fold of a cross-validation."""
+    if run.args.out:
+        devices.on_rank_zero(lambda: saving.check_out(run.folder, run.args))
+    # List the labelled frames. A resumed run takes its own list, with its split and its scores.
+    with terminal.header("data"):
+        inputs.list_training_frames(run)
+        frames = resuming.take_up(run)
+    if devices.on_rank_zero(lambda: run.resuming and run_folder.is_finished(run.folder)):
+        print(f"{run.folder} is already finished.")
+        return
+
+    with terminal.header("model"):
+        inputs.find_quality(frames or run.listed, run)
+        inputs.refuse_missing(frames or run.listed, run.args)
+        # Start from pretrained weights, which come with their own normalisation.
+        model = inputs.first_model(run)
+        # Decode every frame once, and put it in the training, validation or test split.
+        store = stores.open_store(model, run)
+        frames = splitting.split(frames, store, run)
+        # The quality model scores each frame, which divides them into clean and noisy.
+        inputs.add_quality(frames, run, store.quality)
+        counted = store.select(frames)
+        print(checks.format_counts(counted, run.classes, run.args.tau, store.unit))
+    if run.args.stage == "mes":
+        checks.check_severity(frames, run.args.tau)
+    plan = train.make_plan(counted, run.classes, store.loop_settings())
+    seen = lineage.record(frames, store.facts, run)
+
+    with ExitStack() as held:
+        # Only now that the inputs have passed their checks is the run's folder touched.
+        run.folder = devices.on_rank_zero(lambda: saving.lock_run(held, run))
+        facts = [store.facts[frame.path] for frame in frames]
+        pixels = [(got.digest, got.file_digest) for got in facts]
+        devices.on_rank_zero(lambda: saving.start_training(frames, pixels, run))
+        learner = store.learner(plan)
+        state = resuming.first_state(learner, frames, pixels, seen, run)
+        _run_epochs(learner, store, plan, state, run)
+        state["phase_best"] = store.whole_weights(state["phase_best"])
+        state["selected"] = store.whole_weights(state["selected"])
+        saving.save_selected(state, run)
+        # Calibrate the selected weights, and score them on the test frames.
+        devices.on_rank_zero(lambda: final_scoring.conclude(frames, store, run))
+
+
+def _run_epochs(
+    learner: nn.Module, store: Store, plan: train.Plan, state: saving.State, run: Run
+) -> None:
+    args = store.loop_settings()
+    fast = cuda_graph.accelerate(learner, args)
+    if not args.freeze:
+        print(train.EPOCH_HEADER)
+    with saving.EpochWriter(run) as writer:
+        try:
+            for _ in train.epochs(learner, store, plan, state, args, fast):
+                writer.write(state)
+                if not args.freeze:
+                    train.print_epoch(state["log"][-1], plan.curriculum, args.monitor)
+                elif plan.curriculum.epoch == 0:  # a head's epochs are too quick to follow
+                    summary.print_phase(state["log"], store.unit)
+        except FloatingPointError as error:
+            kept = f"The checkpoints of any earlier epochs remain in {run.folder}."
+            raise FloatingPointError(f"{error} {kept}") from None
