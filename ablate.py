@@ -1,7 +1,7 @@
 """Train protocols x mixes x backbones x seeds on one split, and compare them with paired intervals.
 
 Each backbone's first row is its baseline. Run the same command again to continue after a break,
-or to tabulate finished runs in another way. --compare takes any finished runs, and trains nothing.
+or to tabulate finished runs in another way. --compare takes finished runs or whole studies.
 """
 
 import argparse
@@ -60,7 +60,7 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
         nargs="+",
         type=Path,
         metavar="RUN",
-        help="compare finished runs with the first",
+        help="compare finished runs, or studies, with the first",
     )
     parser.add_argument(
         "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate or runs/compare)"
@@ -68,8 +68,14 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
     own, others = parser.parse_known_args(argv)
     if own.compare:
         unused = [k for k, v in vars(own).items() if v != parser.get_default(k)]
-        if others or set(unused) - {"compare", "out"} or len(own.compare) < 2:
+        if (
+            others
+            or set(unused) - {"compare", "out"}
+            or (len(own.compare) < 2 and not studies.is_study(own.compare[0]))
+        ):
             parser.error("--compare takes two or more runs, and no other flag than --out")
+        if own.out and (own.out / "compare.csv").exists():
+            parser.error(f"--out {own.out} already holds a comparison. Choose another folder.")
         return own, []
     own.mixes = own.mixes or ["none" if "--freeze" in others else "resizemix"]
     given = {word.partition("=")[0] for word in others}
@@ -118,7 +124,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     own, planned = plan(argv)
     if own.compare:
         with terminal.plain_errors():
-            return comparing.compare(own.compare, own.out or Path("runs/compare"))
+            kind = studies if any(map(studies.is_study, own.compare)) else comparing
+            return kind.compare(
+                own.compare,
+                own.out or run_folder.default_folder(Path("runs/compare"), resume=False),
+            )
     devices.tune_process(not planned[0].no_malloc_tuning)
     with terminal.plain_errors(terminal.memory_advice(planned[0])):
         for backbone in {run.backbone for run in planned}:

@@ -318,7 +318,7 @@ def scale(flags: list[str], args: Settings, scratch: Path) -> None:
     checkpoint = as_checkpoint(
         backbones.build("mobilenet_v2", 2, 32), scratch / "quality.pt", **about
     )
-    training = [*flags, "--quality", str(checkpoint), "--weights", "none"]
+    training = [*flags, "--split-by", "image", "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
     scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
     scoring += ["--precision", args.precision] if "precision" in args.given else []
@@ -372,15 +372,19 @@ def main() -> None:
         os.environ["CLOE_CACHE"] = scratch  # so that start-up includes decoding
         frames = link_frames(own.data, own.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
-        flags += ["--data", str(frames)]
+        flags += ["--data", str(frames), "--allow-overlap"]  # the frames repeat
         args = replace(parse_args(flags), frames=own.frames)
         backbones.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
-            raise ValueError(f"--frames must be a multiple of the batch size, {args.batch_size}")
+            raise data.InputError(
+                f"--frames must be a multiple of the batch size, {args.batch_size}"
+            )
         if own.task == "scale" and own.frames < 200:
-            raise ValueError("--task scale needs --frames 200 or more, to make three splits")
+            raise data.InputError("--task scale needs --frames 200 or more, to make three splits")
         if args.optimizer == "lars":
-            raise ValueError("the conventional loop has no LARS: pass --optimizer adamw or sgd")
+            raise data.InputError(
+                "the conventional loop has no LARS: pass --optimizer adamw or sgd"
+            )
         print(
             f"{args.backbone}, {args.image_size} px, batch {args.batch_size}, {own.frames} frames "
             f"of {own.data or 'synthetic data'}; {args.device}, {CORES} {platform.machine()} "

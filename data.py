@@ -12,6 +12,7 @@ Shapes: N frames in all, B in a batch, and S pixels along a stored square's side
 torch.Size([4, 3, 224, 224])
 """
 
+import csv
 import math
 import os
 import random
@@ -32,7 +33,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 T = TypeVar("T")
@@ -45,21 +46,20 @@ CLUTTER = {"__MACOSX", "@eaDir"}  # and every name that starts with a dot
 GRADE_WORDS = "ulcerative colitis|uc|mayo|mes|endoscopic|subscore|score|grade|class|label|kl"
 SPLITS = {
     "train": r"train(ing)?( ?(and )?val(id|idation)?)?",
-    "val": r"val(id|idation)?",
+    "val": r"val(id|idation|idate)?",
     "test": r"test(ing)?",
 }
 PATIENT = r"(?i)patient[ _-]?(\d+)(?![a-z\d])"
+PUBLISHED = (  # the ends of the paths in LIMUC and in HyperKvasir
+    r"UC_patient_\d+_\d+\.\w+$"
+    r"|(ulcerative-colitis-(grade-)?\d|bbps-\d-\d|impacted-stool)[/\\][\da-f-]{36}\.jpg$"
+)
 
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
-UPRIGHT = {  # what undoes each EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+
+
+class InputError(ValueError):
+    """A mistake in the flags or the data. A command prints it without a traceback."""
 
 
 @dataclass(slots=True)
@@ -168,17 +168,20 @@ def _depths(folders: list[list[str]], classes: Sequence[Label] | None) -> dict[i
     candidates = named or found
     candidates = {d: names for d, names in candidates.items() if len(names) > 1} or candidates
     # The shallowest wins, unless bare numbers further down are small enough to be grades too.
-    return {
+    chosen = {
         depth: names
         for depth, names in candidates.items()
         if depth == min(candidates) or (not named and len(names) > 1 and max(map(int, names)) <= 10)
     }
+    # Bare numbers further up that count from 0 could be the grades too.
+    scales = {d: names for d, names in found.items() if "".join(names) in ("012", "0123", "01234")}
+    return {d: names for d, names in scales.items() if d < min(chosen)} | chosen
 
 
 def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> list[Frame]:
     """The images in class folders below `root`, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
-        raise ValueError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
+        raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
     files = {}  # by the folders on the way to them
     left_out: Counter[str] = Counter()
     for folder, names in walk(os.path.abspath(root)):
@@ -188,7 +191,7 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
     depths = grade_depths(files, classes)
     if len(depths) != 1:
         wanted = examples(classes or ["Mayo 0", "Mayo 1 and so on"])
-        raise ValueError(f"{root} needs one level of folders with images, named {wanted}.")
+        raise InputError(f"{root} needs one level of folders with images, named {wanted}.")
     (depth,) = depths
 
     frames = []
@@ -200,11 +203,24 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
         in_folders = re.search(PATIENT, "/".join(parts))
         for path in paths:
             found = re.search(PATIENT, os.path.basename(path)) or in_folders
-            frames.append(Frame(path, label, split_of(parts), found[1] if found else None))
+            patient = str(int(found[1])) if found else None  # 007 is 7
+            frames.append(Frame(path, label, split_of(parts), patient))
     if left_out:
         listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
         warnings.warn(f"left out, since only images in class folders are frames: {listing}")
     return sorted(frames, key=lambda frame: frame.path)
+
+
+def read_scores(table: Path, frames: Sequence[Frame]) -> None:
+    """Give the frames their scores from a CSV with `path` and `quality`."""
+    with open(table, encoding="utf-8-sig", errors="replace", newline="") as file:
+        cells = {row.get("path") or "": row.get("quality") or "" for row in csv.DictReader(file)}
+    scores = {os.path.realpath(table.parent / path): cell for path, cell in cells.items()}
+    for frame in frames:
+        with suppress(ValueError):
+            frame.quality = float(scores.get(os.path.realpath(frame.path), ""))
+        if frame.split == "train" and not (frame.quality is not None and 0 <= frame.quality <= 1):
+            raise InputError(f"{table} needs a row with a quality from 0 to 1 for {frame.path}.")
 
 
 def suffix(name: str | Path) -> str:
@@ -241,8 +257,28 @@ def class_indices(frames: Sequence[Frame], classes: list[Any]) -> Tensor:
     return torch.tensor([classes.index(frame.label) for frame in frames])
 
 
-def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
-    """Draw whichever of test (20%) and val (10% of the rest) the data does not name."""
+def is_published(path: str) -> bool:
+    return re.search(PUBLISHED, path) is not None
+
+
+def lack_patients(frames: Sequence[Frame]) -> list[Frame]:
+    """The frames whose unknown patient could be in both training and test, unnoticed.
+
+    HyperKvasir names no patients, so it is split image by image, as in the paper.
+    """
+    unknown = [frame for frame in frames if not (frame.patient or is_published(frame.path))]
+    is_named = any(frame.split == "test" for frame in frames)
+    return [] if is_named and not any(frame.patient for frame in frames) else unknown
+
+
+def draw_splits(
+    frames: Sequence[Frame], units: Sequence[str] | None = None, untested: Collection[str] = ()
+) -> None:
+    """Draw whichever of test (20%) and val (10% of the rest) the data does not name.
+
+    Frames of one unit, by default a patient, stay together. `untested` units stay out of the test.
+    """
+    units = units or patients(frames)
     totals = Counter(frame.label for frame in frames)
     loose = [frame.path for frame in frames if not frame.split]
     if loose and any(frame.split == "train" for frame in frames):
@@ -259,8 +295,9 @@ def draw_splits(frames: Sequence[Frame], by_patient: bool = True) -> None:
         have = Counter(frame.label for frame in pool)
         want = {k: max(n // one_in, int(totals[k] >= 3 and n >= 2)) for k, n in have.items()}
         groups = defaultdict(list)
-        for i, (frame, patient) in enumerate(zip(pool, patients(pool), strict=True)):
-            groups[patient if by_patient else i].append(frame)
+        for frame, unit in zip(frames, units, strict=True):
+            if frame.split == "train" and not (split == "test" and unit in untested):
+                groups[unit].append(frame)
         for group in _choose_groups(list(groups.values()), have, want):
             for frame in group:
                 frame.split = split
@@ -300,10 +337,10 @@ def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
     trained = {frame.label for frame in frames if frame.split == "train"}
     if len(trained) < 2:
         has = f"only one grade ({trained.pop()})" if trained else "no frames"
-        raise ValueError(f"--data has {has} to train on. Pass data with two grades or more.")
+        raise InputError(f"--data has {has} to train on. Pass data with two grades or more.")
     for split in SPLITS:
         if not any(frame.split == split for frame in frames):
-            raise ValueError(
+            raise InputError(
                 f"--data has too few frames or patients for a {split} split. Give each grade three "
                 f"frames or more, or put the frames in train, val and test folders.{remedy}"
             )
@@ -316,16 +353,19 @@ def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
     """Read an image as upright 8-bit RGB. A large JPEG may be reduced, but not below `side`."""
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
-            raise ValueError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
+            raise InputError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
         pages = 1
         with suppress(Exception):  # a TIFF's pointer to a next page may lead nowhere
             pages = getattr(file, "n_frames", 1)
         file.seek(0)
         if pages > 1 and file.format != "MPO":  # MPO: JPEG with a preview
-            raise ValueError("several pictures in one file are unsupported")
+            raise InputError("several pictures in one file are unsupported")
         if side:
             file.draft("RGB", (side, side))  # a JPEG can be decoded at a fraction of its size
+        is_deep = ";16" in str(file.tile)
         image = upright_rgb(file)
+    if is_deep and 0 < np.asarray(image).max() <= 16:
+        raise InputError("it holds 12 bits or fewer in a 16-bit file. Rescale it to the full range")
     if file.format == "PNG":  # decoding skips the checksums, which show a half-copied file
         with Image.open(path) as again:
             again.verify()
@@ -336,12 +376,12 @@ def upright_rgb(original: Image.Image) -> Image.Image:
     zero_is_white = getattr(original, "tag_v2", {}).get(262) == 0  # in a TIFF
     original.load()  # this alone turns a TIFF upright
     image = original.copy()
-    with suppress(Exception):  # no orientation, or metadata that cannot be read
-        image = image.transpose(UPRIGHT[original.getexif()[0x0112]])
+    with suppress(Exception):  # metadata that cannot be read
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise ValueError("only 8-bit and 16-bit pixels are supported")
+            raise InputError("only 8-bit and 16-bit pixels are supported")
         values = 65535 - values if zero_is_white else values
         image = Image.fromarray((values / 257).round().astype(np.uint8))
     image.info.pop("transparency", None)
@@ -370,7 +410,7 @@ class Pixels:
             try:
                 self.pixels[i], self.aspects[i] = squeeze(open_image(path, side), size)
             except Exception as error:  # a damaged file can fail in any way
-                raise ValueError(f"cannot read {path} ({error}). Replace or remove it.") from error
+                raise InputError(f"cannot read {path} ({error}). Replace or remove it.") from error
 
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
         """Images (B, 3, size, size) of the frames at these positions."""
@@ -430,8 +470,8 @@ def crop(pixels: Tensor, boxes: Tensor, size: int) -> Tensor:
 def augment(images: Tensor) -> Tensor:
     """Add your own augmentation here. It gets training crops (B, 3, H, W), from 0 to 1.
 
-    For example, after `from torchvision.transforms import ColorJitter`:
-        return torch.stack([ColorJitter(0.2, 0.2, 0.2)(image) for image in images])
+    For example, after `from torchvision.transforms import RandomRotation`:
+        return torch.stack([RandomRotation(180)(image) for image in images])
     """
     return images
 

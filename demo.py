@@ -19,12 +19,14 @@ from PIL import Image, ImageDraw, ImageFilter
 
 if TYPE_CHECKING or not __package__:
     from harness import data, files, terminal
-    from harness.reading import checks, decoding, folders, playback
+    from harness.reading import checks, decoding, folders, playback, splits, tables
     from harness.runs import run_tables
+    from harness.settings import Settings
 else:
     from .harness import data, files, terminal
-    from .harness.reading import checks, decoding, folders, playback
+    from .harness.reading import checks, decoding, folders, playback, splits, tables
     from .harness.runs import run_tables
+    from .harness.settings import Settings
 
 
 def smooth_noise(rng: Generator, cells: int, size: tuple[int, int]) -> Any:
@@ -159,20 +161,23 @@ def write_soiled(args: argparse.Namespace) -> None:
     rng = np.random.default_rng(args.seed)
     frames = folders.find_frames(args.data, None, args.patient_pattern)
     grades: list[Any] = sorted({frame.label or 0 for frame in frames})
-    data.draw_splits(frames)
+    checks.require_patients(frames, tables.Reading(Settings(split_by=args.split_by)))
+    data.draw_splits(frames, splits.units(frames, args.split_by))
     checks.check_splits(frames, grades)
 
     def pick(pool: list[int], count: float) -> list[int]:
         return sorted(rng.permutation(pool)[: round(count)].tolist())
 
-    splits = {name: [i for i, f in enumerate(frames) if f.split == name] for name in data.SPLITS}
-    if args.quality_frames > len(splits["train"]) / 2:
-        raise ValueError(f"lower --quality-frames: there are {len(splits['train'])} to train on")
-    spare = pick(splits["train"], args.quality_frames or len(splits["train"]) / 5)
-    rest = sorted(set(splits["train"]) - set(spare))
-    splits["train"] = pick(rest, args.train_frames or len(rest))
-    soiled = {i for pool in splits.values() for i in pick(pool, args.soiled * len(pool))}
-    candidates = [i for i in splits["train"] if i in soiled]
+    pools = {name: [i for i, f in enumerate(frames) if f.split == name] for name in data.SPLITS}
+    if args.quality_frames > len(pools["train"]) / 2:
+        raise data.InputError(
+            f"lower --quality-frames: there are {len(pools['train'])} to train on"
+        )
+    spare = pick(pools["train"], args.quality_frames or len(pools["train"]) / 5)
+    rest = sorted(set(pools["train"]) - set(spare))
+    pools["train"] = pick(rest, args.train_frames or len(rest))
+    soiled = {i for pool in pools.values() for i in pick(pool, args.soiled * len(pool))}
+    candidates = [i for i in pools["train"] if i in soiled]
     moved = set(pick(candidates, args.moved * len(candidates)))
     soiled |= set(pick(spare, len(spare) / 2))
 
@@ -180,14 +185,14 @@ def write_soiled(args: argparse.Namespace) -> None:
         try:
             image = decoding.read_image(frames[i].path)
         except (OSError, ValueError) as error:
-            raise ValueError(f"{frames[i].path}: {error}. Replace or remove it.") from error
+            raise data.InputError(f"{frames[i].path}: {error}. Replace or remove it.") from error
         path = folder / f"{Path(frames[i].path).stem}-{i}.png"
         save(soil(image, rng) if i in soiled else image, path)
         return path
 
     with new_folder(args.out) as folder:
         rows = []
-        kept = [i for pool in splits.values() for i in pool]
+        kept = [i for pool in pools.values() for i in pool]
         for i in data.progress(kept, len(kept), "copying"):
             frame, at = frames[i], grades.index(frames[i].label)
             if i in moved:
@@ -222,10 +227,11 @@ def main() -> None:
     add("--train-frames", type=int, default=0, help="training frames to keep (default: all)")
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
     add("--patient-pattern", help="as in train.py")
+    add("--split-by", choices=["patient", "image"], default="patient", help="as in train.py")
     args = parser.parse_args()
     with terminal.plain_errors(), terminal.noted_warnings([]):
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
-            raise ValueError("--soiled and --moved are shares: pass numbers from 0 to 1")
+            raise data.InputError("--soiled and --moved are shares: pass numbers from 0 to 1")
         if args.command == "frames":
             write_frames(args.out, args.seed, args.soiled)
             print(f"Wrote synthetic frames to {args.out / 'mes'} and {args.out / 'quality'}")
@@ -233,7 +239,7 @@ def main() -> None:
             _write_videos(args.out, args.seed)
             print(f"Wrote 66 synthetic videos, reports.csv and two readers' tables to {args.out}")
         elif min(args.train_frames, args.quality_frames) < 0:
-            raise ValueError("--train-frames and --quality-frames are counts: pass 1 or more")
+            raise data.InputError("--train-frames and --quality-frames are counts: pass 1 or more")
         else:
             write_soiled(args)
 

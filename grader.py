@@ -2,7 +2,7 @@
 
 grader = Grader("runs/mes-convnext_tiny/model.pt")
 rows = grader("colonoscopy.mp4")  # a dict for each frame
-procedures(rows, grader.classes)  # and one for the whole
+procedures(rows, grader.classes, grader.share)  # and one for the whole
 """
 
 from typing import TYPE_CHECKING

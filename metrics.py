@@ -44,24 +44,40 @@ def per_class(confusion: Array) -> dict[str, Array]:
     }
 
 
-def overall(confusion: Array) -> dict[str, Array]:
-    """Metrics (...) of matrices (..., K, K). Macro means count all K classes, absent or not."""
-    grades = np.arange(confusion.shape[-1])
+def steps(classes: Sequence[Any]) -> Array:
+    """Each class's place on the scale (K,). A grade that is missing inside it counts as a step.
+
+    >>> steps([0, 1, 3]).tolist(), steps([0, 10, 30]).tolist(), steps(["mild", "severe"]).tolist()
+    ([0, 1, 3], [0, 1, 3], [0, 1])
+    """
+    grades = np.asarray(classes)
+    if grades.dtype.kind != "i" or (np.diff(grades) <= 0).any():
+        return np.arange(len(grades))
+    return grades // (np.gcd.reduce(np.diff(grades)) if grades[-1] > 4 else 1)
+
+
+def overall(confusion: Array, classes: Sequence[Any] | None = None) -> dict[str, Array]:
+    """Metrics (...) of matrices (..., K, K). Macro means cover the classes that occur in them."""
+    grades = steps(range(confusion.shape[-1]) if classes is None else classes)
     distance = abs(grades[:, None] - grades)
 
     def mean(table: Array, cost: Array) -> Array:
         return _divide((table * cost).sum((-2, -1)), table.sum((-2, -1)), np.nan)
 
     chance = confusion.sum(-1)[..., :, None] * confusion.sum(-2)[..., None, :]
-    classes = per_class(confusion)
+    occurs = confusion.sum(-1) + confusion.sum(-2) > 0
+    macro = {
+        name: _divide((values * occurs).sum(-1), occurs.sum(-1), np.nan)
+        for name, values in per_class(confusion).items()
+    }
     accuracy = mean(confusion, distance == 0)
     return {
         "accuracy": accuracy,
-        "macro_f1": classes["f1"].mean(-1),
+        "macro_f1": macro["f1"],
         "micro_f1": accuracy,  # each mistake is one false positive and one false negative
-        "precision": classes["precision"].mean(-1),
-        "recall": classes["recall"].mean(-1),
-        "specificity": classes["specificity"].mean(-1),
+        "precision": macro["precision"],
+        "recall": macro["recall"],
+        "specificity": macro["specificity"],
         "qwk": 1 - _divide(mean(confusion, distance**2), mean(chance, distance**2), np.nan),
         "mae": mean(confusion, distance),
     }
@@ -201,31 +217,34 @@ def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def bootstrap(y_true: Any, y_pred: Any, num_classes: int, groups: Any = None) -> dict[str, Array]:
-    """The `overall` metrics (rounds,) after resampling whole groups, such as patients.
+def bootstrap(
+    y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any = None
+) -> dict[str, Array]:
+    """The `overall` metrics (ROUNDS,) after resampling whole groups, such as patients.
 
     The draws depend on `groups` alone, so two models' metrics are paired round by round.
     """
-    true, pred = _indices(y_true, num_classes), _indices(y_pred, num_classes)
-    pieces = resamples(groups, len(true), num_classes**2)
-    return _joined([overall(_tables(true, pred, num_classes, weights)) for weights in pieces])
+    k = len(classes)
+    true, pred = _indices(y_true, k), _indices(y_pred, k)
+    pieces = resamples(groups, len(true), k * k)
+    return _joined([overall(_tables(true, pred, k, weights), classes) for weights in pieces])
 
 
-def interval(draws: Array) -> list[float]:
-    """The middle 95% of the draws in which the metric is defined."""
+def interval(draws: Array) -> list[float] | None:
+    """The middle 95% of the defined draws. None if they agree, since that shows no certainty."""
     defined = draws[~np.isnan(draws)]
-    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
-    return [float(low), float(high)]
+    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (0, 0)
+    return [float(low), float(high)] if high - low > 1e-9 else None
 
 
 def _intervals(
-    true: Array, pred: Array, probs: Array, classes: Sequence[Any], groups: Any
-) -> dict[str, list[float]]:
+    true: Array, pred: Array, probs: Array, classes: Sequence[Any], groups: Array
+) -> dict[str, list[float] | None]:
     k, errors = len(classes), brier(true, probs)
     parts = []
     for weights in resamples(groups, len(true), k * k):
         tables = _tables(true, pred, k, weights)
-        figures = overall(tables)
+        figures = overall(tables, classes)
         part = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
         part["brier"] = weights @ errors / weights.sum(axis=1)
         for grade in range(1, k) if k <= 20 else ():  # more would take minutes
@@ -234,7 +253,19 @@ def _intervals(
             part |= {f"remission_{name}": v for name, v in _remission(tables, classes).items()}
             part["active_f1"] = _remission(tables, classes, positive=1)["f1"]
         parts.append(part)
-    return {name: interval(draws) for name, draws in _joined(parts).items()}
+    found = {name: interval(draws) for name, draws in _joined(parts).items()}
+
+    # A proportion of 0 or 1 gets the exact binomial bound, over the groups that it counts.
+    shares = {"accuracy": (true == pred, groups)}
+    if is_mayo(classes):
+        active, called = np.asarray(classes)[[true, pred]] >= 2
+        shares["remission_sensitivity"] = (~called[~active], groups[~active])
+        shares["remission_specificity"] = (called[active], groups[active])
+    for name, (right, counted) in shares.items():
+        if len(set(right)) == 1:
+            bound = 0.025 ** (1 / len(set(counted)))
+            found[name] = [bound, 1.0] if right[0] else [0.0, 1 - bound]
+    return found
 
 
 def summarize(
@@ -252,7 +283,7 @@ def summarize(
     by_class = per_class(confusion)
     figures: dict[str, Any] = {
         "n": len(true),
-        **{name: float(value) for name, value in overall(confusion).items()},
+        **{name: float(value) for name, value in overall(confusion, classes).items()},
         "top2": top_k_accuracy(true, probs, 2),
         "confusion": confusion.tolist(),
         "per_class": {
@@ -261,14 +292,15 @@ def summarize(
         },
         "intervals": None,
     }
-    if len(true if groups is None else np.unique(_array(groups))) > 1:  # one group has no spread
+    groups = np.arange(len(true)) if groups is None else _array(groups)
+    if len(np.unique(groups)) > 1:  # one group has no spread
         figures["intervals"] = _intervals(true, pred, probs, classes, groups)
     if is_mayo(classes):
         figures["remission"] = remission(confusion, classes)
     if clean is not None:
         is_clean = _array(clean).astype(bool)
         for name, chosen in (("clean", is_clean), ("noisy", ~is_clean)):
-            part = overall(confusion_matrix(true[chosen], pred[chosen], k))
+            part = overall(confusion_matrix(true[chosen], pred[chosen], k), classes)
             figures[name] = {
                 "n": int(chosen.sum()),
                 "accuracy": float(part["accuracy"]),

@@ -29,6 +29,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
+class InputError(ValueError):
+    """As in data.py. Each of the two files also works alone."""
+
+
 # Recipes
 
 
@@ -114,7 +118,7 @@ def make_optimizer(
     elif name == "lars":
         optimizer = LARS(params, lr)
     else:
-        raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZER_RATES)}")
+        raise InputError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZER_RATES)}")
     if saved:
         optimizer.load_state_dict(saved)
         # Fused optimizers need each state tensor in the same memory layout as its parameter.
@@ -160,15 +164,16 @@ def build(backbone: str, num_classes: int, image_size: int = 224) -> nn.Module:
     if backbone == "seresnet50":
         return torchvision.models.ResNet(SEBottleneck, [3, 4, 6, 3], num_classes)
     if backbone not in TORCHVISION:
-        raise ValueError(
+        raise InputError(
             f"--backbone {backbone} is unknown. Pass a torchvision name such as resnet50, a name "
             "in models.OWN_BACKBONES or, with the whole project, timm:NAME."
         )
     if backbone in ("googlenet", "inception_v3"):
-        raise ValueError(f"--backbone {backbone} returns auxiliary logits too. Choose another.")
+        other = "timm:inception_v3" if backbone == "inception_v3" else "another backbone"
+        raise InputError(f"--backbone {backbone} returns auxiliary logits too. Use {other}.")
     sized = {"image_size": image_size} if backbone.startswith("vit_") else {}
     if sized and image_size % int(patch := backbone.rpartition("_")[2]):
-        raise ValueError(f"--image-size {image_size}: {backbone} needs a multiple of {patch}")
+        raise InputError(f"--image-size {image_size}: {backbone} needs a multiple of {patch}")
     model = torchvision.models.get_model(backbone, num_classes=num_classes, **sized)
     return calm_head(model) if backbone in RECIPES else checked(model, backbone, image_size)
 
@@ -178,9 +183,9 @@ def checked(model: nn.Module, backbone: str, image_size: int) -> nn.Module:
     try:
         logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"{backbone} cannot take --image-size {image_size}: {error}") from error
+        raise InputError(f"{backbone} cannot take --image-size {image_size}: {error}") from error
     if not (heads(model) and isinstance(logits, Tensor)):
-        raise ValueError(
+        raise InputError(
             f"--backbone {backbone} does not end in a linear layer that returns plain logits. "
             "Choose another."
         )
@@ -231,7 +236,7 @@ def find_device(name: str | torch.device | None) -> torch.device:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(
+        raise InputError(
             f"--device {name} is not available here (torch {torch.__version__}: {reason}). "
             "Pass cpu, or a GPU that this machine has: cuda, cuda:N or mps."
         ) from None
@@ -259,7 +264,7 @@ def imagenet_weights(backbone: str) -> tuple[str, dict[str, Tensor]]:
     if backbone in OWN_BACKBONES:
         return backbone, OWN_BACKBONES[backbone](2, True).state_dict()
     if backbone not in TORCHVISION:
-        raise ValueError(f"{backbone} gets ImageNet weights only with the whole project.")
+        raise InputError(f"{backbone} gets ImageNet weights only with the whole project.")
     default = torchvision.models.get_model_weights(backbone).DEFAULT
     try:  # through the builder, which alone updates the old key names in DenseNet's file
         return str(default), torchvision.models.get_model(backbone, weights=default).state_dict()
@@ -279,9 +284,9 @@ def read_file(path: str | Path) -> dict[str, Any]:
             saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any way
         why = error.strerror if isinstance(error, PermissionError) else "cut short, or not weights"
-        raise ValueError(f"{path} cannot be read ({why}). Restore it, or make it again.") from error
+        raise InputError(f"{path} cannot be read ({why}). Restore it, or make it again.") from error
     if not isinstance(saved, dict):
-        raise ValueError(f"{path} holds no named tensors. Save a state dict instead.")
+        raise InputError(f"{path} holds no named tensors. Save a state dict instead.")
     return saved
 
 
@@ -304,14 +309,14 @@ def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> int:
     stages = {name.split(".")[0] for name in wanted}
     unused = [name for name in found if name not in wanted]
     if unfilled or any(name.split(".")[0] in stages for name in unused):
-        raise ValueError(
-            f"--weights {source} does not fit this backbone. Tensors missing or of another shape: "
-            f"{len(unfilled)} of {len(wanted)} {unfilled[:3]}. Only in the file: {len(unused)} "
-            f"{unused[:3]}. Pass the --backbone that these weights were trained with, and a state "
-            "dict with that model's names."
+        raise InputError(
+            f"--weights {source} does not fit this backbone. The file lacks {len(unfilled)} of its "
+            f"{len(wanted)} tensors, or has them in another shape: {unfilled[:3]}. It has "
+            f"{len(unused)} that the backbone lacks: {unused[:3]}. So the weights are for another "
+            "network, or for a variant of this one. Pass weights of this very backbone."
         )
     if broken := [name for name in wanted if found[name].isnan().any()]:
-        raise ValueError(f"--weights {source} holds NaN, as in {broken[0]}. Pass another file.")
+        raise InputError(f"--weights {source} holds NaN, as in {broken[0]}. Pass another file.")
     model.load_state_dict({name: found[name] for name in wanted}, strict=False)
     return len(wanted)
 

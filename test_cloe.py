@@ -192,7 +192,8 @@ def test_clinical_figures_by_hand():
     assert "remission" not in metrics.summarize([0, 4], np.eye(5)[[0, 4]], range(5))
 
 
-def test_intervals_cover_the_truth_when_frames_cluster_by_patient():
+def test_intervals_cover_the_truth_when_frames_cluster_by_patient(monkeypatch):
+    monkeypatch.setattr(metrics, "ROUNDS", 400)
     rng = np.random.default_rng(0)
 
     def sample(patients):
@@ -205,11 +206,11 @@ def test_intervals_cover_the_truth_when_frames_cluster_by_patient():
     covered = Counter()
     for _ in range(300):
         true, pred, groups = sample(120)
-        draws = metrics.bootstrap(true, pred, 4, groups, rounds=400)
+        draws = metrics.bootstrap(true, pred, range(4), groups)
         for name in ("accuracy", "macro_f1", "qwk"):
             low, high = metrics.interval(draws[name])
             covered[name] += (low <= truth[name] <= high) / 300
-        low, high = metrics.interval(metrics.bootstrap(true, pred, 4, rounds=100)["accuracy"])
+        low, high = metrics.interval(metrics.bootstrap(true, pred, range(4))["accuracy"])
         covered["by frame"] += (low <= truth["accuracy"] <= high) / 300
     assert covered.pop("by frame") < 0.8
     assert all(0.91 <= share <= 0.98 for share in covered.values()), covered
@@ -643,7 +644,7 @@ def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history
         ("--out run", "run.model.pt exists"),
         ("--weights run/model.pt", "not a plain state dict"),
         ("--data table.csv", "no folder table.csv"),
-        ("--quality table.csv", "not a quality model"),
+        ("--quality table.csv", "needs a row with a quality"),
         ("--resume", "--resume .* whole project"),
         ("--backbone seresnet50 --weights imagenet", "whole project"),
         ("--quality trimmed.pt", "--trim, so it needs the whole project"),
@@ -677,7 +678,11 @@ def test_grade_applies_a_saved_model_with_its_temperature(watch):
 
 
 def test_a_training_is_saved_even_if_another_run_took_its_file(watch, monkeypatch, capsys):
-    monkeypatch.setattr(train, "print_epoch", lambda *_: Path("run/model.pt").write_text("theirs"))
+    def another_run(*_):
+        Path("run").mkdir()
+        Path("run/model.pt").write_text("theirs")
+
+    monkeypatch.setattr(train, "drop_test_copies", another_run)
     watch("--protocol std-a")
     assert Path("run/model.pt").read_text() == "theirs"
     assert torch.load("run/model-2.pt")["epoch"] == 1 and "model-2.pt" in capsys.readouterr().out

@@ -51,8 +51,10 @@ class Config:
 
     stage: str = flag("mes", "quality, and then mes", choices=["quality", "mes"], required=True)
     data: Path = flag(None, "class folders (default: datasets/hyperkvasir or datasets/limuc)")
-    quality: Path | None = flag(None, "a quality model (default: runs/plain/quality/model.pt)")
+    quality: Path | None = flag(None, "a model.pt or a CSV (default: runs/plain/quality/model.pt)")
     out: Path | None = flag(None, "the folder for model.pt (default: one in runs/plain)")
+    split_by: str = flag("patient", "what a random split keeps whole", choices=["patient", "image"])
+    allow_overlap: bool = flag(False, "accept test frames that are not new to the model")
 
     # The model
     backbone: str = flag("convnext_tiny", "the network; --stage quality takes mobilenet_v2")
@@ -95,6 +97,8 @@ DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc
 QUALITY_STAGE = {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"}
 EVAL_BATCH = 32  # fixed, so that scoring a model again repeats its arithmetic exactly
 OUT_OF_MEMORY = "out of memory|CPUAllocator"  # how torch words it on a GPU, and on a CPU
+# These end a command with one line. Any other is a fault in the code, and keeps its traceback.
+INPUT_ERRORS = (data.InputError, models.InputError, OSError, FloatingPointError)
 
 Criterion = Callable[[Tensor, Tensor], Tensor]  # from logits (B, K) and targets (B, K) to a loss
 
@@ -120,14 +124,19 @@ def train_model(frames: list[data.Frame], classes: list[data.Label], args: Confi
     model = start_model(len(classes), args)
     preprocess = data.Preprocess(args.image_size, *models.normalisation(model))
     store = data.Pixels([frame.path for frame in frames], preprocess)
+    if not args.allow_overlap:
+        drop_test_copies(frames, store)
     plan = make_plan(frames, classes, args)
-    assert args.out
-    args.out.mkdir(parents=True, exist_ok=True)
 
     print(EPOCH_HEADER)
+    path = None
     for state in epochs(model, store, plan, State(log=[], model=model.state_dict()), args):
+        best = best_epoch(state["log"], args.select)
+        if best is state["log"][-1]:  # save at once, since the process may be killed
+            path = path or claim_file(args.out or Path())
+            write_model(path, state, classes, preprocess, args)
         print_epoch(state["log"][-1], plan.curriculum, args.monitor)
-    write_model(state, classes, preprocess, args)
+    print(f"\nSaved epoch {best['epoch']}, from phase {best['phase']!r}, as {path}")
 
     model.load_state_dict(state["selected"])
     test = data.positions(frames, "test")
@@ -137,22 +146,45 @@ def train_model(frames: list[data.Frame], classes: list[data.Label], args: Confi
 
 def split_frames(args: Config, classes: list[data.Label] | None = None) -> list[data.Frame]:
     frames = data.list_frames(args.data, classes)
-    data.draw_splits(frames)
+    if args.split_by == "patient" and (unknown := data.lack_patients(frames)):
+        raise data.InputError(
+            f"no patient is known for {len(unknown)} frame(s), such as {unknown[0].path}, so one "
+            "patient could be in both training and test. Put the patient in each name, as in "
+            "patient_12_3.png, or pass --split-by image."
+        )
+    tested = {frame.patient for frame in frames if frame.split == "test"} - {None}
+    shared = tested & {frame.patient for frame in frames if frame.split != "test"}
+    if shared and not args.allow_overlap:
+        raise data.InputError(
+            f"{len(shared)} test patient(s) are in training too: {data.examples(shared)}. Keep "
+            "each patient in one split, or pass --allow-overlap."
+        )
+    data.draw_splits(frames, [f.path for f in frames] if args.split_by == "image" else None)
     data.require_splits(frames)
-    trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
-    if seen := {frame.patient for frame in frames if frame.split == "test"} & trained:
-        warnings.warn(f"{len(seen)} test patient(s) are in training too, so metrics are optimistic")
     sizes = ", ".join(f"{len(data.positions(frames, split))} {split}" for split in data.SPLITS)
     print(f"Frames: {sizes}. Known patients: {len({f.patient for f in frames} - {None})}.")
     return frames
 
 
+def drop_test_copies(frames: list[data.Frame], store: data.Pixels) -> None:
+    pictures = [hash(pixels.tobytes()) for pixels in store.pixels]
+    tested = {pictures[i] for i in data.positions(frames, "test")}
+    for frame, picture in zip(frames, pictures, strict=True):
+        if frame.split != "test" and picture in tested:
+            print(f"{frame.path} is left out, since it is a copy of a test picture.")
+            frame.split = None
+
+
 def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
     """Give each frame its probability of being clean."""
     if not path.exists():
-        raise ValueError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
+        raise data.InputError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
+    if path.suffix == ".csv":  # your own scores
+        return data.read_scores(path, frames)
     if path.suffix != ".pt" or models.read_file(path).get("stage") != "quality":
-        raise ValueError(f"{path} is not a quality model. Run --stage quality, or pass --quality.")
+        raise data.InputError(
+            f"{path} is not a quality model. Run --stage quality, or pass --quality."
+        )
     print(f"Scoring the frames with the quality model {path}")
     probs = grade(path, [frame.path for frame in frames], device)
     for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
@@ -178,25 +210,37 @@ def start_model(num_classes: int, args: Config) -> nn.Module:
     return model
 
 
+def claim_file(out: Path) -> Path:
+    """model.pt, unless another run has taken that name since this one began."""
+    out.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = out / ("model.pt" if number == 1 else f"model-{number}.pt")
+        with suppress(FileExistsError), open(path, "xb"):
+            break
+    return path
+
+
 def write_model(
-    state: "State", classes: list[Any], preprocess: data.Preprocess, args: Config
+    path: Path, state: "State", classes: list[Any], preprocess: data.Preprocess, args: Config
 ) -> None:
-    assert args.out
-    best = best_epoch(state["log"], args.select)
+    line, partial_file = state["log"][-1], path.with_suffix(".tmp")
     about = {name: getattr(args, name) for name in ("stage", "backbone", "image_size", "tau")}
     about |= {"classes": classes, "mean": preprocess.mean, "std": preprocess.std, "demo": False}
-    about |= {"decide": args.decide, "phase": best["phase"], "epoch": best["epoch"]}
-    for number in itertools.count(1):  # another run may have taken model.pt in the meantime
-        path = args.out / ("model.pt" if number == 1 else f"model-{number}.pt")
-        with suppress(FileExistsError), open(path, "xb") as file:
+    about |= {"decide": args.decide, "phase": line["phase"], "epoch": line["epoch"]}
+    try:
+        with open(partial_file, "wb") as file:
             models.save_checkpoint(file, {**about, "state_dict": state["selected"]})
-            break
-    print(f"\nSaved epoch {best['epoch']}, from phase {best['phase']!r}, as {path}")
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}. Free some space.") from error
+    partial_file.replace(path)
 
 
 def print_test(labels: Tensor, probs: Tensor, classes: list[data.Label], rule: str) -> None:
     confusion = metrics.confusion_matrix(labels, metrics.decide(probs, rule), len(classes))
-    results = {**metrics.overall(confusion), "top2": metrics.top_k_accuracy(labels, probs, 2)}
+    results = {
+        **metrics.overall(confusion, classes),
+        "top2": metrics.top_k_accuracy(labels, probs, 2),
+    }
     print(f"Test metrics on {len(labels)} frames")
     for name, value in results.items():
         if len(classes) > 2 or name not in ("qwk", "top2"):
@@ -210,7 +254,7 @@ def grade(checkpoint: str | Path, paths: Iterable[str | Path], device: Any = Non
     """Class probabilities (N, K) for image files, in the order of the checkpoint's `classes`."""
     saved = models.read_file(checkpoint)
     if "classes" not in saved or not 1 <= saved.get("version", 0) <= models.FORMAT_VERSION:
-        raise ValueError(f"{checkpoint} is not a model.pt that this version of CLoE can read.")
+        raise data.InputError(f"{checkpoint} is not a model.pt that this version of CLoE can read.")
     if saved.get("trim"):
         raise needs_tools(f"{checkpoint} was trained with --trim, so it")
     size, device = saved["image_size"], models.find_device(device)
@@ -357,6 +401,8 @@ def make_plan(frames: list[data.Frame], classes: list[data.Label], args: Config)
     targets = F.one_hot(labels, len(classes)).float()
     if protocol.weighted:
         targets *= scores[:, None]
+    if protocol.phases == ("clean",) and (scores[train] >= args.tau).sum() < 2:
+        raise data.InputError(f"--tau {args.tau:g} leaves under two clean frames. Lower it.")
     curriculum = cloe.Curriculum(
         scores[train].tolist(), args.tau, args.patience, args.epochs, protocol.phases
     )
@@ -380,7 +426,7 @@ def epoch_order(plan: Plan, args: Config) -> Tensor:
 def validate(labels: Tensor, probs: Tensor, classes: list[Any], rule: str) -> tuple[float, float]:
     """The accuracy and the QWK."""
     confusion = metrics.confusion_matrix(labels, metrics.decide(probs, rule), len(classes))
-    scores = metrics.overall(confusion)
+    scores = metrics.overall(confusion, classes)
     return float(scores["accuracy"]), float(scores["qwk"])
 
 
@@ -598,11 +644,11 @@ def settle(parsed: argparse.Namespace, argv: Sequence[str]) -> dict[str, Any]:
     names = [word.partition("=")[0] for word in argv]
     for name in ("--data", "--quality", "--checkpoint", "--weights"):
         if names.count(name) > 1:  # argparse would use only the last
-            raise ValueError(f"{name} is given more than once, but takes one value. Keep one.")
+            raise data.InputError(f"{name} is given more than once, but takes one value. Keep one.")
     given = vars(parsed) | {"device": models.find_device(vars(parsed).get("device"))}
     for_grades = "quality" in given or given.get("protocol", "std-a") != "std-a"
     if given["stage"] == "quality" and for_grades:
-        raise ValueError("--protocol and --quality are for --stage mes. Leave them out.")
+        raise data.InputError("--protocol and --quality are for --stage mes. Leave them out.")
     return given | ({"backbone": "vit_b_16"} if given.get("backbone") == "vit" else {})
 
 
@@ -622,8 +668,10 @@ def read_flags(argv: Sequence[str]) -> Config:
     return Config(**values)
 
 
-def needs_tools(what: str) -> ValueError:
-    return ValueError(f"{what} needs the whole project (a clone, or installed), and no --plain.")
+def needs_tools(what: str) -> data.InputError:
+    return data.InputError(
+        f"{what} needs the whole project (a clone, or installed), and no --plain."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -634,11 +682,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         args = read_flags(words)
         if args.out and (args.out / "model.pt").exists():
-            raise ValueError(f"{args.out / 'model.pt'} exists. Move it, or choose another --out.")
+            raise data.InputError(
+                f"{args.out / 'model.pt'} exists. Move it, or choose another --out."
+            )
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             (train_quality if args.stage == "quality" else train_grader)(args)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except INPUT_ERRORS as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):

@@ -12,4 +12,5 @@ else:
     from .. import cloe, data, metrics, models, train
 
 __version__ = "0.2.0"
-__all__ = ["cloe", "data", "metrics", "models", "train"]
+InputError = data.InputError
+__all__ = ["InputError", "cloe", "data", "metrics", "models", "train"]

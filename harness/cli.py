@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from . import cloe, devices, flags, terminal
-from .runs import run_folder
+from .runs import run_folder, source
 from .runs.run import Run
 from .settings import Settings
 from .stages import applying, folds, reviewing, training
@@ -33,6 +33,7 @@ def main(argv: Sequence[str]) -> None:
 
 def run_stage(args: Settings, peers: Sequence[Path] | None = None) -> None:
     """In a study, `peers` are the runs that this one must pair with."""
+    source.current()  # now, before anyone can edit the files
     devices.set_up(args)
     if args.training and args.demo:
         _prepare_demo(args)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from . import train
+from . import InputError, train
 from .settings import Settings
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def _take_gpu(device: torch.device, shared: bool) -> None:
     index = int(os.environ.get("LOCAL_RANK", index))
     wanted = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if shared else 1)
     if wanted > (count := torch.cuda.device_count()):
-        raise ValueError(
+        raise InputError(
             f"{wanted} processes need a GPU each, and this machine has {count}. Pass torchrun "
             f"--nproc-per-node {count}, or use --device cpu."
         )
@@ -41,7 +41,7 @@ def _take_gpu(device: torch.device, shared: bool) -> None:
     except RuntimeError as error:
         if "no kernel image" not in str(error):
             raise
-        raise ValueError(
+        raise InputError(
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}. "
             "Install a build that has (cu126, for a GTX 1080 Ti or a V100), or use --device cpu."
         ) from None

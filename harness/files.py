@@ -8,20 +8,20 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
+NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
 
 
 @contextmanager
-def atomic(path: Path, remedy: str = _NO_ROOM) -> Iterator[BinaryIO]:
+def atomic(path: Path, remedy: str = NO_ROOM, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -71,18 +71,19 @@ def lock(out: Path, shared: bool = False) -> Iterator[None]:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise OSError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    with open(out / ".lock", "a+b") as file:
+    with ExitStack() as held:
+        if new and not shared:
+            held.callback(remove_if_empty, out)  # last, since Windows deletes no open file
+        file = held.enter_context(open(out / ".lock", "a+b"))
         try:
             _lock_file(file, shared)
         except (BlockingIOError, PermissionError):
+            held.pop_all()  # the folder is the other run's
+            file.close()
             raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
         except OSError as error:  # Lustre and some NFS mounts have no locks
             warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
-        try:
-            yield
-        finally:
-            if new and not shared:
-                remove_if_empty(out)
+        yield
 
 
 def _lock_file(file: BinaryIO, shared: bool) -> None:

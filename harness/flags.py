@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from . import data, models, settings, terminal, train
+from . import InputError, data, models, settings, terminal, train
 from .networks import checkpoints
 from .reading import tables, videos
 from .runs import run_folder
 from .settings import Settings
+from .stages import inputs
 
 EXAMPLES = """examples:
   python train.py --stage quality --data datasets/hyperkvasir
@@ -63,10 +64,13 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         if str(folds).isdecimal() and not ("fold" in given and folds.exists()):
             given |= {"folds": None, "fold_count": int(folds.name)}
         typed = Settings(**given, given=tuple(given))
-        _check(typed)
         _check_paths(typed)
+        if typed.folds and typed.folds.is_file() and typed.fold is None:
+            names = inputs.fold_names(typed.folds, typed)
+            typed = replace(typed, fold_names=names, fold_count=len(names))
+        _check(typed)
         return replace(typed, **_defaults(typed, given, demo) | given)
-    except (ValueError, OSError) as error:
+    except train.INPUT_ERRORS as error:
         parser.error(str(error))
 
 
@@ -74,38 +78,40 @@ def _check(args: Settings) -> None:
     """Refuse flags that contradict each other."""
     for name, stages in _STAGES_OF.items():
         if name in args.given and args.stage not in stages:
-            raise ValueError(
+            raise InputError(
                 f"{terminal.flag(name)} is for --stage {' or '.join(stages)}. Leave it out."
             )
-    for first, second in (("resume", "overwrite"), ("checkpoint", "weights")):
+    for first, second in (("resume", "overwrite"), ("checkpoint", "weights"), ("trim", "no_trim")):
         if first in args.given and second in args.given:
-            raise ValueError(f"pass either {terminal.flag(first)} or {terminal.flag(second)}")
+            raise InputError(f"pass either {terminal.flag(first)} or {terminal.flag(second)}")
     if args.overwrite and not args.out:
-        raise ValueError("--overwrite needs --out, to name the run to replace")
+        raise InputError("--overwrite needs --out, to name the run to replace")
     if args.out and args.out.suffix.lower() in (".csv", ".onnx"):
-        raise ValueError(f"--out is a folder for several files, not a {args.out.suffix}")
-    if args.fold_count is None and (args.folds is None) != (args.fold is None):
-        raise ValueError("pass --folds N to cross-validate, or published --folds with one --fold K")
+        raise InputError(f"--out is a folder for several files, not a {args.out.suffix}")
+    if args.fold is not None and not (args.folds or args.fold_count is not None):
+        raise InputError("--fold K needs --folds: a number, a table, or LIMUC's folder of folds")
+    if args.folds and args.folds.is_dir() and args.fold is None:
+        raise InputError("--folds FOLDER holds validation folds, so choose one with --fold K")
     if args.fold_count is not None and not args.training:
-        raise ValueError("--folds N is for training. To score a fold again, pass its frames.csv.")
-    if args.fold_count is not None and args.fold_count < max(2, (args.fold or 0) + 1):
-        raise ValueError("--folds must be at least 2, and --fold from 0 to one less than that")
+        raise InputError("--folds N is for training. To score a fold again, pass its frames.csv.")
+    if args.fold_count is not None and not max(1, args.fold or 0) < args.fold_count <= 1000:
+        raise InputError("--folds must give 2 to 1000 folds, and --fold count them from 0")
     if args.stage == "review" and (args.checkpoint or args.quality):
-        raise ValueError(
+        raise InputError(
             "--stage review applies no model. Run predict, and pass its folder as --data."
         )
     if args.stage in ("eval", "predict", "export") and not args.checkpoint:
-        raise ValueError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
+        raise InputError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
     if args.stage in ("eval", "predict", "review") and not args.data:
-        raise ValueError(f"--stage {args.stage} needs --data")
+        raise InputError(f"--stage {args.stage} needs --data")
     if args.training and args.checkpoint and run_folder.is_cross_validation(args.checkpoint):
-        raise ValueError(
+        raise InputError(
             f"--checkpoint {args.checkpoint} is the mean of several models, which cannot be "
             f"fine-tuned. Pass one of them, such as {args.checkpoint / 'fold-0' / 'model.pt'}."
         )
     clashes = {"crop_scale", "train_blocks"} | ({"mix"} if args.mix != "none" else set())
     if args.freeze and (found := clashes.intersection(args.given)):
-        raise ValueError(
+        raise InputError(
             "--freeze trains the head alone, on features that are computed once from the central "
             f"view, so it takes no {terminal.flag(min(found))}. Leave out one of the two."
         )
@@ -113,7 +119,7 @@ def _check(args: Settings) -> None:
 
 _STAGES_OF = {  # the flags that only some stages take
     **dict.fromkeys(["freeze", "backbone", "image_size", "mean", "std"], settings.TRAINING_STAGES),
-    **dict.fromkeys(["hide_names", "skip_graded"], ("review",)),
+    **dict.fromkeys(["hide_names", "skip_graded", "mask"], ("review",)),
     "resume": settings.RESUMABLE,
     "classes": ("mes", "eval", "predict", "export", "review"),
     "procedure_labels": ("mes", "eval"),
@@ -124,19 +130,22 @@ _STAGES_OF = {  # the flags that only some stages take
 def _check_paths(args: Settings) -> None:
     further = {name: getattr(args, name) or [] for name in ("grades", "key", "skip_graded")}
     named = [args.data, args.quality, args.folds, *further["grades"], *further["skip_graded"]]
-    if (args.columns or args.images or args.key) and not any(map(tables.is_table, named)):
-        raise ValueError("--columns, --images and --key are for a table: pass one as --data")
+    if (args.columns or args.key) and not any(map(tables.is_table, named)):
+        raise InputError("--columns and --key are for a table: pass one as --data")
+    of_a_run = args.resume or (args.stage == "review" and args.data and args.data.is_dir())
+    if args.images and not (of_a_run or any(map(tables.is_table, named))):
+        raise InputError("--images is for a table, or for a run whose files have moved")
     for name in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, name)) and not videos.exists(path):
-            raise ValueError(f"--{name} {path}: no such file or folder. Check the path.")
+            raise InputError(f"--{name} {path}: no such file or folder. Check the path.")
     if args.weights not in ("imagenet", "none") and Path(args.weights).is_dir():
-        raise ValueError(
+        raise InputError(
             f"--weights {args.weights} is a folder. Pass the file of weights in it, such as "
             "model.safetensors or model.pt."
         )
     for name, path in ((name, path) for name, paths in further.items() for path in paths):
         if not (tables.is_table(path) and path.exists()):
-            raise ValueError(
+            raise InputError(
                 f"{terminal.flag(name)} {path}: no such table. Pass the path of a CSV file."
             )
 
@@ -145,7 +154,7 @@ def _defaults(args: Settings, given: dict[str, Any], demo: bool) -> dict[str, An
     """In rising order of priority: the stage's, the recipe's, the demo's and the checkpoint's."""
     inherited = _inherited(args, given)
     if args.stage == "review":  # a page from a run shows the frames as that run saw them
-        inherited["trim"] = run_folder.read_config(args.data).get("trim", False)
+        inherited = _trimming(run_folder.read_config(args.data), args)
     if not args.training:
         return inherited | {"default_out": args.root / args.stage}
     values = train.defaults(given | inherited)
@@ -165,7 +174,7 @@ def _defaults(args: Settings, given: dict[str, Any], demo: bool) -> dict[str, An
 
 def _frozen_defaults(args: Settings, demo: bool) -> dict[str, Any]:
     if args.weights == "none" and not demo:
-        raise ValueError("--freeze needs pretrained --weights: random features stay random")
+        raise InputError("--freeze needs pretrained --weights: random features stay random")
     epochs = args.epochs if "epochs" in args.given else FROZEN_EPOCHS
     # Each phase runs to its end, and the features are fp32 on every device.
     values = FROZEN | {"epochs": epochs, "patience": epochs, "precision": "fp32"}
@@ -183,7 +192,7 @@ def _inherited(args: Settings, given: dict[str, Any]) -> dict[str, Any]:
         return {}
     about: Mapping[str, Any] = checkpoints.read_model(found[0])
     if args.training and about["stage"] != args.stage:
-        raise ValueError(
+        raise InputError(
             f"--checkpoint {args.checkpoint} is from --stage {about['stage']}. To start --stage "
             f"{args.stage} from its backbone under a new head, pass it as --weights."
         )
@@ -191,10 +200,17 @@ def _inherited(args: Settings, given: dict[str, Any]) -> dict[str, Any]:
     for name in fixed.keys() & given.keys():
         if given[name] != fixed[name]:
             other = ", or pass the model as --weights to keep its backbone only" * args.training
-            raise ValueError(
+            raise InputError(
                 f"--checkpoint fixes {terminal.flag(name)} at {fixed[name]}. Leave that flag "
                 f"out{other}."
             )
+    fixed |= _trimming(about, args)
     if args.training:
-        return fixed | {"weights": None, "trim": about["trim"]}
-    return fixed | {name: about[name] for name in ("trim", "demo", "decide", "coverage", "tau")}
+        return fixed | {"weights": None}
+    return fixed | {name: about[name] for name in ("demo", "decide", "coverage", "tau", "share")}
+
+
+def _trimming(earlier: Mapping[str, Any], args: Settings) -> dict[str, bool]:
+    """An earlier run's choice about a recorder's screen holds, unless this command makes one."""
+    names = ("trim", "no_trim") if args.refuses_screens else ()
+    return {name: earlier.get(name, False) for name in names}

@@ -13,7 +13,8 @@ flag = train.flag
 TRAINING_STAGES = ("quality", "mes")
 RESUMABLE = (*TRAINING_STAGES, "predict")
 COLUMNS = ("path", "label", "split", "patient", "quality", "fold", "procedure", "rater", "view")
-_FILES = {"nargs": "+", "action": "extend", "type": Path, "metavar": "FILE"}
+_SEVERAL = {"nargs": "+", "action": "extend"}
+_FILES = {**_SEVERAL, "type": Path, "metavar": "FILE"}
 _RGB = {"nargs": 3, "metavar": ("R", "G", "B")}
 
 
@@ -40,6 +41,28 @@ def column_names(text: str) -> dict[str, str]:
     return columns | {f"label {n}" if n > 1 else "label": h for n, h in enumerate(labels, 1)}
 
 
+def recoding(text: str) -> tuple[str, str]:
+    old, sign, new = text.rpartition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"write OLD=NEW, or OLD= for no grade, and not {text!r}")
+    return old, new.strip()
+
+
+def text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name} is unknown. Try cp1252 or gbk.") from None
+    return name
+
+
+def area(text: str) -> list[float]:
+    left, top, right, bottom = map(float, text.split(","))
+    if not (0 <= left < right <= 100 and 0 <= top < bottom <= 100):
+        raise argparse.ArgumentTypeError("write LEFT,TOP,RIGHT,BOTTOM in percent, as in 0,0,40,15")
+    return [left, top, right, bottom]
+
+
 @dataclass(frozen=True)
 class Settings(train.Config):
     """A `title` starts a section of --help. What a command finds out later is in its `Run`."""
@@ -61,6 +84,9 @@ class Settings(train.Config):
         None, "a quality model or a table of scores (default: the newest runs/quality*)"
     )
     out: Path | None = flag(None, "the run's folder (default: a new one in runs/)")
+    split_by: str = flag(
+        "patient", "what a random split keeps whole", choices=["patient", "procedure", "image"]
+    )
     backbone: str = flag(
         train.Config.backbone,
         "a torchvision name, seresnet50 or timm:NAME; --stage quality takes mobilenet_v2",
@@ -73,6 +99,7 @@ class Settings(train.Config):
     )
     resume: bool = flag(False, "continue the run in --out (else the newest), or start it")
     overwrite: bool = flag(False, "replace the run in --out")
+    allow_new_code: bool = flag(False, "add runs to a study although the code has changed")
     freeze: bool = flag(False, "train the head alone, on features computed once")
     mean: list[float] | None = flag(
         None, "the mean that inputs are normalised by", type=train.number(float, 0, 1), **_RGB
@@ -94,13 +121,26 @@ class Settings(train.Config):
     key: list[Path] | None = flag(None, "the key.csv of each review page", **_FILES)
     images: Path | None = flag(None, "the folder that a table's files are in, or have moved to")
     procedure_labels: bool = flag(False, "each label is for a whole video or procedure")
-    split_by: str = flag("patient", "what a random split keeps whole", choices=["patient", "image"])
+    recode: list[tuple[str, str]] | None = flag(
+        None,
+        "what the labels mean, as in 'Not seen=' II=2. OLD= means that no grade was given",
+        type=recoding,
+        metavar="OLD=NEW",
+        **_SEVERAL,
+    )
+    combine: str | None = flag(
+        None,
+        "how several grades become one: median for readers (the default), highest for segments",
+        choices=["median", "highest"],
+    )
+    encoding: str | None = flag(None, "the tables' encoding (default: UTF-8)", type=text_encoding)
     patient_pattern: str | None = flag(
         None, r"a regex that finds the patient in a path (default: patient_(\d+))"
     )
     folds: Path | None = flag(None, "the number of cross-validation folds, or a table of folds")
     fold: int | None = flag(None, "train only this fold, counting from 0", low=0)
     trim: bool = flag(False, "cut each frame to the endoscope's picture")
+    no_trim: bool = flag(False, "keep frames whole, although they look like a recorder's screen")
     skip_unreadable: bool = flag(False, "leave out bad files, and rows with no label")
 
     coverage: float = flag(
@@ -110,13 +150,22 @@ class Settings(train.Config):
         high=1,
         title="intervals, videos, procedures and review",
     )
-    fps: float = flag(2.0, "frames to take from a second of video", low=1e-3)
+    fps: float = flag(2.0, "frames to take from a second of video", low=1e-3, high=1000)
     share: float = flag(
         0.1, "a procedure gets the highest grade that this share of its frames reach", low=0, high=1
     )
-    frames_per_procedure: int = flag(64, "with procedure labels, the most frames of each", low=1)
+    frames_per_procedure: int = flag(
+        64, "with procedure labels, the most frames of each", low=1, high=10_000
+    )
     frames: int = flag(200, "the maximum number of frames on a review page", low=1)
-    hide_names: bool = flag(False, "put ids on the review page, and the names in key.csv")
+    hide_names: bool = flag(True, "put ids on the review page, and the names in key.csv")
+    mask: list[list[float]] | None = flag(
+        None,
+        "black out these areas of the page's pictures, in percent of the picture as shown",
+        type=area,
+        metavar="LEFT,TOP,RIGHT,BOTTOM",
+        **_SEVERAL,
+    )
     skip_graded: list[Path] | None = flag(
         None, "leave the frames that these tables grade off the review page", **_FILES
     )
@@ -129,15 +178,21 @@ class Settings(train.Config):
     demo: bool = False
     root: Path = Path("runs")
     default_out: Path = Path("runs/mes")
-    fold_count: int | None = None  # --folds, where that is a number
+    fold_count: int | None = None  # in a cross-validation
+    fold_names: tuple[str, ...] = ()  # if its folds come from a table
     given: tuple[str, ...] = ()  # the fields that the command line set
 
     @property
     def training(self) -> bool:
         return self.stage in TRAINING_STAGES
 
+    @property
+    def refuses_screens(self) -> bool:
+        """Whether nobody has said what to do with a recorder's screen."""
+        return not (self.trim or self.no_trim)
 
-DERIVED = ("demo", "root", "default_out", "fold_count", "given")
+
+DERIVED = ("demo", "root", "default_out", "fold_count", "fold_names", "given")
 
 
 def unused(config: Mapping[str, Any]) -> set[str]:
@@ -146,6 +201,7 @@ def unused(config: Mapping[str, Any]) -> set[str]:
     names = {"frames", "hide_names", "skip_graded"} if stage != "review" else set()
     if stage not in TRAINING_STAGES:
         names |= method - {"stage", "data", "quality", "out", "device", "precision"}
+        names -= {"allow_overlap"} if stage == "eval" else set()
         names -= {"backbone", "image_size", "tau", "decide"}  # those of the checkpoint
         names |= {"split_by", "freeze", "compile", "frames_per_procedure"}
         if stage == "export":

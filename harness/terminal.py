@@ -4,9 +4,10 @@ import io
 import math
 import re
 import shlex
+import subprocess
 import sys
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,21 @@ def command(script: str, *words: Any) -> str:
     """A command to copy, as it is typed in a clone or with the installed package."""
     installed = "cloe" if script == "train" else f"python -m cloe.{script}"
     start = f"python {script}.py" if __package__ == "harness" else installed
-    return f"{start} {shlex.join(map(str, words))}"
+    return f"{start} {quoted(*words)}"
+
+
+def quoted(*words: Any) -> str:
+    """Words as this system's shell needs them."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(list(map(str, words)))
 
 
 def show(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.3f}"
+
+
+def brackets(ends: Sequence[float] | None) -> str:
+    return f" [{show(ends[0])}, {show(ends[1])}]" if ends else ""
 
 
 def worth_showing(classes: Sized) -> list[str]:
@@ -127,7 +138,7 @@ def plain_errors(out_of_memory: str = _MORE_MEMORY) -> Iterator[None]:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         yield
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+    except (*train.INPUT_ERRORS, ImportError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not re.search(train.OUT_OF_MEMORY, str(error)):

@@ -1,10 +1,13 @@
+import importlib
 import shutil
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
-from support import graded, tiny_model
+from support import SHARED, graded, tiny_model
 
+import data
 import metrics
 import models
 
@@ -14,6 +17,28 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLOE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(metrics, "ROUNDS", 200)
+
+
+@pytest.fixture(autouse=True)
+def patients_are_optional(request, monkeypatch):
+    """Most fixtures name no patients. Tests that are marked `strict` need them, as users do."""
+    if not request.node.get_closest_marker("strict"):
+        monkeypatch.setattr(data, "lack_patients", lambda frames: [])
+
+
+@pytest.fixture
+def case(request, tmp_path, monkeypatch):
+    """Enter the folder that a function of a script in ../shared writes."""
+    monkeypatch.syspath_prepend(SHARED)
+
+    def enter(script, name):
+        module = importlib.import_module(script)
+        monkeypatch.setattr(module, "rng", np.random.default_rng(0), raising=False)
+        (tmp_path / name).mkdir()
+        getattr(module, name)(tmp_path / name)
+        monkeypatch.chdir(tmp_path / name)
+
+    return enter
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from torch import nn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+import data  # noqa: E402
 import models  # noqa: E402
 import train  # noqa: E402
 from harness.networks import backbones  # noqa: E402
@@ -138,6 +139,20 @@ def refusal(flags, capsys, main=train.main):
     return f"{capsys.readouterr().err}{stop.value.code}"
 
 
+def assert_refused(flags, capsys, *expected, main=train.main):
+    message = refusal(flags, capsys, main)
+    assert all(words in message for words in expected), message
+    return message
+
+
+def splits_of(run, key):
+    """For each value of `key(row)`, the splits in which the run has it."""
+    found = {}
+    for row in rows(f"{run}/frames.csv"):
+        found.setdefault(key(row), set()).add(row["split"])
+    return found
+
+
 def interrupted(flags, monkeypatch, capsys, epoch=2):
     """Run until Ctrl-C comes at the start of an epoch."""
     epochs, real = iter(range(1, epoch)), train.train_epoch
@@ -213,6 +228,7 @@ def _train_until(mishap, flags, folder, cache):
     sys.stdout = io.StringIO()
     sys.stderr = open("stderr", "w", buffering=1)  # noqa: SIM115
     models.build = tiny_model
+    data.lack_patients = lambda frames: []
     arrange(mishap)
     cli(flags)
 
@@ -229,5 +245,5 @@ def broken_run(flags, mishap):
 
 
 if __name__ == "__main__":
-    models.build = tiny_model
+    models.build, data.lack_patients = tiny_model, lambda frames: []
     train.main()

@@ -3,10 +3,9 @@
 import os
 import shutil
 import sys
-import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image
 from support import SMALL, checkpoint, cli, graded, picture, read_json, refusal, rows
@@ -42,7 +41,10 @@ def warned(flags):
 
 def test_every_header_is_accounted_for_and_can_be_named(capsys):
     table("path,label,phase,quality", ["a.png,0,train,3", "b.png,1,test,5"])
-    assert column(folders.find_frames("t.csv", columns={"quality": ""}), "split") == [None, None]
+    assert column(folders.find_frames("t.csv", columns={"quality": "", "split": ""}), "split") == [
+        None,
+        None,
+    ]
     shown = capsys.readouterr().out
     assert "path from 'path'" in shown and "Not used: 'phase', 'quality'" in shown
     frames = folders.find_frames("t.csv", columns={"split": "Phase", "quality": ""})
@@ -156,25 +158,13 @@ def test_patients_are_not_merged_unannounced(form, merged, recwarn):
         ("a/0 a/1 b/0", False),
     ],
 )
-def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(names, doubted, recwarn):
+def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(names, doubted):
     table("id,grade", [], [f"set/{folder}/a.png" for folder in names.split()], "set/grades.csv")
     classes = sorted({int(Path(folder).name) for folder in names.split()})
-    warnings.simplefilter("always")
-    for options in ({}, {"labelled": False}, {"classes": classes}):
-        recwarn.clear()
-        folders.find_frames("set", **options)
-        doubts = [str(w.message) for w in recwarn if "look like patients" in str(w.message)]
-        assert len(doubts) == (doubted and "classes" not in options)
-        assert all("grades.csv" in doubt for doubt in doubts)
-
-
-def test_predict_doubts_numbered_folders_too(tiny, capsys):
-    graded("visits", (2, 2), ["1", "2"])
-    flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data visits"
-    cli(flags)
-    assert "look like patients or visits" in capsys.readouterr().err
-    cli(f"{flags} --classes 0,1,2,3")
-    assert "look like" not in capsys.readouterr().err
+    assert folders.find_frames("set", classes)[0].label == classes[0]
+    assert (folders.find_frames("set", labelled=False)[0].label is None) == doubted
+    with pytest.raises(ValueError, match="like patients.*grades.csv") if doubted else nullcontext():
+        folders.find_frames("set")
 
 
 def test_a_folder_beside_the_splits_is_left_out():
@@ -201,31 +191,27 @@ def test_a_refusal_shows_the_folders_and_the_table_that_are_there():
 
 
 def test_bowel_scores_become_clean_and_noisy():
-    graded("set", (1, 1, 1, 1))
-    with pytest.warns(match="BBPS"):
-        frames = folders.find_frames("set", data.QUALITY_CLASSES)
-    assert column(frames, "label") == ["noisy", "noisy", "clean", "clean"]
-    picture("set/7/a.png")  # a total over three segments is another scale
+    graded("bbps", (1, 1, 1, 1))
+    Path("t.csv").write_text(Path("bbps.csv").read_text().replace("label", "Boston"))
+    for source, columns in (("bbps", None), ("t.csv", {"label": "Boston"})):
+        frames = folders.find_frames(source, data.QUALITY_CLASSES, columns=columns)
+        assert column(frames, "label") == ["noisy", "noisy", "clean", "clean"]
+    picture("bbps/7/a.png")  # a total over three segments is another scale
     with pytest.raises(ValueError, match="no folders named noisy, clean"):
-        folders.find_frames("set", data.QUALITY_CLASSES)
+        folders.find_frames("bbps", data.QUALITY_CLASSES)
 
 
 def test_doubtful_data_is_named_and_ordinary_data_is_not(tiny):
     for i in range(40):
         picture(f"visits/{i % 2}/patient_{i // 2}/frame_1.png")
-        picture(f"copies/{i // 4 % 2}/shot{i // 4}_jpg.rf.{i:032x}.jpg")
-    assert "file name" not in warned("--data visits")
-    assert "augmented copies in two splits" in warned("--data copies")
-    assert "copies" not in warned(r"--data copies --patient-pattern ^(.+)\.rf\.")
+    assert "file name" not in warned("--data visits --classes 0,1")
     assert "out of numerical order" in warned("--data set --classes 0,2,1")
-    Image.fromarray(np.full((9, 9), 4095, np.uint16)).save("set/0/twelve-bit.png")
-    assert "1 of 61 frames are almost black" in warned("--data set")
 
 
 def test_many_classes_are_coped_with_and_too_many_refused(tiny, capsys):
     for i in range(300):
         picture(f"many/{i // 3}/{i}.png")
-    assert "look like patients" in warned("--data many --batch-size 50")
+    warned(f"--data many --batch-size 50 --classes {','.join(map(str, range(100)))}")
     assert 'alt="Confusion' in report.write_report(Path("run")).read_text(encoding="utf-8")
     assert Image.open("run/figures/confusion.png").width < 3000
     table("path,label", [f"{i}.png,{i}" for i in range(501)])

@@ -85,7 +85,7 @@ def test_two_commands_give_a_pooled_report(study):
     assert first["path"].endswith("0-00.png") and doubts == sorted(doubts, reverse=True)
     assert doubts[0] == pytest.approx(2 * float(first["p_0"]) + float(first["p_1"]))
     html = report.write_report(top).read_text(encoding="utf-8")
-    assert 'alt="Doubtful labels"' in html and "mean ± SD" in html and "Left out" not in html
+    assert "suspects.csv ranks all" in html and "mean ± SD" in html and "Left out" not in html
 
 
 def test_folds_side_by_side_or_resumed_pool_to_the_same(study, monkeypatch, capsys):
@@ -113,12 +113,11 @@ def test_unlike_folds_are_never_pooled_and_a_refusal_loses_nothing(study, capsys
     assert "made with --folds 3" in refusal(f"{alone} --out cv/fold-0 --overwrite", capsys)
     assert contents("cv") == before
     cli(f"{CV} --out cv --overwrite --folds 2 --columns patient=")
-    assert "no patients are known" in str(read_json("cv/metrics.json")["warnings"])
     assert len(json.loads(Path("cv/metrics.json").read_text())["folds"]) == 2
     assert not Path("cv/fold-2/model.pt").exists()
     for flags, message in (
-        ("--fold 3", "one less"),
-        ("--folds 1", "at least 2"),
+        ("--fold 3", "count them from 0"),
+        ("--folds 1", "2 to 1000"),
         ("--folds 19", "has 18"),
     ):
         assert message in refusal(f"{CV} {flags}", capsys)
@@ -142,8 +141,8 @@ def test_a_cross_validation_is_the_mean_of_its_folds(kind, study):
     assert probabilities("cv", images) == pytest.approx(mean, abs=1e-5)
     assert {"low", "high"} <= Grader("cv")(paths[0]).keys()
 
-    cli("--stage eval --checkpoint cv --data cv/predictions.csv --out seen")
-    assert "trained on" in str(read_json("seen/metrics.json")["warnings"])
+    cli("--stage eval --checkpoint cv --data cv/predictions.csv --allow-overlap --out seen")
+    assert "trained or selected on" in str(read_json("seen/metrics.json")["warnings"])
     if kind == "frozen":  # one export is enough, and this one also joins the folds' heads
         cli("--stage export --checkpoint cv --out exported")
         session = onnxruntime.InferenceSession("exported/model.onnx")
@@ -194,8 +193,7 @@ def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
     assert (first["n"], first["qwk_diff"], mean["frames"]) == ("6", "", "held_out")
     gain = qwk(cv / "held-out.csv") - qwk("one/predictions.csv")
     assert float(mean["qwk_low"]) <= float(mean["qwk_diff"]) == pytest.approx(gain)
-    assert {float(same[f"accuracy_{end}"]) for end in ("diff", "low", "high")} == {0}
-
-    cli("--stage eval --checkpoint one/model.pt --data set.csv --out other")
+    assert [same[f"accuracy_{end}"] for end in ("diff", "low", "high")] == ["0.0", "", ""]
+    cli("--stage eval --checkpoint one/model.pt --data set.csv --allow-overlap --out other")
     said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))
     assert "other tested 60 frames (test) and one tested 6" in said and "0-00.png" in said

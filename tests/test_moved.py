@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import SMALL, checkpoint, cli, picture, read_json, refusal, rows
+from support import SMALL, checkpoint, cli, picture, refusal, rows
 from test_videos import drawn, film
 
 from grader import Grader
@@ -102,12 +102,12 @@ def test_ids_that_a_spreadsheet_rounded_are_refused(rounded):
 
 def test_a_rater_is_the_same_in_a_later_file_whatever_the_case(capsys):
     first = table("1.csv", "path,label,rater", "a.png,3,Anna B")
-    later = [(table("2.csv", "path,label,rater", "a.png,0,annab"), {})]
+    later = [table("2.csv", "path,label,rater", "a.png,0,annab")]
     with pytest.warns(match="1 grade.s. replace"):
         assert folders.find_frames(first, grades=later)[0].grades == {"Anna B": 0}
     assert "'annab' is taken to be 'Anna B'" in capsys.readouterr().out
-    with pytest.warns(match="'Anna', 'anna' count as different raters"):
-        found(table("t.csv", "path,label,rater", "a.png,3,Anna", "a.png,0,anna"))
+    same = table("t.csv", "path,label,rater", "a.png,3,Anna", "a.png,3,anna", "b.png,0,ANNA")
+    assert [frame.grades for frame in folders.find_frames(same)] == [{"Anna": 3}, {"Anna": 0}]
 
 
 def test_each_mistake_is_named_by_its_cause(tiny, capsys):
@@ -126,7 +126,7 @@ def test_each_mistake_is_named_by_its_cause(tiny, capsys):
 def test_a_video_lies_in_one_split_and_other_times_of_it_are_no_test(tiny, capsys):
     lines = []
     for v in range(12):
-        film(f"{v}.mp4", drawn(8 + v, v % 2))
+        film(f"{v}.mp4", drawn(8 + v, v % 2)[::-1])
         lines += [f"{v}.mp4#t=0.{i},{v % 2},{v}-{'ab'[i // 2]}" for i in range(4)]
     table("t.csv", "path,label,procedure", *lines)
     cli(f"{MES} --data t.csv --out run")
@@ -136,11 +136,8 @@ def test_a_video_lies_in_one_split_and_other_times_of_it_are_no_test(tiny, capsy
 
     table("later.csv", "path,label", *(f"{v}.mp4#t=0.7,{v % 2}" for v in range(12)))
     cli(f"--stage eval --checkpoint {shutil.copy('run/model.pt', '.')} --data later.csv --out e")
-    assert "trained on frames of 8 of the test videos" in str(
-        read_json("e/metrics.json")["warnings"]
-    )
+    assert len(rows("e/predictions.csv")) == len(rows("run/predictions.csv")) / 4
     named = [f"{line},train" for line in lines] + [f"{v}.mp4#t=0.7,{v},late,test" for v in (0, 1)]
     table("t.csv", "path,label,procedure,split", *named)
-    for more, words in (("", "2 video(s) are in two splits"), ("--folds 2", "of the test videos")):
-        cli(f"{MES} --data t.csv {more} --out named --overwrite")
-        assert words in str(read_json("named/metrics.json")["warnings"])
+    for more in ("", "--folds 2"):
+        assert "2 video(s) are in both" in refusal(f"{MES} --data t.csv {more}", capsys)

@@ -29,8 +29,8 @@ def test_metrics_agree_with_scikit_learn(seed):
     pred = probs.argmax(axis=1)
     got = metrics.summarize(true, probs, labels)
 
-    macro = {"labels": labels, "average": "macro", "zero_division": 0}
-    tables = sk.multilabel_confusion_matrix(true, pred, labels=labels)
+    macro = {"average": "macro", "zero_division": 0}
+    tables = sk.multilabel_confusion_matrix(true, pred)
     want = {
         "accuracy": sk.accuracy_score(true, pred),
         "top2": sk.top_k_accuracy_score(true, probs, k=2, labels=labels),
@@ -69,9 +69,6 @@ def test_a_timm_model_that_needs_a_larger_input_says_so():
 def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks():
     model, about = weights.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="none")
     assert about["mean"] == about["std"] == [0.5] * 3
-    torch.save(model.state_dict(), "weights.pth")
-    _, about = weights.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="weights.pth")
-    assert about["mean"] == models.IMAGENET_MEAN
     assert model(torch.zeros(1, 3, 48, 48)).shape == (1, 4)
     models.freeze_early_blocks(model, 1)
     final = ("blocks.11.", "norm.", "head.")

@@ -82,7 +82,7 @@ def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, c
     first, same, mean = rows("runs/compare/compare.csv")
     assert (first["n"], float(same["qwk_diff"]), mean["frames"]) == ("6", 0, "held_out")
     cli("--stage eval --checkpoint cv --data videos --out seen")
-    assert "of the test videos" in str(read_json("seen/metrics.json")["warnings"])
+    assert len(rows("seen/procedures.csv")) == 6  # the others were trained on
     cli("--stage review --data cv")
     for run in ("run", "cv"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ from support import SMALL, cli, picture, read_json, refusal, rows
 
 import data
 from harness.pages import report
-from harness.reading import folders
+from harness.reading import checks, folders
 
 MES = f"--stage mes {SMALL} --protocol std-a --mix none --lr 0.1"
 
@@ -89,6 +89,7 @@ def test_one_rater_with_two_grades_is_an_error_in_one_file_and_a_change_in_two(f
     first = table("1.csv", header, "a.png,3,x,p,train", "b.png,1,x,q,test")
     later = table("2.csv", header, "a.png,0,x,other,test", "c.png,2,y,q,train")
     with pytest.warns(match="1 grade.s. replace"):
-        frames = folders.find_frames(first, grades=[(later, {})])
+        frames = folders.find_frames(first, grades=[later])
     got = [(frame.label, frame.patient, frame.split) for frame in frames]
-    assert got == [(0, "p", "train"), (1, "q", "test"), (2, "q", "test")]
+    assert got == [(0, "p", "train"), (1, "q", "test"), (2, "q", "train")]
+    assert "1 patient(s)" in checks.overlap(frames)

@@ -9,13 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SHARED, SMALL, cli, needs_shared, read_json, read_log
+from support import SHARED, SMALL, cli, needs_shared, read_json, read_log, rows, tiny_model
 
 import data
+import models
+import train
 from harness.networks import weights
 from harness.reading import checks, folders, splits
 
-pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:images outside", "ignore:left out")]
+pytestmark = [
+    pytest.mark.strict,
+    needs_shared,
+    pytest.mark.filterwarnings("ignore:images outside", "ignore:left out"),
+]
 LISTS = SHARED / "data/lists"
 
 
@@ -62,7 +68,7 @@ def test_limuc(trees):
     train, val = ({f.patient for f in frames if f.split == split} for split in ("train", "val"))
     assert len(train | val) == 478 and not train & val
     with pytest.warns(match=r"8 file name\(s\) occur under two grades.*UC_patient_420_12.bmp"):
-        checks.report_leaks(frames, range(len(frames)))
+        checks.report_doubles(frames, {})
 
 
 def test_limuc_by_fold_and_by_image(trees):
@@ -74,10 +80,29 @@ def test_limuc_by_fold_and_by_image(trees):
     assert counts(frames, "test") == [925, 464, 177, 120]
 
     frames = folders.find_frames(trees / "limuc")
-    data.draw_splits(frames, by_patient=False)
+    data.draw_splits(frames, [frame.path for frame in frames])
     with pytest.warns() as caught:
-        checks.report_leaks(frames, range(len(frames)))
-    assert caught.pop().message.args[0].count(" of 957 validation frames") == 1
+        checks.report_doubles(frames, {})
+    assert caught[0].message.args[0].count(" of 957 validation frames") == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--stage quality",
+        f"--stage mes --protocol std-a --folds {LISTS}/limuc-folds --fold 0",
+        f"--stage mes --protocol std-a --data datasets/hyperkvasir --fold 3 --folds "
+        f"{LISTS}/hyperkvasir-5_fold_split.csv",
+    ],
+)
+def test_the_official_trees_and_folds_pass_every_check(line, trees, monkeypatch):
+    Path("datasets").symlink_to(trees)
+    monkeypatch.setattr(models, "build", tiny_model)
+    monkeypatch.setattr(train, "train_epoch", lambda *_: 1.0)
+    cli(f"{line} {SMALL} --epochs 1 --out run")
+    config = read_json("run/config.json")
+    assert not (config["trim"] or config["copies"])
+    assert len(rows("run/frames.csv")) in (1925, 11_276, 777)
 
 
 OPTIONS = [
@@ -88,7 +113,10 @@ OPTIONS = [
     ("densenet121", "--protocol ordered --loss cdw-ce"),
     ("efficientnet_b4", "--protocol std-a --balance --image-size 45"),
     ("mobilenet_v2", "--protocol shuffled --select last-phase"),
-    ("resnet18", "--protocol std-a --split-by image --weights hf:timm/resnet18.a1_in1k"),
+    (
+        "resnet18",
+        "--protocol std-a --split-by image --allow-overlap --weights hf:timm/resnet18.a1_in1k",
+    ),
     ("timm:resnet18.a1_in1k", "--protocol std-a --weights imagenet"),
 ]
 
@@ -101,7 +129,7 @@ def test_every_option_trains_on_real_frames(backbone, flags):
     common = f"--stage mes --data {frames} --quality scores.csv {SMALL} --batch-size 32 --epochs 1"
     cli(f"{common} --backbone {backbone} {flags} --out run")
     assert all(0 < line["loss"] < 100 for line in read_log("run"))
-    cli("--stage eval --checkpoint run/model.pt --data run/frames.csv --out again --device cpu")
+    cli("--stage eval --checkpoint run/model.pt --data run/frames.csv --out again --allow-overlap")
     assert read_json("again/metrics.json")["test"] == read_json("run/metrics.json")["test"]
     if "resnet18" in backbone:  # one step leaves the real weights nearly as they were
         trained = torch.load("run/model.pt")["state_dict"]["layer1.0.conv1.weight"]

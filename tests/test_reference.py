@@ -34,7 +34,7 @@ def test_the_copied_files_run_alone_and_their_model_opens_in_the_tools():
     Path("alone/harness").mkdir()  # the host project's own
     for name in ("__init__", "cli"):
         Path(f"alone/harness/{name}.py").write_text("raise SystemExit('not ours')")
-    flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2".split()
+    flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2 --split-by image".split()
     assert "Test metrics on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
     paths = sorted(Path("datasets").rglob("*.png"))
     want = [row["quality"] for row in Grader("runs/plain/quality/model.pt", device="cpu")(paths)]
@@ -52,7 +52,7 @@ USE = f"""
 import pytest
 from mylab.uc import train
 
-flags = "{SMALL.removeprefix("--weights none")} --epochs 1".split()
+flags = "{SMALL.removeprefix("--weights none")} --epochs 1 --split-by image".split()
 train.main(["--stage", "quality", "--backbone", "my_resnet", *flags])
 train.main(["--stage", "mes", "--backbone", "efficientnet_b0", "--weights", "none", *flags])
 model, image = "runs/plain/mes-efficientnet_b0/model.pt", "datasets/limuc/Mayo 0/0-00.png"
@@ -129,12 +129,12 @@ def test_plain_and_full_give_the_same_weights(more, tiny):
         assert same_weights(f"runs/plain/{run}/model.pt", f"runs/{run}/model.pt")
 
 
-def test_the_plain_stages_warn_of_a_patient_in_training_and_test(tiny):
+def test_the_plain_stages_refuse_a_patient_in_training_and_test(tiny):
     for split in ("train", "test"):
         graded(f"leaky/{split}", (10, 10))
         Path(f"leaky/{split}/0/0-00.png").rename(f"leaky/{split}/0/patient_1.png")
     Path("leaky/train/0/0-01.png").rename("leaky/train/0/patient_1_again.png")
-    with pytest.warns(match="1 test patient"):
+    with pytest.raises(ValueError, match="1 test patient.*--allow-overlap"):
         train.split_frames(train.Config(data=Path("leaky")))
 
 
@@ -144,6 +144,7 @@ def test_a_field_added_to_config_is_a_flag_of_the_tools_too():
     edit("train.py", "    seed: int = flag(", "    sigma: float = 1.5\n    seed: int = flag(")
     graded("set", (8, 8))
     line = f"--stage mes --data set.csv {SMALL} --epochs 1 --backbone resnet18 --sigma 2 --out run"
+    line += " --split-by image"
     use = "import json, train; from harness.pages import report;"
     use += f"train.main({line.split()}); assert train.read_flags(['--stage=mes']).sigma == 1.5;"
     use += "print('sigma', report._applied(json.load(open('run/config.json')))['sigma'])"

@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import SMALL, checkpoint, cli, graded, read_json, rows
+from test_procedure_labels import MES as FROM_REPORTS
+from test_procedure_labels import reports  # noqa: F401
 from test_videos import drawn, film
 
+from harness.grading import procedures
 from harness.pages import entries, figures, report, results
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03"
@@ -68,14 +71,14 @@ def test_the_report_fits_a_phone_and_prints_whole(predicted, tab):
     tab.pdf(path="p.pdf", format="A4")
     pages = subprocess.check_output(["pdftotext", "p.pdf", "-"], text=True).split("\f")
     for number in range(8):  # its name, grade, reason and both pictures are on one page
-        (sheet,) = (sheet for sheet in pages if f"visit_{number}.mp4" in sheet)
+        (sheet,) = (sheet for sheet in pages if f"visit_{number}.mp4" in sheet.splitlines())
         assert sheet.count("Grade ") == sheet.count("Worst frame") == sheet.count("A bar marks")
     assert "Needs a person" in "".join(pages) and "skip_unreadable" in "".join(pages)  # was folded
 
 
 def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     lines = [
-        f"{r['path']},{r['label']},{who},v{i // 5}"
+        f"{r['path']},{0 if who == 'Ann' and i % 11 == 0 else r['label']},{who},v{i // 5}"
         for i, r in enumerate(rows("set.csv"))
         for who in ("Ann", "<b>")
     ]
@@ -85,7 +88,7 @@ def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     assert "clearly less than they agree with each other" in html and "middle grade" in html
     assert "No procedure has ten usable frames" in html and "Needs a person" not in html
     doubted = html.partition('id="doubtful-labels"')[2].partition("</ol>")[0]
-    assert len(re.findall(r"Ann gave (\d)\. &lt;b&gt; gave \1\.", doubted)) == 12
+    assert len(re.findall(r"Ann gave (\d)\. &lt;b&gt; gave \d\.", doubted)) == 12
     by_path = {row["path"]: row["procedure"] for row in rows("cv/predictions.csv")}
     assert len({by_path[path] for path in re.findall(r" (\S+\.png)", doubted)}) == 12
 
@@ -105,3 +108,63 @@ def test_a_quality_report_is_about_clean_and_noisy(tiny):
     assert "does not grade disease" in html and "not calibrated" in html and "QWK" not in html
     figure, _ = figures.occlusion(results.read_run(Path("run")))
     assert [axes.get_title()[:5] for axes in figure.axes if axes.get_title()] == ["noisy", "clean"]
+
+
+def timed_rows(grades, reviews=None, path="v.mp4"):
+    return [
+        {"path": path, "procedure": path, "seconds": i / 2, "prediction": grade}
+        | {"expected_grade": grade, "review": (reviews or {}).get(i, "")}
+        for i, grade in enumerate(grades)
+    ]
+
+
+def test_a_procedure_has_every_reason_that_applies():
+    frames = timed_rows([3] + [0] * 1799, dict.fromkeys(range(12, 1800), "quality"))
+    (got,) = procedures.procedures(frames, [0, 1, 2, 3])
+    assert (got["review"], got["reasons"]) == ("mostly noisy", "mostly noisy; borderline")
+    shown = entries._entry(entries.Entry("v", got, frames, []), "")
+    assert "Under a tenth" in shown and "is borderline" in shown
+
+
+def test_a_focal_flag_shows_its_stretch_and_sparse_frames_are_named():
+    frames = timed_rows([0] * 40 + [2] * 5 + [0] * 85 + [3] + [0] * 60)  # the worst is at 1:05
+    (got,) = procedures.procedures(frames, [0, 1, 2, 3])
+    run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [], None, [])
+    shown = entries._pictures(run, entries.Entry("v", got, frames, []))
+    assert "from 0:20 to 0:22. Its worst frame at 0:20" in shown and "1:05" not in shown
+    assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
+
+
+def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(reports):  # noqa: F811
+    Path("reports.csv").write_text(Path("reports.csv").read_text().replace("/5.mp4,2", "/5.mp4,0"))
+    cli(f"{FROM_REPORTS} --epochs 30 --lr 0.02 --folds 2 --out cv")
+    html, table = page("cv"), rows("cv/held-out-procedures.csv")
+    wrong = [Path(row["procedure"]).name for row in table if row["label"] != row["prediction"]]
+    assert "of 6 test procedures" in html.partition("</p>")[0] and "5.mp4" in wrong
+    assert f"{len(wrong)} of the 6 procedures with a label are graded wrongly" in html
+    listed = html.partition('id="procedures"')[2].partition("<h2")[0]
+    assert re.findall(r"<h3>(\S+)", listed)[: len(wrong)] == wrong
+    assert listed.count("Graded wrongly") == len(wrong) and listed.count("<h3>") == 6
+
+
+def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing(tiny, monkeypatch):
+    cli(f"{MES} --out run")
+    cut = Path(film("videos/cut.mkv", drawn(80), times=[i / 2 for i in range(80)]))
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    line = "--stage predict --checkpoint run/model.pt --data videos --skip-unreadable"
+    cli(f"{line} --quality {judge} --tau 1 --out p")
+    monkeypatch.chdir("videos")
+    html = page("../p")
+    assert "No patients are known" in html and "judged 0 usable ones" in html
+    assert re.search(r"cut.mkv could be read only up to 0:\d\d, so \d\d% of its 0:[34]\d is", html)
+
+
+def test_on_a_phone_galleries_wrap_and_tables_say_that_they_scroll(tiny, tab):
+    cli(f"{MES} --out run")
+    tab.set_viewport_size({"width": 390, "height": 800})
+    tab.goto(report.write_report(Path("run")).resolve().as_uri())
+    assert tab.locator(".gallery img").first.bounding_box()["width"] > 120
+    hint = "getComputedStyle(document.querySelector('.wide'), '::before').content"
+    assert "Scroll sideways" in tab.evaluate(hint)
+    assert tab.locator("table").count() == tab.locator("table > thead").count()

@@ -2,12 +2,15 @@
 
 import base64
 import hashlib
+import importlib
 import io
 import json
 import os
 import re
 import shlex
 import shutil
+import socket
+import time
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +52,8 @@ def on_page(folder="runs/review"):
 
 def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, capsys):
     for number in range(8):
-        film(f"videos/{number}.mp4", drawn(20, number % 2))
-    cli("--stage review --data videos --frames 24")
+        film(f"videos/{number}.mp4", drawn(20 + 20 * number, number % 2)[-20:])
+    cli("--stage review --no-hide-names --data videos --frames 24")
     said = capsys.readouterr().out
     assert "patients' images" in said
     paths = [frame["path"] for frame in on_page()]
@@ -80,7 +83,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     assert len({(row["procedure"], row["split"]) for row in rows("first/frames.csv")}) == 8
 
     cli("--stage predict --checkpoint first/model.pt --data videos")
-    cli("--stage review --data runs/predict --out again")
+    cli("--stage review --no-hide-names --data runs/predict --out again")
     worst = {row["worst_frame"] for row in rows("runs/predict/procedures.csv")}
     assert worst <= {frame["path"] for frame in on_page("again")}
     enter(tab, "B", "again")
@@ -92,7 +95,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
 
 
 def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, tab):
-    cli("--stage review --data set.csv --frames 3")
+    cli("--stage review --no-hide-names --data set.csv --frames 3")
     enter(tab, "A")
     first = on_page()[0]
     press(tab, "r")
@@ -100,12 +103,12 @@ def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, t
     tab.click("#grades button >> nth=3")
     press(tab, "ArrowLeft")
     assert not tab.is_visible("#details")
-    press(tab, "r", "0", "Backspace", "n")
+    press(tab, "r", "y", "0", "Backspace", "n")
     shown = tab.inner_text("#details")
     assert first["path"] in shown and f"Earlier label: {first['label']}" in shown
     assert [(row["label"], row["view"]) for row in rows(download(tab))] == [("3", "clean")]
 
-    cli("--stage review --data set.csv --frames 4 --out other")
+    cli("--stage review --no-hide-names --data set.csv --frames 4 --out other")
     for name, folder, graded in (("B", "runs/review", 0), ("A", "other", 0)):
         enter(tab, name, folder)
         assert tab.inner_text("#counts").startswith(f"{graded} graded")
@@ -117,11 +120,13 @@ def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, t
 def test_text_stays_text_and_a_browser_without_storage_says_so(tab, capsys):
     path = picture('frames/<script>é, "a";{{contents}}.png').resolve()
     classes, reader = ["<b>mild</b>", "=SUM(1)"], '=né, "<i>"'
-    cli(["--stage", "review", "--data", "frames", "--classes", ",".join(classes)])
+    cli(
+        ["--stage", "review", "--no-hide-names", "--data", "frames", "--classes", ",".join(classes)]
+    )
     tab.add_init_script("Storage.prototype.setItem = () => { throw new Error('full') }")
     enter(tab, reader)
     assert "cannot store" in tab.inner_text("#problem")
-    press(tab, "1", "ArrowLeft", "r", "ArrowRight")
+    press(tab, "1", "ArrowLeft", "r", "y", "ArrowRight")
     assert not tab.query_selector("b, i")
     command = next(line for line in capsys.readouterr().out.splitlines() if "--classes" in line)
     assert shlex.split(command)[-1] == ",".join(classes) and not tab.is_visible("#mayo")
@@ -146,7 +151,7 @@ def test_pictures_are_trimmed_and_small_and_unreadable_ones_are_named(capsys):
     noise = np.random.default_rng(0).integers(0, 255, (1080, 1920, 3), np.uint8)
     Image.fromarray(noise).save("frames/noise.bmp")
     Path("frames/bad.png").write_text("no image")
-    cli("--stage review --data frames --trim")
+    cli("--stage review --no-hide-names --data frames --trim")
     assert "bad.png" in capsys.readouterr().err
     pictures = {Path(frame["path"]).stem: frame["picture"] for frame in on_page()}
     assert pictures.keys() == {"screen", "noise"} and 200 * len(pictures["noise"]) < 39e6
@@ -160,7 +165,7 @@ def test_a_runs_worst_frames_come_first_and_then_its_doubted_labels(tiny):
     marked = {row["path"] for row in rows("cv/predictions.csv") if row["review"]}
     doubted = [row["path"] for row in rows("cv/suspects.csv") if row["path"] not in worst | marked]
     for want in (worst, worst | marked | set(doubted[:1])):
-        cli(f"--stage review --data cv --frames {len(want)} --out page --overwrite")
+        cli(f"--stage review --no-hide-names --data cv --frames {len(want)} --out page --overwrite")
         assert {frame["path"] for frame in on_page("page")} == want
     cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out tested")
     cli("--stage review --data tested --frames 5")
@@ -172,7 +177,7 @@ def recorded(tab):
 
 
 def test_a_slip_records_no_grade(tiny, tab):
-    cli("--stage review --data set.csv --frames 9")
+    cli("--stage review --no-hide-names --data set.csv --frames 9")
     enter(tab, "A")
     assert "erosions" in tab.inner_text("#guide") and "Mayo" in tab.inner_text("#guide")
     tab.dblclick("#grades button >> nth=2")
@@ -197,13 +202,14 @@ def test_a_slip_records_no_grade(tiny, tab):
     press(tab, "ArrowLeft", "3")
     assert tab.inner_text("#message") == "Frame 2: grade 3, clean (it was grade 1)"
     press(tab, "r")  # frame 3 has a grade too, and must not be the one locked
-    assert "Frame 2: grade 3, clean. Press R again" in tab.inner_text("#message")
+    tab.keyboard.press("r")  # nor may a double tap lock it
+    assert tab.inner_text("#message") == "Frame 2: grade 3, clean" and tab.is_visible("#asking")
     press(tab, "1", "Backspace")
     assert recorded(tab) == [("2", "clean"), ("0", "noisy")]
 
 
 def test_keys_work_on_russian_and_french_keyboards(tiny, tab):
-    cli("--stage review --data set.csv --frames 3")
+    cli("--stage review --no-hide-names --data set.csv --frames 3")
     enter(tab, "A")
     for key, code in (("т", "KeyN"), ("é", "Digit2"), ("n", "KeyL"), ("à", "Digit0")):
         press(tab, "Shift")
@@ -212,7 +218,7 @@ def test_keys_work_on_russian_and_french_keyboards(tiny, tab):
 
 
 def test_handing_over_opens_nobodys_grades_and_a_released_pages_grades_still_open(tiny, tab):
-    cli("--stage review --data set.csv --frames 4")
+    cli("--stage review --no-hide-names --data set.csv --frames 4")
     # This is how 90b451a named a page, and what it stored.
     contents = {"frames": on_page(), "classes": [0, 1, 2, 3], "scale": "", "trim": ""}
     digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:20]
@@ -224,7 +230,7 @@ def test_handing_over_opens_nobodys_grades_and_a_released_pages_grades_still_ope
     assert "Not downloaded" in tab.inner_text("#downloaded")
     name = download(tab).name
     assert re.fullmatch(rf"grades-डॉ-शर्मा-page-{digest[:6]}-[\d-]{{17}}\.csv", name)
-    assert "All downloaded" in tab.inner_text("#downloaded")
+    assert name in tab.inner_text("#message") and "Download started" in tab.inner_text("header")
 
     tab.click("#change")
     press(tab, "Enter")
@@ -232,6 +238,7 @@ def test_handing_over_opens_nobodys_grades_and_a_released_pages_grades_still_ope
     tab.reload()
     assert tab.is_visible("#welcome")
     enter(tab, " dr. lee")
+    tab.click("text=I am Dr Lee")
     assert tab.inner_text("#message").startswith("Welcome back: 1 of 4")
     press(tab, "0")
     assert recorded(tab) == [("3", "noisy")]
@@ -261,28 +268,28 @@ def test_a_page_with_hidden_names_holds_none_and_its_key_brings_them_back(tiny, 
     cli("--stage review --data videos --frames 6 --hide-names --out other")
     cli("--stage review --data runs/predict --frames 6 --hide-names")
     assert "Send review.html alone" in capsys.readouterr().out
-    assert {key for frame in on_page() for key in frame} == {"path", "picture"}
+    assert {key for frame in on_page() for key in frame} == {"path", "picture", "prediction"}
     page = Path("runs/review/review.html").read_text(encoding="utf-8")
     assert "patient_" not in page and os.getcwd() not in page
     count = len(on_page())
     enter(tab, "A")
     press(tab, *"012301"[:count])
-    assert not tab.is_visible("#comparison") and not tab.is_visible("#reveal")
+    assert tab.is_visible("#comparison") and not tab.is_visible("#reveal")
     file, key = download(tab), rows("runs/review/key.csv")
     assert list(rows(file)[0]) == ["path", "label", "view", "rater"]
     assert [row["path"] for row in rows(file)] == [row["id"] for row in key]
 
     shutil.move("videos", "moved")
     score = f"--stage eval --checkpoint model.pt --data {file} --images moved --out e"
-    assert "Pass --key" in refusal(score, capsys)
-    assert "is not in --key" in refusal(f"{score} --key other/key.csv", capsys)
+    cli(score.replace("--out e", "--out found"))  # its key lies under runs/
+    assert "Pass --key" in refusal(f"{score} --key other/key.csv", capsys)
     assert "is not the key.csv" in refusal(f"{score} --key {file}", capsys)
     cli(f"{score} --key other/key.csv runs/review/key.csv")
     got = {(r["path"], r["patient"], r["label"]) for r in rows("e/predictions.csv")}
     want = zip(key, "012301", strict=False)
     assert got == {(r["path"].replace("videos/", "moved/"), r["patient"], g) for r, g in want}
 
-    again = "--stage review --data moved --images moved --key runs/review/key.csv"
+    again = "--stage review --no-hide-names --data moved --images moved --key runs/review/key.csv"
     assert "holds a key.csv" in refusal(
         f"{again} --skip-graded {file} --out other --overwrite", capsys
     )
@@ -294,12 +301,12 @@ def test_a_page_with_hidden_names_holds_none_and_its_key_brings_them_back(tiny, 
 def test_a_frame_counts_as_graded_under_any_time_that_names_it(tiny):
     film("v.mp4", drawn(20))
     Path("done.csv").write_text("path,label\nv.mp4#t=0.45,1\nv.mp4#t=1,\nv.mp4#t=1.1,2")
-    cli("--stage review --data v.mp4 --skip-graded done.csv")
+    cli("--stage review --no-hide-names --data v.mp4 --skip-graded done.csv")
     assert sorted(frame["path"].partition("#t=")[2] for frame in on_page()) == ["0.0", "1.0", "1.5"]
 
 
 def test_on_a_phone_the_picture_and_every_button_fit_the_screen(tiny, tab):
-    cli("--stage review --data set.csv --frames 3")
+    cli("--stage review --no-hide-names --data set.csv --frames 3")
     tab.set_viewport_size({"width": 390, "height": 750})
     enter(tab, "A reader with a rather long name")
     press(tab, "1")
@@ -307,3 +314,114 @@ def test_on_a_phone_the_picture_and_every_button_fit_the_screen(tiny, tab):
     for button in tab.locator("button:visible").all():
         box = button.bounding_box()
         assert box["x"] >= 0 and box["x"] + box["width"] <= 390 and box["y"] + box["height"] <= 750
+
+
+def pixels(frame):
+    return Image.open(io.BytesIO(base64.b64decode(frame["picture"].partition(",")[2])))
+
+
+def test_a_mask_blacks_out_its_areas_and_no_metadata_is_copied():
+    os.mkdir("frames")
+    drawn(1)[0].save("frames/a.jpg", xmp=b"<name>Quillfeather</name>", comment="Quillfeather")
+    cli("--stage review --data frames --mask 0,0,50,25 75,75,100,100")
+    shown = pixels(on_page()[0])
+    values = np.asarray(shown)
+    assert values[:20, :44].max() < 30 > values[80:, 80:].max() and values[30:70].mean() > 80
+    assert "Quill" not in str(shown.info)
+
+
+def test_named_classes_are_matched_with_the_models_by_position(tiny, tab, capsys):
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data set")
+    line, names = (
+        "--stage review --data runs/predict --frames 4 --classes",
+        "none,mild,moderate,severe",
+    )
+    assert "cannot be matched" in refusal(f"{line} mild,severe", capsys)
+    cli(f"{line} {names}")
+    enter(tab, "A")
+    press(tab, *(str(names.split(",").index(frame["prediction"])) for frame in on_page()))
+    tab.click("#compare")
+    assert "differ on 0 of 4" in tab.inner_text("#agreement")
+
+
+def test_none_and_noisy_count_as_graded(tiny, capsys):
+    lines = ["set/0/0-00.png,none,clean", "set/0/0-01.png,,noisy", "set/0/0-02.png,,clean"]
+    Path("done.csv").write_text("\n".join(["path,label,view", *lines]))
+    cli("--stage review --data set --skip-graded done.csv")
+    assert "leaves out 2 of the 60" in capsys.readouterr().out
+
+
+def test_a_similar_name_can_be_someone_else(tiny, tab):
+    cli("--stage review --data set --frames 3")
+    enter(tab, "Li Na")
+    press(tab, "1", "r")
+    assert not tab.is_visible("#reveal") and not tab.is_visible("#asking")  # nothing to reveal
+    enter(tab, "Lina")
+    tab.click("text=I am someone else")
+    press(tab, "3")
+    assert [(row["label"], row["rater"]) for row in rows(download(tab))] == [("3", "Lina (2)")]
+
+
+def test_double_presses_do_one_thing_and_a_wrong_key_says_so(tiny, tab):
+    cli("--stage review --data set --frames 9")
+    tab.set_viewport_size({"width": 390, "height": 750})
+    enter(tab, "A")
+    press(tab, "ArrowRight", "n", "ArrowRight", "1", "2", "3", "0")
+    for keys in (["g", "2"], ["Backspace"], ["x"]):  # the second of each pair is a slip
+        press(tab, *keys)
+        tab.keyboard.press(keys[-1])
+    press(tab, "7")
+    assert tab.inner_text("#message") == "7 is no grade on this scale."
+    assert [label for label, _ in recorded(tab)] == ["", "1", "2", "3", "0"]
+    for button, position in (("#toMarked", 2), ("#toSkipped", 1)):
+        tab.click(button)
+        assert tab.inner_text("#position") == f"Frame {position} of 9"
+
+
+def test_grades_that_are_only_in_memory_keep_the_closing_warning(tiny, tab):
+    cli("--stage review --data set --frames 3")
+    tab.add_init_script("Storage.prototype.setItem = () => { throw new Error('full') }")
+    enter(tab, "A")
+    press(tab, "1")
+    download(tab)
+    assert not tab.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+
+
+def test_a_pause_costs_no_frames_and_a_picture_that_does_not_fit_is_named(capsys):
+    film("d/v.mkv", drawn(24), times=[i / 2 + 31_536_000 * (i >= 12) for i in range(24)])
+    drawn(1)[0].resize((70_000, 9)).save("d/wide.png")
+    cli("--stage review --data d --frames 21")
+    assert len(on_page()) == 20 and "wide.png" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("firefox-esr"), reason="there is no firefox-esr on the PATH")
+def test_grading_storing_and_downloading_in_firefox(tiny):
+    """Playwright needs a Firefox of its own, so this one is driven through Marionette."""
+    driver = pytest.importorskip("marionette_driver.marionette")
+    cli("--stage review --data set --frames 4")
+    downloads = {"browser.download.folderList": 2, "browser.download.dir": os.getcwd()}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    firefox = driver.Marionette(
+        bin=shutil.which("firefox-esr"), port=port, headless=True, prefs=downloads
+    )
+    try:
+        firefox.start_session()
+        firefox.navigate(Path("runs/review/review.html").resolve().as_uri())
+        firefox.find_element("id", "name").send_keys("Ann\ue007")  # with Enter
+
+        def type_slowly(keys):
+            for key in keys:
+                time.sleep(0.35)
+                firefox.actions.sequence("key", "keyboard").send_keys(key).perform()
+
+        type_slowly("1n23x")
+        firefox.refresh()
+        assert firefox.find_element("id", "position").text == "Frame 3 of 4"
+        type_slowly("0d")
+        wait = importlib.import_module("marionette_driver").Wait(firefox, timeout=20)
+        (file,) = wait.until(lambda _: [f for f in Path().glob("grades-*.csv") if f.stat().st_size])
+    finally:
+        firefox.quit(in_app=False)
+    got = [(row["label"], row["view"]) for row in rows(file)]
+    assert got == [("1", "clean"), ("2", "noisy"), ("0", "clean")]

@@ -112,13 +112,9 @@ def test_frames_csv_repeats_a_run_and_another_seed_shares_its_split(tiny):
 def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(tiny, capsys):
     cli(f"{PLAIN} --out run")
     shutil.rmtree("set/0")
-    cli("--stage eval --checkpoint run/model.pt --data set --out e")
+    cli("--stage eval --checkpoint run/model.pt --data set --allow-overlap --out e")
     results = read_json("e/metrics.json")
     assert [sum(row) for row in results["test"]["confusion"]] == [0, 20, 20]
-    assert (
-        "all frames are scored" in results["warnings"][0]
-        and "It scores zero" in results["warnings"][1]
-    )
     picture("set/3/new.png")
     assert "has grade 3" in refusal("--stage eval --checkpoint run/model.pt --data set", capsys)
 
@@ -126,7 +122,7 @@ def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(tiny, capsys):
 def test_grades_are_ordered_by_number_or_as_given(tiny):
     graded("ten", names=["9", "10", "11"])
     graded("words", names=["none", "mild", "severe"])
-    cli(f"{PLAIN} --data ten --out a")
+    cli(f"{PLAIN} --data ten --classes 9,10,11 --out a")
     cli(f"{PLAIN} --data words --classes none,mild,severe --out b")
     assert read_json("a/metrics.json")["classes"] == [9, 10, 11]
     assert read_json("b/metrics.json")["classes"] == ["none", "mild", "severe"]
@@ -180,13 +176,6 @@ def test_small_and_lopsided_data_trains(sizes, flags, phases, warning, tiny):
         assert warning in " ".join(read_json("run/metrics.json")["warnings"])
 
 
-def test_frames_with_no_patient_among_others_are_reported(tiny):
-    table = [{**row, "patient": i if i % 3 else ""} for i, row in enumerate(rows("set.csv"))]
-    Path("set.csv").write_text(run_tables.format_table(table))
-    cli(f"{PLAIN} --out run")
-    assert "20 of 60 frames have no patient" in read_json("run/metrics.json")["warnings"][0]
-
-
 def test_an_undefined_figure_is_null(tiny):
     graded("set", (30, 2))
     cli(f"{PLAIN} --out run --epochs 4")
@@ -213,7 +202,7 @@ def test_the_checkpoint_keeps_its_rule_and_predict_can_override_it(tiny):
     cli("--stage eval --checkpoint fixed.pt --data set --decide argmax --out other")
     assert {row["prediction"] for row in rows("kept/predictions.csv")} == {"1"}
     assert {row["prediction"] for row in rows("other/predictions.csv")} == {"0"}
-    assert read_json("other/metrics.json")["test"]["confusion"] == [[20, 0, 0]] * 3
+    assert read_json("other/metrics.json")["test"]["confusion"] == [[4, 0, 0]] * 3
 
 
 def test_a_run_is_calibrated_on_its_validation_split(tiny):
@@ -265,7 +254,7 @@ MISTAKES = [
     ("--data set", "folders named clean and noisy"),
     ("--quality partial.csv", "no quality score for 59 of 60"),
     ("--quality run/model.pt --out other", "--stage quality run"),
-    ("--protocol std-c --tau 1", "0 clean"),
+    ("--protocol std-c --tau 1", "under two clean"),
     ("--tau 1.5", "--tau: must be from 0 to 1"),
     ("--lr nan", "--lr: must be"),
     ("--batch-size 1", "--batch-size: must be at least 2"),
@@ -386,11 +375,11 @@ def test_outputs_that_are_not_finite_are_an_error_in_every_stage(tiny, capsys):
 # What a model has seen
 
 
-def said(run, words="trained on"):
-    return [note for note in read_json(f"{run}/metrics.json")["warnings"] if words in note]
+def said(run):
+    return " ".join(read_json(f"{run}/metrics.json")["warnings"])
 
 
-def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny):
+def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny, capsys):
     cli(f"{PLAIN} --out first")
     trained = [row for row in rows("first/frames.csv") if row["split"] == "train"]
     for i, row in enumerate(trained[::5]):  # nine frames, in other files
@@ -402,26 +391,14 @@ def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny):
     assert b"0-00" not in Path("alone.pt").read_bytes()
 
     tune = "--stage mes --protocol std-a --epochs 1 --device cpu --checkpoint alone.pt"
-    cli(f"{tune} --data copies --out leaky")
+    cli(f"{tune} --data copies --allow-overlap --out leaky")
     cli(f"{tune} --data other --out child")
     cli(f"{PLAIN} --data other --weights child/model.pt --image-size 48 --out grandchild")
-    assert "9 of the 9 test frames" in said("leaky")[0] and not said("child")
-    cli("--stage eval --checkpoint child/model.pt --data copies --out a")
+    assert "9 of the 9 test files" in said("leaky") and "test files" not in said("child")
+    assert "9 of the 9" in refusal("--stage eval --checkpoint child/model.pt --data copies", capsys)
     cli("--stage eval --checkpoint grandchild/model.pt --data set --out b")
     cli("--stage eval --checkpoint first/model.pt --data other --out c")
-    assert "9 of the 9 test frames" in said("a")[0] and "45 of the 60 test frames" in said("b")[0]
-    assert "3 of the 60" in said("b", "epoch chosen")[0] and not said("c")
-
-
-def test_eval_names_the_patients_that_a_model_knows(tiny):
-    for i in range(30):
-        picture(f"cohort/{'train' if i > 3 else 'test'}/{i % 2}/patient_{i}_1.png")
-    cli(f"{PLAIN} --data cohort --out run")
-    known = next(row["patient"] for row in rows("run/frames.csv") if row["split"] == "train")
-    for name in (f"0/patient_{known}_2", f"1/patient_{known}_3", "1/patient_99_1"):
-        picture(f"later/{name}.png")
-    cli("--stage eval --checkpoint run/model.pt --data later --out e")
-    assert "1 test patient(s), with 2 of the 3" in said("e", "patient")[0] and not said("e")
+    assert (len(rows("b/predictions.csv")), len(rows("c/predictions.csv"))) == (12, 60)
 
 
 # Interruptions. An epoch has 3 steps in the clean phase, 5 in all, and 2 in the noisy one.
@@ -482,11 +459,12 @@ def test_resume_keeps_its_own_scores_and_split(tiny, monkeypatch, capsys):
     cli(f"{MES} --data set --out whole")
     interrupted(f"{MES} --data set --out run", monkeypatch, capsys)
     cli(f"{quality} --seed 1")
-    picture("set/0/added.png")
+    added = picture("set/0/added.png")
+    assert "1 frame(s) were added" in refusal(f"{MES} --data set --out run --resume", capsys)
+    added.unlink()
     cli(f"{MES} --data set --out run --resume")
     assert same_weights("run/model.pt", "whole/model.pt")
     assert rows("run/predictions.csv") == rows("whole/predictions.csv")
-    assert "added.png" in " ".join(read_json("run/metrics.json")["warnings"])
 
 
 def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
@@ -543,7 +521,7 @@ def test_two_processes_train_one_run(noisy, tiny):
     run = "runs/mes-convnext_tiny"
     sizes = [line["frames"] for line in read_log(run)]
     assert sizes == [153 - noisy] * 2 + [153] * 2 + [noisy] * 2
-    cli(f"--stage eval --checkpoint {run}/model.pt --data set.csv --out alone --device cpu")
+    cli(f"--stage eval --checkpoint {run}/model.pt --data set.csv --out alone")
     test = read_json(f"{run}/metrics.json")["test"]
     assert test == read_json("alone/metrics.json")["test"]
     assert test["n"] == 42 and test["accuracy"] > 0.6
@@ -557,7 +535,7 @@ def _frozen_rank(rank, folder, cache, port):
     os.environ |= {"CLOE_CACHE": cache, "GLOO_SOCKET_IFNAME": "lo"}
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     models.build = tiny_model
-    cli(f"{FROZEN} --out two")
+    cli(f"{FROZEN} --split-by image --out two")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

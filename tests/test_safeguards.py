@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import huggingface_hub
@@ -33,8 +34,7 @@ from grader import Grader, procedures
 from harness import files
 from harness.grading import calibration
 from harness.pages import report, results
-from harness.reading import checks, decoding
-from harness.runs import run_tables
+from harness.reading import decoding, splits
 from harness.stages import saved_grades
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
@@ -175,13 +175,9 @@ def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
     "a, b, alike",
     [("p7", "P7", 1), ("a 7", "a\xa07", 1), ("007", "7", 1), ("7", "7.0", 1), ("70", "7", 0)],
 )
-def test_ids_that_differ_only_in_spelling_stay_apart_and_are_named(a, b, alike, tiny):
-    ids = [a, b, *(f"x{i}" for i in range(58))]
-    table = [row | {"patient": name} for row, name in zip(rows("set.csv"), ids, strict=True)]
-    Path("set.csv").write_text(run_tables.format_table(table), encoding="utf-8")
-    cli(f"{MES} --out run")
-    assert len({row["patient"] for row in rows("run/frames.csv")}) == 60
-    assert ("spelt in several ways" in notes("run")) == alike
+def test_ids_that_differ_only_in_spelling_are_one_unit(a, b, alike):
+    first, second = splits.units([data.Frame("a.png", patient=a), data.Frame("b.png", patient=b)])
+    assert (first == second) == alike
 
 
 def test_chance_and_quality_that_follows_severity_are_put_in_words(tiny, capsys):
@@ -280,12 +276,11 @@ def test_running_out_of_memory_names_only_flags_that_help(tiny, monkeypatch, cap
     assert "out of memory" in said and "--batch-size" not in said
 
 
-@pytest.mark.parametrize("framed, warned", [(2, False), (3, True)])
-def test_dead_areas_are_named_above_a_tenth_of_the_frames(framed, warned, recwarn):
-    decoding.warn_of_pictures(
-        ["a"] * 20, [decoding.Facts(dead=0.5 * (i < framed)) for i in range(20)]
-    )
-    assert bool(recwarn) == warned
+@pytest.mark.parametrize("framed, refused", [(2, False), (3, True)])
+def test_screens_are_refused_above_a_tenth_of_the_frames(framed, refused):
+    facts = [decoding.Facts(dead=0.5 * (i < framed)) for i in range(20)]
+    with pytest.raises(ValueError, match="--no-trim") if refused else nullcontext():
+        decoding.refuse_screens(["a"] * 20, facts)
 
 
 def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tiny, capsys):
@@ -295,15 +290,3 @@ def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tin
         assert "0-00.png" in refusal(flags, capsys)
     picture("set/0/0-00.png")
     assert "have changed since they were graded" in refusal(flags, capsys)
-
-
-def test_procedures_that_may_be_cut_in_two_get_a_warning():
-    frames = [
-        data.Frame("a", 0, "train", patient="p", procedure="e1"),
-        data.Frame("b", 0, "test", procedure="e1"),
-        data.Frame("c", 0, "val", procedure="E01"),
-    ]
-    with pytest.warns(match="'E01' / 'e1'"):
-        checks.check_patients(frames)
-    with pytest.warns(match=r"1 procedure\(s\) are in two splits"):
-        checks.report_leaks(frames, [1, 2, 3])

@@ -152,8 +152,8 @@ def test_other_pixels_mention_a_changed_pillow():
 def test_a_run_under_older_rules_goes_on_with_the_right_video_frames():
     frames = [data.Frame("v.mp4#t=4"), data.Frame("a.png")]
     with pytest.warns(match="goes on with the right ones"):
-        assert formats.pixels({"rules": 2}, frames, [1, 2], None) == {"a.png": {2}}
-    assert len(formats.pixels({"rules": 3}, frames, [1, 2], None)) == 2
+        assert formats.pixels({"rules": 2}, frames, [11, 22], None) == {"a.png": {22}}
+    assert len(formats.pixels({"rules": 3}, frames, [11, 22], None)) == 2
 
 
 @pytest.mark.parametrize("more", ["", "--freeze"])

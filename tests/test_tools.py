@@ -52,7 +52,7 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     graded("set", names=names)
     cli(f"--stage mes {MES} --classes {','.join(names)} --out run")
     html = page("run")
-    assert html.count('src="data:image/png') == 9 and "Left out" not in html
+    assert html.count('src="data:image/png') == 7 and "Left out" not in html
     assert not re.search(r'href="(?!#)|<script|url\(|src="(?!data:)', html)
     assert "<b>" not in html and "&lt;b&gt;mild" in html
     test = read_json("run/metrics.json")["test"]
@@ -63,7 +63,7 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
 
     shutil.move("set", "moved")
     html = page("run")
-    assert html.count("<img") == 7 and html.count("Left out") == 2  # t-SNE and occlusion
+    assert html.count("<img") == 5 and html.count("Left out") == 2  # t-SNE and occlusion
     assert re.search(r"<ol><li>score 0.90. It has moved or cannot be read. \S+png", html)
     os.remove("run/model.pt")
     assert page("run").count("model.pt: no such file") == 3
@@ -74,9 +74,9 @@ def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):
     graded("views", (20, 20), ["noisy", "clean"])
     cli(f"--stage mes {SMALL} --data few --protocol std-a --epochs 1 --out few-run")
     cli(f"--stage quality {SMALL} --data views --out quality")
-    cli("--stage eval --checkpoint few-run/model.pt --data few --out scored")
+    cli("--stage eval --checkpoint few-run/model.pt --data few --allow-overlap --out scored")
     assert "at least five test frames" in page("few-run")
-    assert 'alt="Cleanest, borderline' in page("quality")
+    assert 'alt="No. 1: score' in page("quality")
     assert 'alt="t-SNE' in page("scored")
     with pytest.raises(ValueError, match="there is no few/metrics.json"):
         page("few")
@@ -185,7 +185,7 @@ def test_a_paired_interval_reflects_both_seeds_and_patients():
     got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, still), "qwk")
     assert got == pytest.approx((1, *metrics.interval(1 + noise)))
     got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, noise), "qwk")
-    assert got == pytest.approx((1, 1, 1))
+    assert got == (pytest.approx(1), None, None)
 
 
 def test_soiling_touches_the_stated_shares_and_only_training_labels(monkeypatch):

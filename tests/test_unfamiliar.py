@@ -60,7 +60,7 @@ def test_other_images_are_unfamiliar_to_a_model_and_to_the_mean_of_its_folds(mor
     said = capsys.readouterr()
     assert all("12 of 12 frames (100.0%) are unfamiliar" in text for text in said)
     assert "unfamiliar" in {row["review"] for row in rows("p/predictions.csv")}
-    assert 'alt="Unfamiliar frames"' in report.write_report(Path("p")).read_text(encoding="utf-8")
+    assert 'alt="No. 1: distance' in report.write_report(Path("p")).read_text(encoding="utf-8")
 
 
 def test_few_validation_frames_give_no_distance_and_the_run_says_so(large, capsys):

@@ -104,18 +104,21 @@ def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
     assert decoding.decode(screen(flat), 32, trim=True).facts.aspect == 1280 / 720  # kept whole
 
 
-def test_trimming_is_advised_remembered_and_the_same_everywhere(tiny, capsys):
+def test_trimming_is_remembered_and_the_same_everywhere(tiny):
     for grade in (0, 3):
         for i, image in enumerate(drawn(10, grade)):
             demo.save(screen(image).reduce(4), Path(f"screens/{grade}/{i}.png"))
     flags = f"--stage mes --data screens {SMALL} --protocol std-a --epochs 1"
-    for out, more in (("whole", ""), ("cut", "--trim"), ("tuned", "--checkpoint cut/model.pt")):
+    for out, more in (
+        ("whole", "--no-trim"),
+        ("cut", "--trim"),
+        ("tuned", "--checkpoint cut/model.pt"),
+    ):
         cli(
             f"{flags} --out {out} {more}".replace(
                 "--weights none", "" if "pt" in more else "--weights none"
             )
         )
-        assert ("--trim" in str(read_json(f"{out}/metrics.json")["warnings"])) == (out == "whole")
         assert torch.load(f"{out}/model.pt")["trim"] == (out != "whole")
 
     # Training read its frames from the cache, and these digests are of the pixels that it saw.
@@ -127,9 +130,6 @@ def test_trimming_is_advised_remembered_and_the_same_everywhere(tiny, capsys):
     picture = Image.open(path).crop(trimming.find_picture(Image.open(path)))
     want = grader.Grader("whole/model.pt", device="cpu")(picture)["p_0"]
     assert float(rows("asked/predictions.csv")[0]["p_0"]) == pytest.approx(want, abs=1e-5)
-    capsys.readouterr()
-    cli("--stage export --checkpoint cut/model.pt")
-    assert "does not include --trim" in capsys.readouterr().err
 
 
 # Videos
@@ -177,7 +177,7 @@ def test_damaged_videos_are_named_and_the_others_scored(tiny, capsys):
     assert "Unreadable" in report.write_report(Path("p")).read_text(encoding="utf-8")
     cli(f"{flags} --overwrite --skip-unreadable --data clips/cut.mkv")
 
-    Path("t.csv").write_text("path,label,procedure\nclips/whole.mp4,1,A\nclips/cut.mov,3,A\n")
+    Path("t.csv").write_text("path,label,procedure\nclips/whole.mp4,1,A\nclips/cut.mkv,3,A\n")
     cli("--stage eval --checkpoint model.pt --data t.csv --skip-unreadable --out e")
     assert [(row["label"], row["review"]) for row in rows("e/procedures.csv")] == [("3", "damaged")]
 
@@ -211,7 +211,7 @@ def test_the_procedure_rule_by_hand():
     got = procedure([3] * 11 + [2] * 12 + [0] * 27, ["blank"] * 5 + ["quality"] * 5 + ["uncertain"])
     assert got == {
         **{"procedure": "v", "patient": None, "label": 1, "prediction": 2},
-        **{"frames": 50, "usable": 40, "worst_frame": "v.mp4#t=10", "review": ""},
+        **{"frames": 50, "usable": 40, "worst_frame": "v.mp4#t=10", "review": "", "reasons": ""},
         **{"share_0": 27 / 40, "share_1": 0, "share_2": 12 / 40, "share_3": 1 / 40},
     }
     for threes, grade, review in (
@@ -234,7 +234,7 @@ def test_a_tables_procedures_are_scored_and_keep_their_patients_apart(tiny):
     ]
     Path("t.csv").write_text("\n".join(["path,label,patient,procedure", *lines]))
     cli(f"--stage mes --data t.csv {SMALL} --protocol std-a --lr 0.03 --out run")
-    cli("--stage eval --checkpoint run/model.pt --data t.csv --out e")
+    cli("--stage eval --checkpoint run/model.pt --data t.csv --allow-overlap --out e")
     table, got = rows("e/procedures.csv"), read_json("e/metrics.json")["test"]["procedures"]
     assert {(r["procedure"], r["label"], r["frames"]) for r in table} == {
         ("'=baseline", "1", "2"),
@@ -321,7 +321,7 @@ def test_a_quality_model_of_the_same_size_shares_the_decoded_frames(tiny, monkey
     cli(f"--stage mes --data set {SMALL} --protocol std-a --quality {judge} --out run")
     frames = rows("run/frames.csv")
     assert [float(row["quality"]) for row in frames] == alone
-    assert len(calls) == 60
+    assert len(calls) == 60 + 32  # with the first look at a sample
     calls.clear()
     assert [row["quality"] for row in grader.Grader("run/model.pt", judge)(paths)] == alone
     assert len(calls) == 60

@@ -9,7 +9,6 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
-import timm
 import torch
 import torchvision
 from support import from_hub
@@ -132,12 +131,11 @@ def test_timms_weights_for_torchvisions_backbone_suggest_timms_backbone(monkeypa
         weights.pretrained("mobilenet_v2", 4, weights="hf:timm/mobilenetv2_100.ra_in1k")
 
 
-def test_a_file_for_a_timm_backbone_with_another_normalisation_is_warned_of(recwarn):
+def test_a_file_for_a_timm_backbone_with_another_normalisation_needs_the_flags():
     backbone = "timm:vit_tiny_patch16_224"
     torch.save(backbones.build(backbone, 2, 32).state_dict(), "vit.pth")
     weights.pretrained(backbone, 2, 32, "vit.pth", normalised=True)
-    assert not recwarn
-    with pytest.warns(match="--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"):
+    with pytest.raises(ValueError, match="--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"):
         weights.pretrained(backbone, 2, 32, "vit.pth")
 
 
@@ -164,21 +162,16 @@ def test_dinov2_from_the_hub_or_from_a_file_gives_the_features_of_transformers()
         weights.pretrained(DINO, 2, 32, file)
 
 
-def test_registers_load_at_any_size_and_are_never_dropped():
-    name = "vit_small_patch14_reg4_dinov2"
-    state = timm.create_model(name, img_size=42).state_dict()
-    state["pos_embed"][0] = torch.tensor([*[0] * 6, 1, 1, 1])[:, None]
-    metas = dict(state, cls_token=state["cls_token"] - 7, register_tokens=state["reg_token"])
-    metas["pos_embed"] = torch.cat([torch.full((1, 1, 384), 7.0), state["pos_embed"]], dim=1)
-    del metas["reg_token"]
-    # From three rows to two, bicubic without aligned corners samples at 0.25 and at 1.75. The rows
-    # 0, 0 and 1 then give the kernel's values at 1.75, and at 0.25 plus 1.25 (the repeated edge).
-    low, high = -0.03515625, 0.87890625 - 0.10546875
-    model, plain = backbones.build(f"timm:{name}", 2, 28), backbones.build(DINO, 2, 28)
-    for layout in (state, metas):
-        weights.load_backbone(model, layout, "file")
-        assert model.pos_embed[0, :, 0].tolist() == pytest.approx([low, low, high, high])
-        assert model.reg_token.equal(state["reg_token"])
-        torch.testing.assert_close(model.cls_token, state["cls_token"])
-        with pytest.raises(ValueError, match="has register tokens"):
-            weights.load_backbone(plain, layout, "file")
+@torch.no_grad()
+def test_dinov2_with_registers_gives_the_features_of_transformers_and_keeps_its_registers():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518, "patch_size": 14}
+    theirs = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**sizes))
+    theirs.embeddings.position_embeddings.normal_(), theirs.embeddings.register_tokens.normal_()
+    images, state = torch.randn(2, 3, 112, 112), theirs.eval().state_dict()
+    model = backbones.build("timm:vit_small_patch14_reg4_dinov2", 2, 112).eval()
+    weights.load_backbone(model, state, "file")
+    want = theirs(images).pooler_output
+    torch.testing.assert_close(model.forward_features(images)[:, 0], want, atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="has register tokens"):
+        weights.load_backbone(backbones.build(DINO, 2, 28), state, "file")

@@ -64,10 +64,10 @@ def is_uncertain(low: int, high: int, classes: Sequence[Any]) -> bool:
     return high - low >= min(2, len(classes) - 1)
 
 
-def doubt(y_true: Any, probs: Any) -> Array:
+def doubt(y_true: Any, probs: Any, classes: Sequence[Any]) -> Array:
     """Each label's expected distance from the grade (N,)."""
-    probs = np.asarray(probs)
-    return (probs * abs(np.arange(probs.shape[1]) - np.asarray(y_true)[:, None])).sum(axis=1)
+    place = metrics.steps(classes)
+    return (np.asarray(probs) * abs(place - place[np.asarray(y_true)][:, None])).sum(axis=1)
 
 
 def summarize_intervals(y_true: Any, low: Any, high: Any, classes: Sequence[Any]) -> dict[str, Any]:

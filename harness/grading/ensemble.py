@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .. import data, files
+from .. import InputError, data, files
 from ..networks import checkpoints, frozen
 from ..runs import records, run_folder, run_tables, same_run
 from . import calibration
@@ -48,7 +48,7 @@ def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
         torch.cat([fold["seen"][split] for fold in abouts]).unique() for split in ("train", "val")
     )
     about["seen"] = {"train": trained, "val": validated[~torch.isin(validated, trained)]}
-    rows = [row for fold in folds for row in same_run.tested_rows(fold)]
+    rows = run_tables.graded(row for fold in folds for row in same_run.tested_rows(fold))
     fitted = [fold.get("familiar", []) for fold in abouts]
     about["familiar"] = [own for (own,) in fitted] if all(fitted) else []
     if about["conformal"] is not None:
@@ -64,17 +64,17 @@ def _finished_folds(top: Path) -> list[Path]:
     folds = run_folder.fold_folders(top, config["fold_count"])
     for number, fold in enumerate(folds):
         if not run_folder.is_finished(fold):
-            raise ValueError(
+            raise InputError(
                 f"{fold} is not finished, so {top} cannot be used as a model yet. Use --resume."
             )
         for name in ("model.pt", "frames.csv", "predictions.csv"):
             if not (fold / name).exists():
-                raise ValueError(
+                raise InputError(
                     f"{fold / name} is missing, and the mean of the folds needs it. Restore it."
                 )
         wanted = same_run.Description(config | {"fold": number})
         if changes := same_run.differences(wanted, same_run.read(fold)):
-            raise ValueError(
+            raise InputError(
                 f"{fold} does not match the cross-validation in {top}: {'; '.join(changes)}. "
                 "Put the original fold back, or train the folds again with --overwrite."
             )
@@ -102,8 +102,8 @@ def _check_models(folds: list[Path], abouts: list[checkpoints.About]) -> None:
             raise _replaced(fold)
 
 
-def _replaced(fold: Path) -> ValueError:
-    return ValueError(f"{fold / 'model.pt'} is not the model that this fold trained. Restore it.")
+def _replaced(fold: Path) -> InputError:
+    return InputError(f"{fold / 'model.pt'} is not the model that this fold trained. Restore it.")
 
 
 def _on_one_backbone(members: list[nn.Module], folds: list[Path]) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from .. import data
+from .. import InputError, data
 
 
 def to_onnx(grader: Any) -> bytes:
@@ -20,27 +20,25 @@ def to_onnx(grader: Any) -> bytes:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("this needs onnxscript, from the export extra: pip install '.[export]'")
     if sum(param.nbytes for param in grader.model.parameters()) > 2e9:
-        raise ValueError(f"{grader.name} is over ONNX's 2 GB. Export a single fold's model.pt.")
+        raise InputError(f"{grader.name} is over ONNX's 2 GB. Export a single fold's model.pt.")
     next(grader.stream(Image.new("RGB", (64, 64))))  # refuses outputs that are not finite
-    if grader.about["trim"]:
-        warnings.warn(
-            "the export does not include --trim. Cut each frame to the endoscope's picture "
-            "before you pass it, for instance with harness.reading.trimming.find_picture."
-        )
     whole = _WithPreprocessing(grader).eval()
     example = torch.zeros(2, 50, 70, 3, dtype=torch.uint8)
     # The exporter's notes are about its own internals.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program: Any = torch.onnx.export(
-            whole,
-            (example,),
-            input_names=["frames"],
-            output_names=["probabilities"],
-            dynamic_shapes=({0: "N", 1: "H", 2: "W"},),
-            verbose=False,
-        )
+        names: Any = {"input_names": ["frames"], "output_names": ["probabilities"]}
+        sizes = ({0: "N", 1: "H", 2: "W"},)
+        try:
+            program: Any = torch.onnx.export(
+                whole, (example,), dynamic_shapes=sizes, verbose=False, **names
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise InputError(
+                f"torch's ONNX exporter cannot export {grader.about['backbone']}. Use Grader, or "
+                "train with another backbone."
+            ) from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # these hold stack traces, with this computer's paths
     for key in ("classes", "demo", "decide", "trim"):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import data, metrics, models, train
+from .. import InputError, data, metrics, models, train
 from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
 from ..runs import formats
@@ -71,14 +71,15 @@ class Grader:
         given = {name: value for name, value in given.items() if value is not None}
         checkpoints.check_entries("Grader", given, remedy="")
         if not fps > 0:
-            raise ValueError(f"fps must be above 0, not {fps}")
+            raise InputError(f"fps must be above 0, not {fps}")
         if precision not in models.DTYPES:
-            raise ValueError(
+            raise InputError(
                 f"precision must be one of {', '.join(models.DTYPES)}, not {precision!r}"
             )
         self._dtype = models.DTYPES[precision]
         self.about = cast(checkpoints.About, {**formats.ADDED, **about, **given})
-        self.fps = fps
+        self.fps, self.share = fps, self.about.get("share", 0.1)
+        self.refuses_screens = trim is None and not (self.about["trim"] or about.get("no_trim"))
         if self.about.get("freeze"):
             frozen.warn_of_precision(precision)
         if coverage and self.about["conformal"] is None:
@@ -99,8 +100,9 @@ class Grader:
             self.judge.must_score_quality()
 
     def must_score_quality(self) -> None:
+        self.refuses_screens = False  # that is for whoever asks for the scores to decide
         if self.about["stage"] != "quality":
-            raise ValueError(
+            raise InputError(
                 f"{self.name} gives grades, not quality scores. "
                 "Pass the model.pt of a --stage quality run."
             )
@@ -131,9 +133,8 @@ class Grader:
         rows = []
         for row in self.stream(images):
             if "error" in row:
-                raise ValueError(f"cannot grade {row.get('path', 'an image')}: {row['error']}")
+                raise InputError(f"cannot grade {row.get('path', 'an image')}: {row['error']}")
             rows.append(row)
-        warn_of_pictures(rows)
         for row in rows:
             del row["facts"]
         return rows
@@ -147,65 +148,66 @@ class Grader:
         images = [images] if _is_single(images) else images
         if isinstance(images, Sized) and len(images) > BATCH:
             images = data.progress(cast(Any, images), len(images), "scoring")
-        batch: list[tuple[decoding.Source, Row]] = []
-        others, reader = iter(known or repeat({})), videos.Reader()
-        for image in images:
-            if (columns := next(others, None)) is None:
-                raise ValueError("`known` is shorter than `images`: pass a dict for each image")
-            for source, row in self._frames(decoding.as_source(image), columns, reader):
-                if source is not None:
-                    batch.append((source, row))
-                if source is None or len(batch) == BATCH:
-                    yield from self._grade(batch)
-                    batch = []
-                if source is None:
-                    yield row
-        yield from self._grade(batch)
+        for batch in decoding.batched(self._decoded(self._sources(images, known)), BATCH):
+            yield from self._grade(*map(list, zip(*batch, strict=True)))
 
-    def _frames(
-        self, source: decoding.Source, known: Row, reader: videos.Reader
-    ) -> Iterator[tuple[decoding.Source | None, Row]]:
-        """An image, or a video's frames, with their columns. Damage ends a video with None."""
-        row = {"path": source, **known} if isinstance(source, str) else known
-        timed = videos.timed(source)
-        if not (timed or videos.is_video(source)):
-            yield source, row
-            return
-        row["procedure"] = row.get("procedure") or (timed[0] if timed else source)
-        try:
-            if timed:
-                yield reader.frame_at(*timed)[1], row
-                return
-            for seconds, picture in videos.read_video(str(source), self.fps):
-                yield picture, {**row, "seconds": seconds}
-        except ValueError as error:
-            yield None, {**row, "error": str(error)}
+    def _sources(self, images: Any, known: Any) -> Iterator[tuple[Row, decoding.Source]]:
+        """Each image or frame of a video, with its columns. Damage ends a video with an `error`."""
+        others, reader = iter(known or repeat({})), videos.Reader()
+        for source in map(decoding.as_source, images):
+            if (columns := next(others, None)) is None:
+                raise InputError("`known` is shorter than `images`: pass a dict for each image")
+            row: Any = {"path": source, **columns} if isinstance(source, str) else columns
+            timed = videos.timed(source)
+            if not (timed or videos.is_video(source)):
+                yield row, source
+                continue
+            row["procedure"] = row.get("procedure") or (timed[0] if timed else source)
+            try:
+                if timed:
+                    yield row, reader.frame_at(*timed)[1]
+                    continue
+                for seconds, picture in videos.read_video(str(source), self.fps):
+                    yield row | {"seconds": seconds}, picture
+            except ValueError as error:
+                yield row | {"error": str(error)}, ""
 
     def decodes_as(self, size: int, trim: bool) -> bool:
         return (self.preprocess.size, self.about["trim"]) == (size, trim)
 
-    def _grade(
-        self,
-        batch: Sequence[tuple[decoding.Source, Row]],
-        decoded: list[decoding.Decoded | str] | None = None,
-    ) -> Iterator[Row]:
-        sources, known = [source for source, _ in batch], [row for _, row in batch]
-        size, trim = self.preprocess.size, self.about["trim"]
-        decoded = decoded or list(decoding.decode_all(sources, size, trim))
-        readable = [got for got in decoded if not isinstance(got, str)]
+    def _decoded(self, sources: Iterable[tuple[Row, decoding.Source]]) -> Iterator[Any]:
+        """Each frame's row, and its reduced pixels for this model and for the judge.
+
+        Pictures are reduced as they arrive, since a batch of whole 4K frames takes a gigabyte.
+        """
+        size, trim, judge = self.preprocess.size, self.about["trim"], self.judge
+        for chunk in decoding.in_chunks(sources):
+            rows, pictures = zip(*chunk, strict=True)
+            own = theirs = list(decoding.decode_all(pictures, size, trim))
+            if judge and not judge.decodes_as(size, trim):
+                theirs = list(
+                    decoding.decode_all(pictures, judge.preprocess.size, judge.about["trim"])
+                )
+            yield from zip(rows, own, theirs, strict=True)
+
+    def _grade(self, known: list[Row], decoded: list[Any], for_judge: list[Any]) -> Iterator[Row]:
+        """A frame that could not be decoded comes as the reason."""
         if self.judge:
-            judged = self.judge._grade(
-                batch, decoded if self.judge.decodes_as(size, trim) else None
-            )
-            pairs = zip(known, judged, strict=True)
-            known = [{**row, "quality": other.get("quality")} for row, other in pairs]
-        graded: Iterator[Row] = iter([])
+            judged = self.judge._grade(known, for_judge, [])
+            known = [
+                row | {"quality": got.get("quality")}
+                for row, got in zip(known, judged, strict=True)
+            ]
+        readable = [got for got in decoded if not isinstance(got, str)]
+        rows = [row for row, got in zip(known, decoded, strict=True) if not isinstance(got, str)]
+        facts = [got.facts for got in readable]
+        if self.refuses_screens:
+            decoding.refuse_screens([row.get("path", "an image") for row in rows], facts, share=0.5)
         if readable:
-            theirs = [k for got, k in zip(decoded, known, strict=True) if not isinstance(got, str)]
-            inferred = self.infer([self.view(readable)])
-            graded = iter(self.rows(Outputs(*inferred, [got.facts for got in readable], theirs)))
+            rows = self.rows(Outputs(*self.infer([self.view(readable)]), facts, rows))
+        graded = iter(rows)
         for got, row in zip(decoded, known, strict=True):
-            yield {**row, "error": got} if isinstance(got, str) else next(graded)
+            yield Row(error=got) | row if isinstance(got, str) else next(graded)
 
     def view(self, frames: Sequence[decoding.Decoded]) -> Tensor:
         """What the model sees of decoded frames: normalised images (B, 3, size, size)."""
@@ -281,6 +283,9 @@ class Grader:
             row |= {"low": self.classes[low], "high": self.classes[high]}
             uncertain = calibration.is_uncertain(low, high, self.classes)
         noisy = "quality" in row and row["quality"] < self.about["tau"]
+        if blank and self.about["stage"] != "quality":  # there is nothing to grade
+            answers = ["prediction", "expected_grade", "low", "high"]
+            row |= {name: None for name in row if name in answers or name.startswith("p_")}
         reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
         return cast(Row, row | {"review": next(filter(reasons.get, reasons), "")})
 
@@ -301,16 +306,6 @@ def _video_frames(images: Any) -> list[str]:
         return []
     paths = [str(image) for image in images if isinstance(image, str | os.PathLike)]
     return paths if len(paths) == len(images) and all(map(videos.timed, paths)) else []
-
-
-def warn_of_pictures(rows: Sequence[Row]) -> None:
-    graded = [row for row in rows if "facts" in row]
-    names = [row.get("path", "an image in memory") for row in graded]
-    # Black stretches are ordinary in a video, and `review` marks them.
-    facts = [
-        row["facts"]._replace(dark=False) if "seconds" in row else row["facts"] for row in graded
-    ]
-    decoding.warn_of_pictures(names, facts)
 
 
 def errors(rows: Iterable[Row]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The frames that a model, and any it was fine-tuned from, have seen: to warn of test leaks."""
+"""The frames that a model, and any it was fine-tuned from, have seen. They are no test for it."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import cloe, data, files
+from .. import InputError, cloe, data, files
 from ..networks import checkpoints
-from ..reading import checks, decoding, videos
+from ..reading import cache, decoding, splits, videos
 from ..runs import run_folder, run_tables
 from ..runs.run import Run
+from ..settings import Settings
 
 # Digests of the frames in "train" and in "val": of their files, their videos and their pixels.
 Seen = dict[str, Tensor]
+Facts = Mapping[str, decoding.Facts]  # by path, for the frames that are decoded
 
 
 def _run_frames(checkpoint: Path) -> list[data.Frame]:
@@ -56,48 +58,68 @@ def _videos(frames: Iterable[data.Frame]) -> dict[str, int]:
     return {clip: digest for clip in clips if (digest := videos.fingerprint(clip))}
 
 
-def check_test(
-    checkpoint: Path,
-    about: Mapping[str, Any],
-    test: Sequence[data.Frame],
-    facts: Sequence[decoding.Facts],
-) -> dict[str, set[int]]:
-    """Warn of test frames and patients that a model knows. Returns the digests that it has seen."""
-    listed = _run_frames(checkpoint)
-    seen = _seen_by(checkpoint, about, listed)
-    uses = {"train": "was trained on", "val": "had its epoch chosen with"}
-    for split, use in uses.items():
-        pairs = zip(test, facts, strict=True)
-        if known := [f.path for f, got in pairs if seen[split] & {got.digest, got.file_digest}]:
-            warnings.warn(
-                f"{checkpoint} {use} {len(known)} of the {len(test)} test frames, so the metrics "
-                f"are optimistic: {data.examples(known)}"
+class Past:
+    """What a checkpoint knows already. With no checkpoint, it knows nothing."""
+
+    def __init__(self, checkpoint: Path | None = None, about: Mapping[str, Any] = {}) -> None:
+        listed = _run_frames(checkpoint) if checkpoint else []
+        used = [frame for frame in listed if frame.split != "test"]
+        self.name = checkpoint
+        self.seen = _seen_by(checkpoint, about, used) if checkpoint else {}
+        self.digests = set(_videos(used).values()).union(*self.seen.values())
+        self.patients = {splits.loose_id(frame.patient) for frame in used if frame.patient}
+
+    def has_seen(self, frames: Sequence[data.Frame], facts: Facts) -> set[str]:
+        """The paths of the frames whose file, video or, by their `facts`, pixels it knows."""
+        if not self.digests:
+            return set()
+        clips = _videos(frames)
+
+        def marks(path: str) -> set[int | None]:
+            got = facts.get(path)
+            own = (got.digest, got.file_digest) if got else (cache.file_digest(path),)
+            return {clips.get(videos.video_of(path) or ""), *(() if got and got.blank else own)}
+
+        return {frame.path for frame in frames if marks(frame.path) & self.digests}
+
+    def knows_patient(self, frame: data.Frame) -> bool:
+        return splits.loose_id(frame.patient or "") in self.patients
+
+    def new_among(self, test: list[data.Frame], facts: Facts, allow: bool) -> list[data.Frame]:
+        """The test frames to score: those that are new to it, or all if overlap is allowed."""
+        seen = self.has_seen(test, facts)
+        kept = test if allow else [frame for frame in test if frame.path not in seen]
+        known = f"{self.name} was trained or selected on {len(seen)} of the {len(test)} test files"
+        if not kept:
+            raise InputError(f"{known}. Pass new data, or --allow-overlap to score them anyway.")
+        if seen and allow:
+            warnings.warn(f"{known}, so the metrics are optimistic: {data.examples(sorted(seen))}")
+        elif seen:
+            print(f"{known}. Those are left out, and {len(kept)} are scored.")
+        if shared := sorted({str(frame.patient) for frame in kept if self.knows_patient(frame)}):
+            problem = (
+                f"{len(shared)} test patient(s) have the id of a patient whom {self.name} was "
+                f"trained or selected on: {data.examples(shared)}"
             )
-        # Likewise for videos.
-        used = seen[split] | set(_videos([f for f in listed if f.split == split]).values())
-        if clips := [clip for clip, digest in _videos(test).items() if digest in used]:
-            warnings.warn(
-                f"{checkpoint} {use} frames of {len(clips)} of the test videos, so the metrics are "
-                f"optimistic: {data.examples(clips)}"
-            )
-    patients = {checks.loose_id(f.patient) for f in listed if f.split == "train" and f.patient}
-    if shared := [f.patient for f in test if f.patient and checks.loose_id(f.patient) in patients]:
-        names = sorted(map(str, set(shared)))
-        warnings.warn(
-            f"{len(names)} test patient(s), with {len(shared)} of the {len(test)} test frames, "
-            f"have the id of a training patient of {checkpoint}: {data.examples(names)}"
-        )
-    return seen
+            if not allow:
+                raise InputError(
+                    f"{problem}.\nLeave them out. If they are other people, or to score them "
+                    "anyway, pass --allow-overlap."
+                )
+            warnings.warn(f"{problem}. If they are the same people, the metrics are optimistic.")
+        return kept
 
 
-def record(frames: list[data.Frame], facts: dict[str, decoding.Facts], run: Run) -> Seen:
-    """What a run's model will have seen. An ancestor's record is checked, and handed on."""
-    seen: dict[str, set[int]] = {"train": set(), "val": set()}
-    parent = run.args.checkpoint or Path(run.args.weights)
+def of_parent(args: Settings) -> Past:
+    """The past of the model that a run continues from, or takes its backbone from."""
+    parent = args.checkpoint or Path(args.weights)
     about = checkpoints.read_tensors(parent) if parent.is_file() else {}
-    if about.get("format") == "cloe":
-        test = [frame for frame in frames if frame.split == "test"]
-        seen = check_test(parent, about, test, [facts[frame.path] for frame in test])
+    return Past(parent, about) if about.get("format") == "cloe" else Past()
+
+
+def record(frames: list[data.Frame], facts: Facts, past: Past, run: Run) -> Seen:
+    """What a run's model will have seen, its ancestors' frames included."""
+    seen = {split: set(past.seen.get(split, ())) for split in ("train", "val")}
     only_clean = cloe.PROTOCOLS[run.protocol].phases == ("clean",)
     for split, digests in seen.items():
         used = [frame for frame in frames if frame.split == split]

@@ -1,6 +1,8 @@
 """From the grades of a procedure's frames to one grade. docs/procedures.md gives the rule."""
 
+import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -8,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import InputError
 from ..reading import decoding, videos
 from ..runs.records import ProcedureRow, Row
 from . import calibration, unfamiliar
@@ -44,7 +47,7 @@ def procedures(
 ) -> list[ProcedureRow]:
     """The rows of procedures.csv, from those of the frames."""
     if not 0 <= share <= 1:
-        raise ValueError(f"share must be from 0 to 1, not {share}")
+        raise InputError(f"share must be from 0 to 1, not {share}")
     groups = defaultdict(list)
     for row in rows:
         if row.get("procedure"):  # two patients may each have a procedure called "baseline"
@@ -66,12 +69,13 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> ProcedureRo
         grade = classes[procedure_grade(predicted, share)]
         lenient, strict = (procedure_grade(predicted, s) for s in (share / 2, 2 * share))
         borderline = lenient != strict
-        focal = _has_focal_finding(rows, classes.index(grade), classes)
+        focal = bool(focal_stretch(rows, grade, classes))
         worst = max(usable, key=lambda r: (classes.index(r["prediction"]), r["expected_grade"]))
         worst_frame = frame_name(worst)
     reasons = {
         "damaged": len(graded) < len(rows),
         "few frames": len(usable) < FEW_FRAMES,
+        "mostly noisy": 10 * len(usable) < len(graded),
         "borderline": borderline,
         "focal": focal,
         "unfamiliar": 2 * len(unfamiliar.among(usable)) > len(usable),
@@ -87,23 +91,37 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> ProcedureRo
         },
         "worst_frame": worst_frame,
         "review": next(filter(reasons.get, reasons), ""),
+        "reasons": "; ".join(filter(reasons.get, reasons)),
     }
     return columns
 
 
-def _has_focal_finding(rows: list[Row], grade: int, classes: list[Any]) -> bool:
-    """Whether a stretch of one video lies far above the procedure's grade, which is an index."""
+def focal_stretch(rows: list[Row], grade: Any, classes: list[Any]) -> list[Row]:
+    """The longest stretch of one video that lies far above the procedure's grade, if one does."""
 
     def far_above(row: Row) -> bool:
         if not is_usable(row):
             return False
-        return calibration.is_uncertain(grade, classes.index(row["prediction"]), classes)
+        low, high = classes.index(grade), classes.index(row["prediction"])
+        return calibration.is_uncertain(low, high, classes)
 
+    found = []
     timed = [row for row in rows if "seconds" in row]
-    for (_, far), stretch in groupby(timed, lambda row: (row["path"], far_above(row))):
-        times = [row["seconds"] for row in stretch]
-        if far and len(times) >= 3:
-            step = (times[-1] - times[0]) / (len(times) - 1)  # each frame stands for that long
-            if len(times) * step >= 0.95 * 1.5:  # sampled times are off by a few percent
-                return True
-    return False
+    for (_, far), group in groupby(timed, lambda row: (row["path"], far_above(row))):
+        if far and len(stretch := list(group)) >= 3:
+            step = (stretch[-1]["seconds"] - stretch[0]["seconds"]) / (len(stretch) - 1)
+            if len(stretch) * step >= 0.95 * 1.5:  # sampled times are off by a few percent
+                found.append(stretch)
+    return max(found, key=len, default=[])
+
+
+def too_sparse(rows: Iterable[Row]) -> str:
+    """A sentence, if the frames lie too far apart for `focal` to find a lesion of 1.5 seconds."""
+    timed = itertools.pairwise(row for row in rows if "seconds" in row)
+    gaps = [b["seconds"] - a["seconds"] for a, b in timed if a["path"] == b["path"]]
+    if not gaps or (gap := statistics.median(gaps)) < 0.55:
+        return ""
+    return (
+        f"The graded frames lie {gap:.1f} s apart, so a lesion that shows for under "
+        f"{3 * gap:.0f} s can go unflagged. Predict with --fps 2 or more to find those of 1.5 s."
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import data, metrics
+from .. import InputError, data, metrics
 from ..reading import raters, splits, videos
 from ..runs import run_tables
 from ..runs.records import ProcedureRow, Row, Scores
@@ -22,18 +22,18 @@ def grade(model: grader.Grader, frames: Sequence[data.Frame]) -> list[Row]:
 
 def scores(rows: list[Row], listed: Sequence[data.Frame], run: Run) -> Scores:
     """All metrics of one split, for metrics.json. The `listed` frames give any raters' grades."""
-    by_procedure = _procedures(rows, run)  # an unreadable frame still gives its procedure a label
-    rows = [row for row in rows if "error" not in row]
-    found = Scores(n=len(rows)) if run.procedure_labels else _of_frames(rows, listed, run)
-    found |= _of_procedures(by_procedure, run)
-    if not run.procedure_labels:
-        # `eval` gives a video's frames its label, so their metrics are not the ones to judge by.
-        return found | ({"labels": "procedures"} if all("seconds" in row for row in rows) else {})
-    if "procedures" not in found:
-        raise ValueError(
-            "no procedure has a usable frame. Check `procedure`, --quality and --trim."
+    by_procedure = per_procedure(rows, run)  # an unreadable frame still gives its procedure a label
+    graded, of_procedures = run_tables.graded(rows), _of_procedures(by_procedure, run)
+    if not (of_procedures if run.procedure_labels else graded):
+        raise InputError(
+            "nothing in a split can be graded, since its frames are all blank, noisy or "
+            "unreadable. Check the files, --quality and --trim."
         )
-    return found | _raters_of_procedures(by_procedure, listed, run)
+    if run.procedure_labels:  # no frame's own grade is known
+        of_raters = _raters_of_procedures(by_procedure, listed, run)
+        return Scores(n=len(graded)) | of_procedures | of_raters
+    blank = sum("error" not in row for row in rows) - len(graded)
+    return _of_frames(graded, listed, run) | ({"ungraded": blank} if blank else {}) | of_procedures
 
 
 def _indices(column: str, rows: Sequence[Mapping[str, Any]], run: Run) -> list[int]:
@@ -45,23 +45,21 @@ def _of_frames(rows: list[Row], listed: Sequence[data.Frame], run: Run) -> Score
     for frame in frames:
         if run.is_quality:  # there, the score is the prediction itself
             frame.quality = None
-        if videos.is_video(frame.path):  # a video shows one patient
-            frame.patient = frame.patient or frame.procedure
     clean = [frame.quality >= run.args.tau for frame in frames if frame.quality is not None]
     sides = clean if len(clean) == len(frames) else None
-    truth, groups = _indices("label", rows, run), data.patients(splits.linked(frames))
+    truth, groups = _indices("label", rows, run), splits.units(frames)
     probs = run_tables.probabilities(rows, run.classes)
     found: Any = metrics.summarize(truth, probs, run.classes, groups, sides, run.args.decide)
     unit = "procedures" if any(frame.procedure for frame in frames) else "frames"
     found["resampled"] = "patients" if any(frame.patient for frame in frames) else unit
-    found = baseline.add_to(found, truth, _indices("prediction", rows, run), groups)
+    found = baseline.add_to(found, truth, _indices("prediction", rows, run), run.classes, groups)
     if "low" in rows[0]:
         low, high = (_indices(column, rows, run) for column in ("low", "high"))
         found |= calibration.summarize_intervals(truth, low, high, run.classes)
     by_path = {frame.path: raters.grades_of(frame) for frame in listed}
     grades = [by_path.get(frame.path, {}) for frame in frames]
     answers = [row["prediction"] for row in rows]
-    return found | _raters(grades, answers, data.patients(frames), run)
+    return found | _raters(grades, answers, groups, run)
 
 
 def _of_grades(y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any) -> Scores:
@@ -77,17 +75,23 @@ def _of_grades(y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any) ->
 
 def _units(graded: list[ProcedureRow]) -> list[str]:
     """What a resample of procedures keeps whole."""
-    return [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
+    spelling: dict[str, str] = {}
+    names = (row["patient"] or f"procedure {i}" for i, row in enumerate(graded))
+    return [spelling.setdefault(splits.loose_id(name), name) for name in names]
+
+
+def _judged(by_procedure: list[ProcedureRow]) -> list[ProcedureRow]:
+    return [row for row in by_procedure if None not in (row["label"], row["prediction"])]
 
 
 def _of_procedures(by_procedure: list[ProcedureRow], run: Run) -> Scores:
-    if not (graded := [row for row in by_procedure if row["prediction"] is not None]):
+    if not (graded := _judged(by_procedure)):
         return {}
     truth, predicted = (_indices(column, graded, run) for column in ("label", "prediction"))
     found = _of_grades(truth, predicted, run.classes, _units(graded))
     found["ungraded"] = len(by_procedure) - len(graded)
     found["resampled"] = "patients" if any(row["patient"] for row in graded) else "procedures"
-    return {"procedures": baseline.add_to(found, truth, predicted, _units(graded))}
+    return {"procedures": baseline.add_to(found, truth, predicted, run.classes, _units(graded))}
 
 
 def _raters(grades: Any, answers: Any, units: Any, run: Run) -> Scores:
@@ -104,13 +108,24 @@ def _raters_of_procedures(
         own = given[frame.procedure, frame.patient]
         for rater, grade in raters.grades_of(frame).items():
             own[rater] = raters.rising([grade, own.get(rater, grade)], run.classes)[-1]
-    graded = [row for row in by_procedure if row["prediction"] is not None]
+    graded = _judged(by_procedure)
     grades = [given[row["procedure"], row["patient"]] for row in graded]
     return _raters(grades, [row["prediction"] for row in graded], _units(graded), run)
 
 
-def _procedures(rows: list[Row], run: Run) -> list[ProcedureRow]:
-    return [] if run.is_quality else procedures.procedures(rows, run.classes, run.args.share)
+def per_procedure(rows: list[Row], run: Run) -> list[ProcedureRow]:
+    if run.is_quality:
+        return []
+    if not run.procedure_labels:
+        return procedures.procedures(rows, run.classes, run.args.share)
+    rows = [row | {"label": run.given_labels[row["path"]]} for row in rows]
+    found = procedures.procedures(rows, run.classes, run.args.share)
+    # A label counts only if the model saw a frame of the video that earned it.
+    seen = {(r["procedure"], r.get("patient"), r["label"]) for r in rows if procedures.is_usable(r)}
+    for row in found:
+        if row["usable"] and (row["procedure"], row["patient"], row["label"]) not in seen:
+            row["label"] = None
+    return found
 
 
 def origin(model: grader.Grader) -> dict[str, Any]:
@@ -121,7 +136,7 @@ def origin(model: grader.Grader) -> dict[str, Any]:
 def save_tables(rows: list[Row], run: Run, held_out: bool = False) -> list[ProcedureRow]:
     """Write the tables of the frames and of their procedures. Returns the rows of the second."""
     names = ("held-out", "held-out-procedures") if held_out else ("predictions", "procedures")
-    if by_procedure := _procedures(rows, run):
+    if by_procedure := per_procedure(rows, run):
         run.save(f"{names[1]}.csv", run_tables.format_table(by_procedure))
         if loose := [row["path"] for row in rows if not row.get("procedure")]:
             warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import models
+from .. import InputError, models
 
 
 def hub_library(name: str) -> Any:
@@ -33,7 +33,7 @@ def build(
         return model.train()
     except Exception as error:  # timm and the hub raise many kinds
         remedy = f"Check the name and --image-size. {OTHER_WEIGHTS if pretrained else ''}"
-        raise ValueError(f"--backbone {backbone}: {reason(error)}\n{remedy}") from error
+        raise InputError(f"--backbone {backbone}: {reason(error)}\n{remedy}") from error
 
 
 OTHER_WEIGHTS = "Pass --weights FILE, --weights hf:OWNER/NAME, or --weights none for random ones."

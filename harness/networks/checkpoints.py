@@ -10,7 +10,7 @@ from typing import Any, TypedDict, cast
 
 from torch import Tensor, nn
 
-from .. import models
+from .. import InputError, models
 from ..runs import formats, records, run_folder
 from . import backbones
 
@@ -34,6 +34,8 @@ class About(TypedDict, total=False):
     seen: Any  # lineage.Seen, or None
     decide: str
     trim: bool
+    no_trim: bool
+    share: float
     temperature: float
     coverage: float
     conformal: Tensor | None
@@ -49,17 +51,18 @@ def read_tensors(path: Path) -> dict[str, Any]:
         try:
             return library.load_file(path)
         except Exception as error:  # safetensors has kinds of its own
-            raise ValueError(f"{path} cannot be read ({error}). Restore it.") from error
+            raise InputError(f"{path} cannot be read ({error}). Restore it.") from error
     try:
         return models.read_file(path)
     except ValueError as error:
         if not (found := re.search(r"GLOBAL ([\w.]+)", str(error.__cause__))):
             raise
-        raise ValueError(
+        raise InputError(
             f"{path} holds a Python object ({found[1]}), and loading that could run code.\n"
             "If you trust the file, extract its state dict, and pass the result:\n"
             "  saved = torch.load(FILE, 'cpu', weights_only=False)\n"
-            "  torch.save(saved['state_dict'], 'weights.pth')"
+            "  state = saved['state_dict'] if isinstance(saved, dict) else saved.state_dict()\n"
+            "  torch.save(state, 'weights.pth')"
         ) from error
 
 
@@ -69,19 +72,19 @@ def read_checkpoint(path: Path, keys: Iterable[str]) -> dict[str, Any]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
             if archive.testzip():
-                raise ValueError(f"{path} is damaged inside. Restore it, or train it again.")
+                raise InputError(f"{path} is damaged inside. Restore it, or train it again.")
     if saved.get("format") != "cloe" or not isinstance(saved.get("version"), int):
-        raise ValueError(
+        raise InputError(
             f"{path} is not a CLoE checkpoint. Pass a run's model.pt; weights from elsewhere "
             "go to --weights."
         )
     if saved["version"] > models.FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{path} has the newer format version {saved['version']}, and this CLoE reads up to "
             f"{models.FORMAT_VERSION}. Upgrade CLoE."
         )
     if missing := [key for key in keys if key not in saved]:
-        raise ValueError(f"{path} lacks {', '.join(missing)}. Use the file as its run wrote it.")
+        raise InputError(f"{path} lacks {', '.join(missing)}. Use the file as its run wrote it.")
     return saved
 
 
@@ -91,7 +94,7 @@ def read_model(path: str | Path) -> About:
         folder = Path(path) if Path(path).is_dir() else Path(path).parent
         found = [*run_folder.fold_folders(folder), folder][0] / "model.pt"
         example = found if found.exists() else "a training run's model.pt"
-        raise ValueError(f"{path} is not a trained model. Pass one, such as {example}.")
+        raise InputError(f"{path} is not a trained model. Pass one, such as {example}.")
     about = read_checkpoint(Path(path), [*records.ABOUT, "state_dict"])
     folder = Path(path).parent
     config = run_folder.read_config(folder) if Path(path).name == "model.pt" else {}
@@ -99,12 +102,12 @@ def read_model(path: str | Path) -> About:
     about = formats.checkpoint(about, config, run_folder.read_metrics(folder) if finished else {})
     check_entries(str(path), about)
     if about["stage"] == "quality" and about["classes"] != ["noisy", "clean"]:
-        raise ValueError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
+        raise InputError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
     # The head is among the tensors. Without this check, a long list would take gigabytes to build.
     if not any(
         value.shape[:1] == (len(about["classes"]),) for value in about["state_dict"].values()
     ):
-        raise ValueError(f"{path}: its tensors do not fit its classes. Restore the file.")
+        raise InputError(f"{path}: its tensors do not fit its classes. Restore the file.")
     return cast(About, about)
 
 
@@ -159,6 +162,7 @@ def check_entries(
         "trim": ("true or false", lambda v: isinstance(v, bool)),
         "temperature": ("from 0.01 to 100", lambda v: number(v, 0.01, 100)),
         "coverage": ("from 0 to 1", lambda v: number(v, 0, 1)),
+        "share": ("from 0 to 1", lambda v: number(v, 0, 1)),
         "conformal": ("a sorted tensor of scores", lambda v: v is None or rising(v)),
         "familiar": ("the statistics of the training frames' features", statistics),
         "state_dict": ("tensors of finite numbers", tensors),
@@ -166,7 +170,7 @@ def check_entries(
     for key, (expected, holds) in rules.items():
         if key in entries and not holds(entries[key]):
             found = "" if isinstance(entries[key], dict) else f", not {reprlib.repr(entries[key])}"
-            raise ValueError(f"{source}: its {key} must be {expected}{found}.{remedy}")
+            raise InputError(f"{source}: its {key} must be {expected}{found}.{remedy}")
 
 
 def _offline(backbone: str, path: str | Path) -> str:
@@ -179,7 +183,7 @@ def _offline(backbone: str, path: str | Path) -> str:
     config = hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
     if not isinstance(config, str):
         pinned = f" --revision {revision}" if revision else ""
-        raise ValueError(
+        raise InputError(
             f"{path} needs the configuration of {repo}, and loading a model downloads nothing. If "
             f"you trust that repository, download the file once: hf download {repo} "
             f"config.json{pinned}"
@@ -196,7 +200,7 @@ def load_model(path: str | Path) -> tuple[nn.Module, About]:
     try:
         model.load_state_dict(about.pop("state_dict"))
     except RuntimeError as error:
-        raise ValueError(
+        raise InputError(
             f"{path}: its tensors do not fit {about['backbone']}. Use the file as its run wrote "
             "it, with the library versions in that run's config.json."
         ) from error

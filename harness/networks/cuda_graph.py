@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import train
+from .. import InputError, train
 from ..settings import Settings
 from . import onednn
 
@@ -75,7 +75,7 @@ def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forw
     except Exception as error:  # a model can defeat recording in any way
         problem = "recording failed: " + str(error).partition("\n")[0]
     if _is_stuck(images.device):
-        raise ValueError(
+        raise InputError(
             f"the GPU is unusable after recording a CUDA graph, because {problem}\nRun the command "
             "again with --no-cuda-graph, and with --resume to keep its folder."
         )

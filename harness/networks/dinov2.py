@@ -1,6 +1,7 @@
 """DINOv2's weights, which come in three layouts: Meta's own, timm's and that of transformers."""
 
 import math
+import re
 import warnings
 from typing import Any
 
@@ -8,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import InputError
+
 _NAMES = {  # from those of the transformers library to timm's
     "embeddings.cls_token": "cls_token",
     "embeddings.position_embeddings": "pos_embed",
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.register_tokens": "register_tokens",
     "encoder.layer.": "blocks.",
+    "attention.q_proj": "attn.qkv",
+    "attention.o_proj": "attn.proj",
     "attention.attention.query": "attn.qkv",
     "attention.output.dense": "attn.proj",
     "layer_scale1.lambda1": "ls1.gamma",
@@ -22,26 +28,27 @@ _NAMES = {  # from those of the transformers library to timm's
 
 
 def from_transformers(tensors: dict[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
-    """DINOv2 as its authors publish it on the hub, under timm's names and at the model's size."""
+    """DINOv2 as its authors publish it on the hub, under the names of Meta's own files."""
     patches = getattr(model, "patch_embed", None)
-    if getattr(patches, "patch_size", None) != (14, 14) or "embeddings.register_tokens" in tensors:
-        raise ValueError(
-            f"--weights {source} does not fit. DINOv2 without registers goes with --backbone "
+    if getattr(patches, "patch_size", None) != (14, 14):
+        raise InputError(
+            f"--weights {source} does not fit. DINOv2 goes with --backbone "
             "timm:vit_small_patch14_dinov2, or likewise with base or large."
         )
     if (size := model.patch_embed.img_size[0]) % 14:
-        raise ValueError(f"--image-size {size}: DINOv2 needs a multiple of 14, such as 112 or 224")
+        raise InputError(f"--image-size {size}: DINOv2 needs a multiple of 14, such as 112 or 224")
     found = {}
     for name, value in tensors.items():
-        if ".query." in name:  # timm has one layer for all three
-            parts = [name.replace("query", part) for part in ("query", "key", "value")]
-            value = torch.cat([tensors[part] for part in parts if part in tensors])
-        elif ".key." in name or ".value." in name:
+        if re.search(r"\.(key|value|k_proj|v_proj)\.", name):
             continue
+        for three in (("query", "key", "value"), ("q_proj", "k_proj", "v_proj")):
+            if f".{three[0]}." in name:  # timm has one layer for all three
+                parts = [name.replace(three[0], part) for part in three]
+                value = torch.cat([tensors[part] for part in parts if part in tensors])
         for theirs, ours in _NAMES.items():
             name = name.replace(theirs, ours)
         found[name] = value
-    return found | {"pos_embed": _resized(found["pos_embed"], size // 14)}
+    return found
 
 
 def is_dinov2(model: Any) -> bool:
@@ -62,13 +69,13 @@ def fitted(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
         found["reg_token"] = found.pop("register_tokens")
         found["cls_token"] = found["cls_token"] + positions[:, :1]
         positions = positions[:, 1:]
-    return found | {"pos_embed": _resized(positions, size // 14)}
+    return found | {"pos_embed": _resized(positions, size // 14, antialias="reg_token" in found)}
 
 
-def _resized(positions: Tensor, side: int) -> Tensor:
+def _resized(positions: Tensor, side: int, antialias: bool) -> Tensor:
     """Resize the grid of embeddings (1, n * n, D) as transformers does. A class token may lead."""
     old = math.isqrt(positions.shape[1])
     first, grid = positions[:, : -old * old], positions[:, -old * old :]
     grid = grid.float().mT.unflatten(2, (old, old))  # (1, D, n, n)
-    grid = F.interpolate(grid, side, mode="bicubic", align_corners=False)
+    grid = F.interpolate(grid, side, mode="bicubic", align_corners=False, antialias=antialias)
     return torch.cat([first, grid.flatten(2).mT], dim=1)

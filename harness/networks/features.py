@@ -15,11 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import data, files, models, train
+from .. import InputError, data, files, models, train
 from ..reading import cache, decoding, videos
 from ..runs.records import Row
 from ..runs.run import Run
-from ..settings import Settings
 from . import frozen
 
 Judge = Callable[[list[decoding.Source]], list[float]]  # from frames to their quality scores
@@ -55,7 +54,7 @@ class Extractor:
         images = decoding.view(frames, self.preprocess, self.args.device)
         values = frozen.extract(self.model, images, models.DTYPES[self.args.precision])
         if not values.isfinite().all():
-            raise ValueError("the features are not finite. Check --weights and --precision.")
+            raise InputError("the features are not finite. Check --weights and --precision.")
         return values
 
     def of_frames(self, paths: Sequence[str]) -> tuple[Any, Any, dict[str, str]]:
@@ -88,19 +87,20 @@ class Extractor:
         return values, facts, errors
 
     def of_procedures(
-        self, groups: list[list[str]], judge: Judge | None, mark: Any
+        self, groups: list[list[list[str]]], judge: Judge | None, mark: Any
     ) -> list[Sample]:
-        """A sample from each group of files. `mark` stands for the judge in the cache.
+        """A sample from each procedure, whose files come grouped by their labels.
 
+        `mark` stands for the judge in the cache.
         Each procedure has a cache file of its own, so a killed run or a new video costs little.
         """
         most = self.args.frames_per_procedure
-        names = [self._file(paths, self.args.fps, most, mark) for paths in groups]
+        names = [self._file(sum(own, []), self.args.fps, most, mark, len(own)) for own in groups]
         samples = {i: got for i, file in enumerate(names) if (got := _read(file))}
         new = [i for i in range(len(groups)) if i not in samples]
         print(f"Features: {len(samples)} procedure(s) are in the cache, and {len(new)} are new.")
         if new:
-            cache.make_room(names[0], 4 * self.width * most * len(new))
+            cache.make_room(names[0], 0)
         for done, i in enumerate(data.progress(new, len(new), "procedures"), 1):
             samples[i] = self._sample(groups[i], judge)
             if not samples[i].errors:  # what could not be read gets another try
@@ -109,10 +109,13 @@ class Extractor:
                 print(f"  {done} of {len(new)} are done.")  # a log file has no progress bar
         return [samples[i] for i in range(len(groups))]
 
-    def _sample(self, paths: list[str], judge: Judge | None) -> Sample:
-        wanted, errors = _spread(paths, self.args)
+    def _sample(self, by_label: list[list[str]], judge: Judge | None) -> Sample:
+        errors: dict[str, str] = {}
+        # Each label gets its share, or a short video could lend its label without being seen.
+        spread = [_every_frame(paths, self.args.fps, errors) for paths in by_label]
+        wanted = decoding.fairly(spread, self.args.frames_per_procedure)
         sample = Sample(torch.empty(0, self.width), [], [], errors)
-        for batch in decoding.batched(_pictures(wanted, errors), 16):  # whole pictures are large
+        for batch in decoding.in_chunks(_pictures(wanted, errors)):
             decoded, readable = self._decode([source for _, source in batch]), []
             for (row, source), got in zip(batch, decoded, strict=True):
                 if isinstance(got, str):
@@ -130,18 +133,18 @@ class Extractor:
         return sample
 
 
-def _spread(paths: list[str], args: Settings) -> tuple[list[Row], dict[str, str]]:
-    """Frames evenly spread over those that `predict` would take, and any damage at videos' ends."""
-    rows, errors = [], {}
+def _every_frame(paths: list[str], fps: float, errors: dict[str, str]) -> list[Row]:
+    """The frames that `predict` would take. Damage at a video's end is added to `errors`."""
+    rows = []
     for path in paths:
         if not videos.is_video(path):
             rows.append(Row(path=path))
             continue
         times, damage = videos.frame_times(path)
-        rows += [Row(path=path, seconds=time) for time in videos.sampled(times, args.fps)]
+        rows += [Row(path=path, seconds=time) for time in videos.sampled(times, fps)]
         if damage:
             errors[path] = damage
-    return decoding.evenly(rows, args.frames_per_procedure), errors
+    return rows
 
 
 def _pictures(rows: list[Row], errors: dict[str, str]) -> Iterator[tuple[Row, decoding.Source]]:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import files, models, train
+from .. import InputError, files, models, train
 from ..settings import Settings
 
 _WARM_UP_FRAMES = 500
@@ -94,7 +94,7 @@ def check_head(model: nn.Module, args: Settings) -> None:
         whole = model.eval()(images).cpu()
         if whole.allclose(logits(model, extract(model, images, torch.float32)), 0.01, 0.01):
             return
-    raise ValueError(
+    raise InputError(
         f"--freeze needs a backbone that ends in a linear layer with a bias, and {args.backbone} "
         "does not. Choose another, or leave out --freeze."
     )

@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import sys
 import warnings
 from collections import OrderedDict, defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from .. import models
+from .. import InputError, models
 from . import backbones, checkpoints, dinov2
 
 MOMENTUM_COPY = r"(?i)(?<![a-z])(momentum|ema|target|key|k|m)(?![a-z])"  # as in encoder_k.
@@ -70,20 +72,21 @@ def pretrained(
             advice = (
                 f"Those are timm's weights: pass --backbone timm:{weights[8:]} and no --weights."
             )
-            raise ValueError(f"--weights {weights} does not fit {backbone}. {advice}") from error
+            raise InputError(f"--weights {weights} does not fit {backbone}. {advice}") from error
         raise
     if not (normalised or "mean" in config):
-        _warn_of_normalisation(model, backbone, weights)
+        _refuse_unknown_normalisation(model, backbone, weights)
     return model, _describe(f"{weights} ({count} tensors loaded)", config)
 
 
-def _warn_of_normalisation(model: nn.Module, backbone: str, source: str) -> None:
+def _refuse_unknown_normalisation(model: nn.Module, backbone: str, source: str) -> None:
     mean, std = models.normalisation(model)
     if (mean, std) != (models.IMAGENET_MEAN, models.IMAGENET_STD):
         flags = f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}"
-        warnings.warn(
-            f"--weights {source} states no normalisation, so ImageNet's is used. timm's own "
-            f"weights for {backbone} expect another. If these are timm's weights, pass {flags}"
+        raise InputError(
+            f"--weights {source} does not say how inputs must be normalised, and timm's own "
+            f"weights for {backbone} do not use ImageNet's values. For timm's, pass {flags}. For "
+            "ImageNet's, pass --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225."
         )
 
 
@@ -155,7 +158,7 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
     best = [prefix for prefix, values in fits.items() if len(values) == most]
     online = [prefix for prefix in best if not re.search(MOMENTUM_COPY, prefix)]
     if best and not online:
-        raise ValueError(
+        raise InputError(
             f"--weights {source} holds this backbone only as a moving average of the weights "
             f"({best[0]}). To use it anyway, save its tensors without that prefix."
         )
@@ -167,7 +170,9 @@ def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: 
         warnings.warn(
             f"--weights {source} holds several backbones: {online[0]!r} is used, not {others}"
         )
-    return online[0] if online else ""
+    # If no name fits, they may be another library's, which timm's filter knows.
+    wrappers = (p for p in ("model.", "state_dict.") if any(n.startswith(p) for n in tensors))
+    return online[0] if online else next(wrappers, "")
 
 
 def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
@@ -178,13 +183,16 @@ def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
     prefix = _find_prefix(tensors, wanted, source)
     found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
     if found.keys() & {"register_tokens", "reg_token"} and "reg_token" not in wanted:
-        raise ValueError(
+        raise InputError(
             f"--weights {source} has register tokens, and this backbone has none. Pass a backbone "
             "with registers, such as --backbone timm:vit_small_patch14_reg4_dinov2."
         )
     if dinov2.is_dinov2(model):
         found = dinov2.fitted(found, model)
-    for name in {"encoder.pos_embedding", "pos_embed"} & found.keys() & wanted.keys():
+    if timms_filter := getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None):
+        with suppress(KeyError, RuntimeError, AssertionError):  # the misfits are named below
+            found = timms_filter(dict(found), model)
+    elif (name := "encoder.pos_embedding") in found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
     return models.fill_body(model, found, source)
 

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from ..grading import procedures
-from ..reading import decoding, trimming, videos
+from ..reading import decoding, playback, trimming, videos
 from ..runs.records import ProcedureRow, Row
+from . import review
 from .markup import image, printable, table, text
 from .results import Finished
 
@@ -24,6 +26,7 @@ MOST_PICTURES = 200  # procedures that get pictures, so that the page stays smal
 REASONS = {
     "damaged": "Part of it could not be read, so the grade may miss something.",
     "few frames": "Fewer than ten frames are usable, which is too few for a reliable grade.",
+    "mostly noisy": "Under a tenth of the frames are usable, so the grade may miss something.",
     "borderline": "The grade is borderline: a few frames more or less would change it.",
     "focal": "A short stretch looks much worse than the grade. It may be a small lesion.",
     "unfamiliar": "Most frames are unlike those that the model learned from.",
@@ -34,11 +37,17 @@ REASONS = {
 class Entry:
     name: str
     row: ProcedureRow
-    frames: list[Row]
+    frames: list[Row]  # the readable ones, in order
+    errors: list[Row]
 
     @property
-    def reason(self) -> str:
-        return self.row.get("review", "")
+    def reasons(self) -> list[str]:
+        listed = self.row.get("reasons") or self.row.get("review")
+        return listed.split("; ") if listed else []
+
+    @property
+    def is_wrong(self) -> bool:
+        return len({self.row.get("label"), self.row.get("prediction")} - {None}) == 2
 
     @property
     def uncertain(self) -> int:
@@ -50,17 +59,17 @@ class Entry:
 
 
 def read(run: Finished) -> list[Entry]:
-    """The run's procedures, with those that need a person first."""
-    frames = defaultdict(list)
-    for row in run.rows:
-        frames[row.get("procedure"), row.get("patient")].append(row)
-    rows = run.table("procedures.csv", key="procedure")
+    """The run's procedures: first the wrongly graded, and then those that need a person."""
+    frames, errors = defaultdict[Any, list[Row]](list), defaultdict[Any, list[Row]](list)
+    for row in sorted(run.rows + run.ungraded, key=lambda r: (r["path"], r.get("seconds", 0))):
+        (errors if "error" in row else frames)[row.get("procedure"), row.get("patient")].append(row)
+    rows = run.table(run.procedures_file, key="procedure")
     names = short_names([row["procedure"] for row in rows])
+    keys = [(row["procedure"], row.get("patient")) for row in rows]
     found = [
-        Entry(names[row["procedure"]], row, frames[row["procedure"], row.get("patient")])
-        for row in rows
+        Entry(names[k[0]], row, frames[k], errors[k]) for k, row in zip(keys, rows, strict=True)
     ]
-    return sorted(found, key=lambda entry: (not entry.reason, not entry.mostly_uncertain))
+    return sorted(found, key=lambda e: (not e.is_wrong, not e.reasons, not e.mostly_uncertain))
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
@@ -83,7 +92,7 @@ def clock(seconds: float) -> str:
 def procedure_table(run: Finished) -> str:
     listed = read(run)
     frame_labels = "test" in run.results and not run.by_procedure
-    if frame_labels and all(entry.reason == "few frames" for entry in listed):
+    if frame_labels and all("few frames" in entry.reasons for entry in listed):
         return _in_brief(listed)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         pictures = list(pool.map(partial(_pictures, run), listed[:MOST_PICTURES]))
@@ -94,6 +103,7 @@ def procedure_table(run: Finished) -> str:
         "blurred to grade). A frame is marked uncertain when the model cannot rule out a clearly "
         "different grade."
     )
+    rule = f"{rule} {procedures.too_sparse(run.rows)}".strip()
     if len(listed) > len(pictures):
         rule += f" Only the first {len(pictures)} procedures have pictures."
     pairs = itertools.zip_longest(listed, pictures, fillvalue="")
@@ -114,20 +124,43 @@ def _entry(entry: Any, pictures: str) -> str:
     title = entry.name + (f" (patient {row['patient']})" if "patient" in row else "")
     grade = f"Grade {row['prediction']}" if "prediction" in row else "No grade"
     grade += f" from the model. Its label is {row['label']}" if "label" in row else ""
-    counts = f"{row['usable']} of {row['frames']} frames are usable."
+    read = " that could be read" if entry.errors else ""
+    counts = f"{row['usable']} of {row['frames']} frames{read} are usable."
     if any("low" in frame for frame in entry.frames):
         counts += f" {entry.uncertain} of those are uncertain."
-    why, kind = "Nothing is flagged.", "entry"
-    if entry.reason:
-        why, kind = f"Needs a person. {REASONS.get(entry.reason, entry.reason)}", "entry flagged"
+    counts += "".join(f" {_missing(error, entry)}" for error in entry.errors[:3])
+    why, kind = "" if entry.is_wrong else "Nothing is flagged.", "entry"
+    if entry.reasons:
+        why = " ".join(["Needs a person.", *(REASONS.get(one, one) for one in entry.reasons)])
+        kind = "entry flagged"
     elif entry.mostly_uncertain:
         why, kind = "The model is uncertain of most frames, so check this grade.", "entry unsure"
+    if entry.is_wrong:
+        grade, kind = f"Graded wrongly. {grade}", "entry flagged"
     head = text(title, "h3") + text(f"{grade}.", "strong") + " " + text(why, "span") + text(counts)
     return f'<div class="{kind}"><div class=head>{head}</div>{pictures}</div>\n'
 
 
+def _missing(error: Row, entry: Entry) -> str:
+    """How much of a damaged file the grade lacks."""
+    path, name = error["path"], os.path.basename(error["path"])
+    times = [f["seconds"] for f in entry.frames if f["path"] == path and "seconds" in f]
+    if not times:
+        return f"{name} could not be read at all."
+    with suppress(ValueError, ImportError):
+        if (length := playback.stated_length(path)) > times[-1]:
+            lost = f"{1 - times[-1] / length:.0%} of its {clock(length)}"
+            return f"{name} could be read only up to {clock(times[-1])}, so {lost} is missing."
+    return f"{name} could be read only up to {clock(times[-1])} ({error['error']})."
+
+
 def _pictures(run: Finished, entry: Entry) -> str:
-    worst, parts = entry.row.get("worst_frame"), []
+    worst, parts, title = entry.row.get("worst_frame"), [], "Worst frame"
+    if "focal" in entry.reasons:  # show what raised the flag, and not some single frame
+        stretch = procedures.focal_stretch(entry.frames, entry.row["prediction"], run.classes)
+        worst = procedures.frame_name(max(stretch, key=lambda row: row["expected_grade"]))
+        start, end = (clock(round(row["seconds"])) for row in (stretch[0], stretch[-1]))
+        title = f"The stretch from {start} to {end}. Its worst frame"
     file, seconds = videos.file_and_time(worst or "")
     by_video = defaultdict(list)
     for frame in entry.frames:
@@ -137,7 +170,7 @@ def _pictures(run: Finished, entry: Entry) -> str:
     if worst:
         where = f" at {clock(seconds)}" if seconds >= 0 else ""
         where += f" in {os.path.basename(file)}" if len(by_video) != 1 else ""
-        caption = text(f"Worst frame{where}", "figcaption")
+        caption = text(title + where, "figcaption")
         parts.append(f"<figure class=worst>{_thumbnail(worst, run)}{caption}</figure>")
     for video, timed in by_video.items():
         drawn = _timeline(timed, run.classes, seconds if video == file else None)
@@ -155,7 +188,7 @@ def _thumbnail(name: str, run: Finished) -> str:
         return text("The frame has moved or cannot be read.", kind="note")
     picture = picture.crop(trimming.find_picture(picture) if run.config.get("trim") else None)
     picture.thumbnail((400, 400))
-    picture.save(file := io.BytesIO(), "JPEG", quality=80, comment="")
+    picture.save(file := io.BytesIO(), "JPEG", quality=80, **review.NO_METADATA)
     return image(file.getvalue(), "jpeg", "The worst frame", 220)
 
 
@@ -209,7 +242,7 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     key = "A bar marks when frames had that row's grade (min:s)."
     if worst is not None:
         shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
-        key += " ▼ is the worst."
+        key += " ▼ is the picture."
     shapes.append(label(key, 2, bottom + 33, "start", "#555"))
     size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

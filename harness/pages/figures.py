@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-from .. import data, metrics, models, terminal
+from .. import InputError, data, metrics, models, terminal
 from ..grading import ensemble, grader, procedures
 from ..runs import records, run_folder
 from . import entries, galleries
@@ -175,15 +175,15 @@ def tsne(run: Finished) -> tuple[Figure, str]:
     if any("seconds" in row for row in run.rows):
         raise Inapplicable("a video's frames are too alike for t-SNE")
     chosen = sorted(random.Random(0).sample(pool, min(len(pool), TSNE_FRAMES)))
-    model, batches = grader.Grader(run.model(), trim=run.config.get("trim")), []
+    model, batches = grader.Grader(run.model(), trim=run.config["trim"]), []
     mean = isinstance(model.model, ensemble.Mean)
     head = models.heads(model.networks[0])[0]
     head.register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten(1).cpu()))
     if unreadable := grader.errors(model.stream([run.test[i].path for i in chosen])):
-        raise ValueError(f"{data.examples(unreadable, 1)} moved or cannot be read")
+        raise InputError(f"{data.examples(unreadable, 1)} moved or cannot be read")
     features = torch.cat(batches).numpy()
     if len(np.unique(features, axis=0)) < 5:
-        raise ValueError("t-SNE needs at least five test frames whose features differ")
+        raise InputError("t-SNE needs at least five test frames whose features differ")
     perplexity = min(30, (len(features) - 1) // 3)
     solver = TSNE(perplexity=perplexity, learning_rate=200, max_iter=1000, random_state=0)
     points = solver.fit_transform(features / features.std())
@@ -232,7 +232,7 @@ def occlusion(run: Finished) -> tuple[Figure, str]:
     surest_last = sorted(pool, key=lambda i: run.probs[i].max())
     picks = sorted({int(run.probs[i].argmax()): i for i in surest_last}.items())[:6]
     if not picks:
-        raise ValueError("no frame was readable")
+        raise InputError("no frame was readable")
     size = model.preprocess.size
     covers = torch.zeros(49, 1, size, size)  # a 7 x 7 grid of squares that overlap by half
     for cover, (y, x) in zip(covers, itertools.product(range(7), repeat=2), strict=True):

@@ -1,5 +1,6 @@
 """The report's rows of thumbnails. Each is numbered, and comes with the list of its files."""
 
+import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 
-from .. import data
+from .. import InputError, data
 from ..grading import procedures
 from ..reading import decoding
-from .markup import items, text
+from .markup import image, items, text
 from .results import Finished, Inapplicable
 
 _Pictures = Sequence[tuple[str, ...]]  # each one's path, its title, and any more words for the list
@@ -24,7 +26,7 @@ def decode(name: str, config: dict[str, Any]) -> decoding.Decoded:
     try:
         return decoding.decode(name, config.get("image_size") or 224, config.get("trim", False))
     except (OSError, ValueError) as error:
-        raise ValueError(f"{name} has moved or cannot be read") from error
+        raise InputError(f"{name} has moved or cannot be read") from error
 
 
 def as_seen(name: str, config: dict[str, Any]) -> Any:
@@ -44,22 +46,31 @@ def quality_scores(run: Finished) -> Any:
 def gallery(
     rows: Sequence[tuple[str, _Pictures]], config: dict[str, Any] | None = None
 ) -> tuple[Figure, str]:
-    """Named rows of up to six thumbnails, and their list, which needs no image."""
+    """Named rows of up to six thumbnails: as a figure, and for the page with their list."""
     figure = Figure((8, 1.7 * len(rows)), layout="constrained")
     grid = figure.add_gridspec(len(rows), 6)
     lines: list[str] = []
+    page = ""
     for i, (name, pictures) in enumerate(rows):
+        cells = ""
         for j, (path, title, *more) in enumerate(pictures):
             axes = figure.add_subplot(grid[i, j], xticks=[], yticks=[], frame_on=False)
+            caption = f"No. {len(lines) + 1}: {title}"
             try:
-                axes.imshow(as_seen(path, config or {}))
+                axes.imshow(seen := as_seen(path, config or {}))
+                Image.fromarray((255 * seen).astype(np.uint8)).save(file := io.BytesIO(), "JPEG")
+                shown = image(file.getvalue(), "jpeg", caption, 140)
             except ValueError:
                 axes.text(0.5, 0.5, "no image", ha="center", color="#999999")
+                shown = text("no image", kind="note")
                 more.append("It has moved or cannot be read.")
-            axes.set_title(f"No. {len(lines) + 1}: {title}", fontsize=8)
+            axes.set_title(caption, fontsize=8)
             axes.set_ylabel("" if j else name)
+            cells += f"<figure>{shown}{text(caption.replace(chr(10), ', '), 'figcaption')}</figure>"
             lines.append(" ".join([title.replace("\n", ", ") + ".", *more, path]))
-    return figure, f"<details><summary>The files, by number</summary>{items(lines, 'ol')}</details>"
+        page += (name and text(name.capitalize(), "h3")) + f"<div class=gallery>{cells}</div>"
+    listing = f"<details><summary>The files, by number</summary>{items(lines, 'ol')}</details>"
+    return figure, page + listing
 
 
 def by_sixes(pictures: _Pictures, run: Finished) -> tuple[Figure, str]:
@@ -108,7 +119,8 @@ def _disputed(
     pictures = [
         (
             procedures.frame_name(row),
-            f"{row['label']} → {row['prediction']}\n{score(row)}",
+            f"{row['label']} → {row['prediction']}\n{score(row)}"
+            + ", noisy" * (row.get("review") == "quality"),
             *readers[row["path"]],
         )
         for row in _varied(rows, 12)
@@ -124,7 +136,7 @@ def mistakes(run: Finished) -> tuple[Figure, str]:
     run.require_labels()
     wrong = [row for row in run.rows if row["prediction"] != row["label"]]
     if not wrong:
-        raise ValueError("no test frame was misclassified")
+        raise InputError("no test frame was misclassified")
     wrong.sort(key=sureness, reverse=True)
     figure, files = _disputed(wrong, lambda row: f"{sureness(row):.0%} sure", run)
     caption = "Each shows its label → the model's answer. A confident mistake may be a wrong label."
@@ -138,7 +150,9 @@ def suspects(run: Finished) -> tuple[Figure, str]:
     caption = text(
         "Each shows its label → the model's answer. Doubt is how many grades the model expects the "
         "label to be off. Have a person look again: the model may be the one that is wrong. A weak "
-        "model mostly doubts the lowest and the highest grades."
+        "model mostly doubts the lowest and the highest grades. Each video or procedure gives one "
+        "frame before any gives a second, and suspects.csv ranks all frames. Those marked noisy "
+        "may be too poor a view to grade at all."
     )
     return figure, caption + files
 

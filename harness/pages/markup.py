@@ -16,10 +16,10 @@ def text(words: Any, tag: str = "p", kind: str = "") -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = ["".join(text(cell, "th") for cell in header)]
-    lines += ["".join(text(cell, "td") for cell in row) for row in rows]
-    body = "".join(f"<tr>{line}</tr>\n" for line in lines)
-    return f"<div class=table><table>{body}</table></div>"
+    head = "".join(text(cell, "th") for cell in header)  # print repeats a thead on each page
+    body = "".join(f"<tr>{''.join(text(cell, 'td') for cell in row)}</tr>\n" for row in rows)
+    kind = "table wide" if len(header) > 2 else "table"
+    return f'<div class="{kind}"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
 
 
 def heading(title: str) -> str:

@@ -35,7 +35,14 @@ li, details td + td, figcaption, h1, h3 { overflow-wrap: anywhere }
 figure, tr, nav, .head, .entry { break-inside: avoid }
 .lead { font-size: 1.25em; font-weight: 600 }
 .table { overflow-x: auto }
-@media (max-width: 600px) { table { font-size: .8em } th, td { padding-right: .5em } }
+.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(8em, 1fr)); gap: .6em }
+.gallery img { width: 100% }
+@media screen and (max-width: 600px) {
+  table { font-size: .8em }
+  th, td { padding-right: .5em }
+  .wide img { min-width: 640px }
+  .wide::before { content: "Scroll sideways to see all \\2192"; font-size: .8em; display: block }
+}
 .note { background: #fff6e0; padding: .5em 1em; white-space: pre-wrap }
 .entry { margin: 1em 0; padding: .3em 0 .3em .8em; border-left: 5px solid #ddd }
 .entry h3, .entry p { margin: 0 }
@@ -75,15 +82,16 @@ def multiply_adds(model: torch.nn.Module, size: int) -> int:
 
 
 def _splits(run: Finished) -> dict[str, Scores]:
-    names = {"test": "test", "val": "validation", "held_out": "named test split"}
+    test = "pooled folds" if "folds" in run.results else "test"
+    names = {"held_out": "named test split", "test": test, "val": "validation"}
     found: Mapping[str, Any] = run.results
     return {name: found[key] for key, name in names.items() if key in found}
 
 
 def headline(run: Finished) -> str:
     splits = {name: records.flatten(records.headline(got)) for name, got in _splits(run).items()}
-    test = splits["test"]
-    _, constant = baseline.commonest(test["confusion"])
+    test = next(iter(splits.values()))
+    _, constant = baseline.commonest(test["confusion"], run.classes)
     header = ["", *(f"{name}, {got['n']} {got['unit']}" for name, got in splits.items())]
     rows = [
         [NAMES[key], *(records.show_with_interval(got, key) for got in splits.values())]
@@ -116,7 +124,9 @@ def rater_table(run: Finished) -> str:
     for name, split in _splits(run).items():
         if got := split.get("raters"):
             shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
-            rows.append([name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"]))])
+            rows.append(
+                [name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"] or ()))]
+            )
     unit = "procedures" if run.by_procedure else "frames"
     header = ["split", unit, "readers' QWK", "model's QWK", "difference", "95% interval"]
     caption = text(
@@ -153,10 +163,13 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
     for kind, path in saved.items():
         with files.atomic(path) as file:
             figure.savefig(file, format=kind, dpi=300)
+    if draw.__module__ == galleries.__name__:  # the page has its own, which fits a phone
+        return heading(title) + below
     with Image.open(saved["png"]) as printed:  # the page needs less detail than print does
         printed.convert("RGB").reduce(2).save(smaller := io.BytesIO(), "PNG")
     picture = image(smaller.getvalue(), "png", title, figure.get_figwidth() * 110)
-    return f"{heading(title)}<figure>{picture}</figure>{below}"
+    wide = " class='table wide'" if figure.get_figwidth() > 6 else ""
+    return f"{heading(title)}<figure{wide}>{picture}</figure>{below}"
 
 
 def model_size(run: Finished) -> str:
@@ -191,6 +204,7 @@ def _warnings(own: list[str]) -> str:
 def _applied(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that affected the result. A field that is added to train.Config is one."""
     internal = "format version out root default_out resume overwrite skipped warnings files sample"
+    internal += " drawn copies code fold_names"
     left_out = settings.unused(config) | {*internal.split(), "no_cuda_graph", "no_malloc_tuning"}
     shown = {k: v for k, v in config.items() if k not in left_out and not k.endswith("_digest")}
     return {key: value for key, value in shown.items() if value is not None}
@@ -205,17 +219,20 @@ def _parts(run: Finished) -> dict[str, str]:
         "Folds": fold_table(run) if "folds" in run.results else "",
         "Warnings": _warnings(run.results["warnings"]),
     }
-    if (run.folder / "procedures.csv").exists():
-        parts["Procedures"] = entries.procedure_table(run)
+    listed = {}
+    if (run.folder / run.final().procedures_file).exists():
+        listed["Procedures"] = entries.procedure_table(run.final())
+    if "held_out" in run.results and (run.folder / run.procedures_file).exists():
+        listed["Procedures in the folds"] = entries.procedure_table(run)
     parts = {title: body and heading(title) + body for title, body in parts.items()}
     with matplotlib.rc_context(figures.PLOT_STYLE):
         plots = {title: section(run, title, draw) for title, draw in SECTIONS.items()}
     del plots["Timelines"]  # that one is only saved, since each procedure shows its own
-    procedures = {"Procedures": parts.pop("Procedures", "")}
+    listed = {title: heading(title) + body for title, body in listed.items()}
     applied = table(["setting", "value"], _applied(run.config).items())
     technical = model_size(run) + f"<details><summary>From config.json</summary>{applied}</details>"
     last = {"Model and settings": heading("Model and settings") + technical}
-    return parts | (plots | procedures if tested else procedures | plots) | last
+    return parts | (plots | listed if tested else listed | plots) | last
 
 
 def write_report(folder: Path) -> Path:

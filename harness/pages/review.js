@@ -4,7 +4,7 @@ const $ = (id) => document.getElementById(id);
 const { digest, frames, classes, mayo, hidden } = JSON.parse($("contents").textContent);
 $("contents").remove();
 
-const TOO_QUICK = 300; // milliseconds: a grade or an N that is repeated sooner is a slip
+const TOO_QUICK = 300; // milliseconds: a grade, an N, an undo or a clear that is repeated sooner is a slip
 
 let reader = "";
 let at = 0; // the frame on show, or frames.length for the last screen
@@ -12,8 +12,9 @@ let marks = {}; // by a frame's position: its grade (an index into classes), vie
 let downloaded = ""; // the table as it was last downloaded
 let changes = []; // for undoing: each changed position, with its earlier mark
 let justGraded = null; // the frame whose grade has just moved the page on
-const lastTimes = {}; // when a grade was last given, and when N was last pressed on each frame
+const lastTimes = {}; // when each kind of key was last pressed
 let message = "";
+let asking = false; // whether R has asked to lock the frame on show
 let revealed = false;
 let compared = false;
 const narrow = matchMedia("screen and (max-width: 900px)"); // there the guide covers the picture
@@ -43,28 +44,40 @@ function save() {
   else memory.set(reader, work);
 }
 
-// The stored name that was meant: "dr lee" is "Dr. Lee". An exact match with work of its own wins.
-function knownAs(typed) {
-  const loose = (name) =>
-    name.normalize("NFKC").toLowerCase().replace(/[^\p{L}\p{M}\p{N}]/gu, "") || name;
+// The readers with work whose names are like this one: "dr lee" may be "Dr. Lee" or "Dr Lee (2)".
+function alike(typed) {
+  const loose = (name) => name.replace(/ \(\d+\)$/, "").normalize("NFKC").toLowerCase()
+    .replace(/[^\p{L}\p{M}\p{N}]/gu, "") || name;
   const keys = (stored(() => Object.keys(localStorage)) ?? []).filter((k) => k.startsWith(PREFIX));
-  const names = [...memory.keys(), ...keys.map((key) => key.slice(PREFIX.length))];
-  const work = (name) => Object.keys(load(name).marks).length;
-  const fitting = names.filter((name) => loose(name) === loose(typed) && work(name));
-  return fitting.includes(typed) ? typed : fitting.sort((a, b) => work(b) - work(a))[0];
+  const names = new Set([...memory.keys(), ...keys.map((key) => key.slice(PREFIX.length))]);
+  const hasWork = (name) => Object.keys(load(name).marks).length;
+  return [...names].filter((name) => loose(name) === loose(typed) && hasWork(name)).sort();
 }
 
 const graded = (some) => Object.values(some).filter((mark) => mark.grade !== undefined).length;
 
-function greeting(typed) {
-  const name = knownAs(typed);
-  if (!name) return `New reader: ${typed}.`;
+function greeting(name) {
+  if (!alike(name).includes(name)) return `New reader: ${name}.`;
   return `Welcome back: ${graded(load(name).marks)} of ${frames.length} graded as ${name}.`;
 }
 
-function start(typed) {
-  message = greeting(typed);
-  reader = knownAs(typed) ?? typed;
+// Only the exact name opens a reader's grades unasked.
+function identify(typed) {
+  const names = alike(typed);
+  if (!names.length || names.includes(typed)) return start(typed);
+  // CLoE also ignores case and spaces when it joins readers, so a new one needs a number.
+  const choices = [...names.map((name) => [`I am ${name}`, name]),
+    ["I am someone else", `${typed} (${names.length + 1})`]];
+  $("greeting").textContent = "A reader with a similar name has grades here. Who are you?";
+  $("people").replaceChildren(...choices.map(([textContent, name]) =>
+    Object.assign(document.createElement("button"),
+      { type: "button", textContent, onclick: () => start(name) })));
+}
+
+function start(name) {
+  message = greeting(name);
+  reader = name;
+  $("people").replaceChildren();
   ({ at, marks, downloaded } = load(reader));
   changes = [];
   compared = false;
@@ -87,7 +100,7 @@ function handOver() {
 
 function go(position) {
   at = Math.max(0, Math.min(position, frames.length));
-  revealed = false;
+  revealed = asking = false;
   justGraded = null;
   save();
   show();
@@ -130,11 +143,12 @@ function toggleNoisy() {
 }
 
 function grade(index) {
+  const isSlip = tooQuick("grade");
   if (guided && narrow.matches) {
     guided = false;
     return say("Look at the frame first, and then give its grade.");
   }
-  if (tooQuick("grade")) {
+  if (isSlip) {
     const before = justGraded === null ? "" : `${describe(justGraded)}. `;
     return say(`${before}The next grade came too quickly, and was ignored.`);
   }
@@ -144,11 +158,13 @@ function grade(index) {
 }
 
 function clear() {
+  if (tooQuick("clear")) return;
   if (justGraded !== null || !marks[at]) go(at - 1);
   if (marks[at]) record(null);
 }
 
 function undo() {
+  if (tooQuick("undo")) return;
   const [position, before] = changes.pop() ?? [];
   if (position === undefined || marks[position]?.locked) return;
   if (before) marks[position] = before;
@@ -157,15 +173,22 @@ function undo() {
   go(position);
 }
 
+const hasSecret = (frame) => Boolean(frame) && (!hidden || frame.prediction != null);
+
+// A lock cannot be undone, so R only asks, and the answer is a key and a button far away from it.
 function reveal() {
-  if (hidden) return;
-  if (justGraded !== null) { // a lock cannot be undone, so show which frame it would be
-    go(justGraded);
-    return say(`${describe(at)}. Press R again to reveal and lock it.`);
-  }
-  if (marks[at]?.grade === undefined) return;
+  const position = justGraded ?? at;
+  if (!hasSecret(frames[position]) || marks[position]?.grade === undefined) return;
+  if (position !== at) go(position);
+  if (marks[at].locked) revealed = !revealed;
+  else asking = true;
+  say(describe(at));
+}
+
+function lock() {
+  if (!asking) return;
   marks[at] = { ...marks[at], locked: true };
-  revealed = !revealed;
+  [asking, revealed] = [false, true];
   save();
   say(`${describe(at)}, locked`);
 }
@@ -176,6 +199,8 @@ function compare() {
   message = "Your grades are locked.";
   go(at);
 }
+
+const isUngraded = (mark) => mark && mark.grade === undefined;
 
 function goToFirst(fits) {
   const position = frames.findIndex((_, index) => fits(marks[index]));
@@ -195,6 +220,7 @@ function cell(value) {
 
 function download() {
   const names = ["path", "label", "view", ...(hidden ? [] : ["patient", "procedure"]), "rater"];
+  if (frames.some((frame) => frame.split)) names.push("split");
   const rows = Object.entries(marks).map(([position, { grade, view }]) => {
     const row = { ...frames[position], label: classes[grade], view, rater: reader };
     return names.map((name) => cell(row[name])).join(",");
@@ -210,7 +236,7 @@ function download() {
   Object.assign(document.createElement("a"), { href, download: name }).click();
   downloaded = summary(marks);
   save();
-  say(`Downloaded ${name}`);
+  say(`Check that ${name} is in your downloads folder.`);
 }
 
 // Drawing. All text goes in through textContent, so it stays text.
@@ -224,7 +250,7 @@ function show() {
   for (const bar of document.querySelectorAll("header, footer")) bar.hidden = false;
   $("position").textContent = frame ? `Frame ${at + 1} of ${frames.length}` : "End";
   $("tally").textContent = `${graded(marks)} graded, ${noisy} noisy.`;
-  $("downloaded").textContent = !isDownloaded() ? "Not downloaded yet." : downloaded && "All downloaded.";
+  $("downloaded").textContent = !isDownloaded() ? "Not downloaded yet." : downloaded && "Download started.";
   $("downloaded").className = isDownloaded() ? "" : "warn";
   $("change").textContent = `Change reader (${reader})`;
   Object.assign($("progress"), { max: frames.length, value: touched.length });
@@ -236,9 +262,10 @@ function show() {
   $("guide").hidden = !(frame && guided);
   $("help").setAttribute("aria-pressed", guided);
   $("details").hidden = !revealed;
-  $("details").textContent = !revealed ? "" :
-    `Earlier label: ${frame.label ?? "none"}   Model's grade: ${frame.prediction ?? "none"}\n` +
-    frame.path.replace(/#t=([\d.]+)$/, ", at $1 s");
+  $("details").textContent = !revealed ? "" : `Model's grade: ${frame.prediction ?? "none"}` +
+    (hidden ? "" : `   Earlier label: ${frame.label ?? "none"}\n` +
+      frame.path.replace(/#t=([\d.]+)$/, ", at $1 s"));
+  $("asking").hidden = !asking;
   $("end").hidden = Boolean(frame);
   if (!frame) showEnd(touched.length);
 
@@ -248,7 +275,10 @@ function show() {
   };
   [...$("grades").children].forEach((button, index) => set(button, index === grade));
   for (const name of ["clean", "noisy"]) set($(name), name === view);
+  $("reveal").hidden = !hasSecret(frame);
   $("reveal").disabled = grade === undefined;
+  $("toSkipped").hidden = !frames.some((_, index) => index < at && !marks[index]);
+  $("toMarked").hidden = !frames.some((_, index) => index !== at && isUngraded(marks[index]));
   $("reveal").firstChild.textContent = locked ? "Locked: reveal" : "Reveal and lock";
   $("previous").disabled = at === 0;
   $("next").disabled = !frame;
@@ -262,7 +292,8 @@ function showEnd(touched) {
   $("untouched").hidden = !skipped;
   $("ungraded").hidden = !ungraded;
   $("saved").textContent = !isDownloaded() ? "Your latest grades have not been downloaded." :
-    downloaded && "Your latest grades have been downloaded.";
+    downloaded && `Look for a file named grades-…-page-${digest.slice(0, 6)}-….csv among your ` +
+      "downloads. If it is not there, the browser has refused it: allow downloads, and try again.";
   $("saved").className = $("downloaded").className;
 
   // A quality model answers clean or noisy, and any other model a grade.
@@ -299,10 +330,11 @@ const actions = new Map(Object.entries({
   Backspace: clear,
   x: undo,
   r: reveal,
+  y: lock,
   g: () => { guided = !guided; show(); },
   z: () => $("zoom").setAttribute("aria-pressed", $("picture").classList.toggle("actual")),
   u: () => goToFirst((mark) => !mark),
-  m: () => goToFirst((mark) => mark && mark.grade === undefined),
+  m: () => goToFirst(isUngraded),
   d: download,
 }));
 
@@ -315,6 +347,10 @@ classes.forEach((label, index) => {
   if (!areDigits && index < 10) button.appendChild(document.createElement("kbd")).textContent = index;
   actions.set(button.dataset.key, () => grade(index));
 });
+
+for (const digit of "0123456789") {
+  if (!actions.has(digit)) actions.set(digit, () => say(`${digit} is no grade on this scale.`));
+}
 
 // A key means what it types. On AZERTY's digit row and in other scripts, its place decides instead.
 function meaning({ key, code, shiftKey }) {
@@ -345,13 +381,11 @@ narrow.onchange = () => {
 };
 $("compare").onclick = compare;
 $("change").onclick = handOver;
-$("name").oninput = () => {
-  const typed = $("name").value.trim();
-  $("greeting").textContent = typed && greeting(typed);
-};
+$("name").oninput = () => $("people").replaceChildren();
+$("picture").onerror = () => say(`The browser cannot show frame ${at + 1}. Skip it.`);
 $("welcome").onsubmit = (event) => {
   event.preventDefault();
-  start($("name").value.trim());
+  identify($("name").value.trim());
 };
 addEventListener("storage", (event) => { // the same reader, in another tab
   if (event.key !== PREFIX + reader) return;
@@ -359,11 +393,11 @@ addEventListener("storage", (event) => { // the same reader, in another tab
   if ($("welcome").hidden) show();
 });
 addEventListener("beforeunload", (event) => {
-  if ([...memory.keys()].some((name) => !isDownloaded(load(name)))) event.preventDefault();
+  // The page cannot see whether a download succeeded, and these grades are held nowhere else.
+  if ([...memory.keys()].some((name) => summary(load(name).marks))) event.preventDefault();
 });
 
 $("mayo").hidden = !mayo;
-$("reveal").hidden = hidden;
 if (mayo) $("title").textContent = "Give each frame its Mayo score";
 stored(() => localStorage.setItem("cloe-review", "works"));
 const returning = stored(() => sessionStorage.getItem(digest));

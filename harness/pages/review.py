@@ -4,56 +4,67 @@ import base64
 import hashlib
 import io
 import json
+import math
 import re
 import shlex
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from .. import data
+from .. import InputError, data
 from ..reading import decoding, trimming, videos
 from ..runs.records import Row
 from ..runs.run import Run
+from ..settings import Settings
 
 MAYO = [0, 1, 2, 3]
+NO_METADATA: Any = {"comment": "", "xmp": b""}  # Pillow may copy these, with any names in them
 _MOST_BYTES = 140_000  # of one picture, so that a page of 200 stays under 40 MB
 
 
-def with_pictures(rows: list[Row], trim: bool) -> Iterator[dict[str, Any]]:
+def with_pictures(rows: list[Row], args: Settings) -> list[dict[str, Any]]:
     """What the page knows of each readable frame."""
-    reader, done, problems = videos.Reader(), set(), []
+    reader, frames, facts, problems = videos.Reader(), [], [], []
     rows = sorted(rows, key=lambda row: videos.file_and_time(row["path"]))
     for row in data.progress(rows, len(rows), "pictures"):
-        path = row["path"]
+        path, timed = row["path"], videos.timed(row["path"])
         try:
             if re.search("[\r\n\ud800-\udfff]", path):
-                raise ValueError("a table cannot hold its name, so rename it")
-            if timed := videos.timed(path):
-                seconds, picture = reader.frame_at(*timed)
-                # Named as `predict` names it, so that later grades of this frame join these.
-                path = f"{timed[0]}#t={seconds}" if row.get("sampled") else path
-            else:
-                picture = decoding.read_image(path)
+                raise InputError("a table cannot hold its name, so rename it")
+            picture = reader.frame_at(*timed)[1] if timed else decoding.read_image(path)
+            shown = _jpeg(_masked(picture, args))
+            facts.append(decoding.decode(picture if timed else path, 32).facts)
         except Exception as error:  # a damaged file can fail in any way
             problems.append(f"\n  {path}: {decoding.reason(error, path)}")
             continue
-        if path not in done:  # in a pause of the recording, several times lead to one frame
-            done.add(path)
-            box = trimming.find_picture(picture) if trim else None
-            columns = {key: row.get(key) for key in ("label", "prediction", "patient", "procedure")}
-            yield {"path": path, **columns, "picture": _jpeg(picture.crop(box))}
+        columns = {key: row.get(key) for key in ("label", "prediction", "patient", "procedure")}
+        columns |= {"split": row["split"]} if row.get("split") else {}
+        frames.append({"path": path, **columns, "picture": shown})
+    if args.refuses_screens:
+        decoding.refuse_screens([str(frame["path"]) for frame in frames], facts)
     if problems:
-        warnings.warn(f"{len(problems)} unreadable frame(s) are left out:{''.join(problems)}")
+        warnings.warn(f"{len(problems)} frame(s) cannot be put on the page:{''.join(problems)}")
+    return frames
+
+
+def _masked(whole: Image.Image, args: Settings) -> Image.Image:
+    picture = whole.crop(trimming.find_picture(whole) if args.trim else None)
+    x, y = picture.width / 100, picture.height / 100
+    for left, top, right, bottom in args.mask or ():
+        box = int(left * x), int(top * y), math.ceil(right * x), math.ceil(bottom * y)
+        picture.paste("black", box)
+    return picture
 
 
 def _jpeg(picture: Image.Image) -> str:
     """At the best quality that fits. Only a picture that fits at none is made smaller."""
     while True:
         for quality in (92, 85, 75, 60, 45):
-            picture.save(file := io.BytesIO(), "JPEG", quality=quality, optimize=True, comment="")
+            picture.save(
+                file := io.BytesIO(), "JPEG", quality=quality, optimize=True, **NO_METADATA
+            )
             if file.tell() <= _MOST_BYTES:
                 return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
         picture.thumbnail((0.8 * max(picture.size),) * 2)

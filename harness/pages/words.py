@@ -1,14 +1,14 @@
 """What a report says in sentences, for a reader who knows no machine learning."""
 
 from collections import Counter
-from pathlib import Path
+from typing import Any
 
 from .. import files, terminal
-from ..grading import baseline, unfamiliar
+from ..grading import baseline, procedures, unfamiliar
 from ..runs import records, run_folder
 from ..runs.records import Scores
 from . import entries
-from .results import Finished
+from .results import Finished, read_run
 
 QWK = (
     "QWK (quadratic weighted kappa) measures agreement with the labels: 1 is perfect, 0 is no "
@@ -25,7 +25,7 @@ FRAME_REASONS = {
 
 def plain_words(run: Finished) -> list[str]:
     """The opening sentences: what the run's results support, and what they do not."""
-    said = _of_prediction(run) if "test" not in run.results else _of_test(run)
+    said = _of_prediction(run) if "test" not in run.results else _of_test(run.final())
     if share := unfamiliar.summary(run.rows):
         said.append(f"{share}: they are unlike the frames that the model learned from.")
     if run.classes == [0, 1, 2, 3]:
@@ -42,19 +42,21 @@ def plain_words(run: Finished) -> list[str]:
 def _of_prediction(run: Finished) -> list[str]:
     said = []
     if listed := entries.read(run):
-        flagged = [entry.name for entry in listed if entry.reason]
+        flagged = [entry.name for entry in listed if entry.reasons]
         count = len(flagged)
         names = f": {', '.join(flagged)}" if 0 < count <= 5 else ""
         said.append(
             f"{count} of {len(listed)} procedures need{'s' * (count == 1)} a person{names}."
         )
-        if unsure := sum(entry.mostly_uncertain and not entry.reason for entry in listed):
+        if unsure := sum(entry.mostly_uncertain and not entry.reasons for entry in listed):
             said.append(f"In {unsure} more, the model is uncertain of most frames.")
-    grades = Counter(row["prediction"] for row in run.rows if row.get("review") != "blank")
-    word = "" if run.is_quality else "grade "
+    counted = run.rows if run.is_quality else filter(procedures.is_usable, run.rows)
+    grades, word = Counter(row["prediction"] for row in counted), "" if run.is_quality else "grade "
     counts = ", ".join(f"{grades[g]:,} as {word}{g}" for g in run.classes if grades[g])
-    said.append(f"The model looked at {len(run.rows):,} frames, and judged {counts or 'none'}.")
-    marked = Counter(row["review"] for row in run.rows if "review" in row)
+    frames = run.rows + [row for row in run.ungraded if "error" not in row]
+    usable = f"{grades.total():,} usable ones" if grades.total() < len(frames) else "them"
+    said.append(f"The model looked at {len(frames):,} frames, and judged {usable}: {counts}.")
+    marked = Counter(row["review"] for row in frames if "review" in row)
     for reason in filter(marked.get, ("blank", "quality", "uncertain")):
         said.append(f"{marked[reason]:,} frame(s) are {FRAME_REASONS[reason]}.")
     return said
@@ -62,7 +64,7 @@ def _of_prediction(run: Finished) -> list[str]:
 
 def of_model(run: Finished) -> tuple[list[str], list[str]]:
     """For a prediction: sentences on the model and on its own test, and its run's warnings."""
-    model = Path(run.config["checkpoint"])
+    model = run.checkpoint
     said = [f"The model is {model}."]
     if run.config.get("quality"):
         said.append(f"Noisy frames were found with {run.config['quality']}.")
@@ -75,9 +77,9 @@ def of_model(run: Finished) -> tuple[list[str], list[str]]:
             *said,
             "The model's test result is not at hand, so this page cannot say how good it is.",
         ], []
-    results = run_folder.read_metrics(folder)
+    tested = read_run(folder)
     said.append("The model was tested at the end of its training, with the following result.")
-    return said + _scores(results.get("held_out", results["test"])), results["warnings"]
+    return said + _of_test(tested.final()), tested.results["warnings"]
 
 
 def _share(test: Scores, key: str) -> str:
@@ -86,10 +88,10 @@ def _share(test: Scores, key: str) -> str:
     return f"{records.flatten(test)[key]:.0%}{around}"
 
 
-def _scores(split: Scores) -> list[str]:
+def _scores(split: Scores, classes: list[Any]) -> list[str]:
     """How a model did on one split, beside the baseline and the readers."""
     test = records.headline(split)
-    _, constant = baseline.commonest(test["confusion"])
+    _, constant = baseline.commonest(test["confusion"], classes)
     verdicts = {
         "better": "so the model is clearly better than that",
         "worse": "so the model is clearly worse than that",
@@ -99,16 +101,16 @@ def _scores(split: Scores) -> list[str]:
         f"The model agrees with the label for {_share(test, 'accuracy')} of {test['n']:,} test "
         f"{test['unit']}.",
         f"Always giving the commonest label would agree for {constant['accuracy']:.0%}, "
-        f"{verdicts[baseline.verdict(test, 'accuracy')]}.",
+        f"{verdicts[baseline.verdict(test, 'accuracy', classes)]}.",
     ]
     if len(test["confusion"]) > 2:
         said += [
             f"On average the model is off by {test['mae']:.2f} grades. The commonest label would "
-            f"be off by {constant['mae']:.2f}, {verdicts[baseline.verdict(test, 'mae')]}.",
+            f"be off by {constant['mae']:.2f}, {verdicts[baseline.verdict(test, 'mae', classes)]}.",
             f"Its QWK is {terminal.show(test['qwk'])}. {QWK}",
         ]
     if raters := split.get("raters"):
-        low, high = (end or 0 for end in raters["interval"])
+        low, high = raters["interval"] or (0, 0)
         how = "clearly more than" if low > 0 else "clearly less than" if high < 0 else ""
         said.append(
             f"The model agrees with the readers {how} they agree with each other."
@@ -121,13 +123,21 @@ def _scores(split: Scores) -> list[str]:
 
 def _of_test(run: Finished) -> list[str]:
     test = records.headline(run.figures())
-    said = _scores(run.figures())
+    said = _scores(run.figures(), run.classes)
+    listed = [entry for entry in entries.read(run) if "label" in entry.row]
+    if wrong := sum(entry.is_wrong for entry in listed):
+        said.append(f"{wrong} of the {len(listed)} procedures with a label are graded wrongly.")
     if "raters" in run.figures() or (run.folder / "grades-by-rater.csv").exists():
         tie = "noisy" if run.is_quality else "the higher one"
         said.append(
             f"Where several readers graded, the label is their middle grade, and {tie} in a tie."
         )
-    if "folds" in run.results:
+    if "held_out" in run.results:
+        said.append(
+            "This is the result on the data's own test split, by the mean of a cross-validation's "
+            "models. The plots in its report show the pooled folds instead."
+        )
+    elif "folds" in run.results:
         said.append(
             f"This is a {len(run.results['folds'])}-fold cross-validation: each part of the data "
             "was tested by a model that had not learned from it."

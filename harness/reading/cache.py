@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data, files
+from .. import InputError, data, files
 from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
@@ -25,7 +25,9 @@ CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 # Unfinished predictions store these names, so a change here would make them start again. The name
 # leaves out Pillow's version, although Pillow 13 resizes some portrait frames differently from 12.
 _VERSION = 2
-FACTS = np.dtype(list(decoding.Facts.__annotations__.items()))
+FACTS = np.dtype(  # NumPy 1 on Windows would take int to have 32 bits
+    [(k, np.int64 if kind is int else kind) for k, kind in decoding.Facts.__annotations__.items()]
+)
 
 
 def cache_path(paths: Iterable[str], purpose: str) -> Path:
@@ -64,6 +66,8 @@ def _sample(paths: Sequence[str]) -> list[int]:
 
 def file_digest(file: str) -> int:
     """Of an image's bytes, or a video's fingerprint. It is 0 if the file cannot be read."""
+    if timed := videos.timed(file):
+        return files.digest(repr((videos.fingerprint(timed[0]), timed[1])).encode())
     if videos.is_video(file):
         return videos.fingerprint(file)
     try:
@@ -102,7 +106,9 @@ def read_arrays(file: Path) -> dict[str, Any]:
 
 def writing(file: Path) -> AbstractContextManager[BinaryIO]:
     remedy = f"{file.parent} must be a writable folder with room. For another, set CLOE_CACHE."
-    return files.atomic(file, remedy)
+    with suppress(OSError):  # writing then says what is wrong
+        file.parent.mkdir(0o700, parents=True)
+    return files.atomic(file, remedy, mode=0o600)  # it holds patients' images
 
 
 def make_room(keep: Path, needed: int) -> None:
@@ -110,12 +116,13 @@ def make_room(keep: Path, needed: int) -> None:
     try:
         room = 1e9 * float(os.environ.get("CLOE_CACHE_GB") or CACHE_GB) - needed
     except ValueError:
-        raise ValueError("CLOE_CACHE_GB must be a number of gigabytes, such as 20.") from None
+        raise InputError("CLOE_CACHE_GB must be a number of gigabytes, such as 20.") from None
     found = []
     for file in keep.parent.glob("*"):
         with suppress(OSError):  # another run may be tidying too
-            if file != keep and re.match(r"\.?[0-9a-f]{24}-(v\d+-|(\d+px|scores)-)", file.name):
-                found.append((file.stat().st_mtime, file.stat().st_size, file))
+            if re.match(r"\.?[0-9a-f]{24}-(v\d+-|(\d+px|scores)-)", file.name):
+                file.chmod(0o600)
+                found += [(file.stat().st_mtime, file.stat().st_size, file)] * (file != keep)
     for used, size, file in sorted(found, reverse=True):
         if file.suffix == ".tmp":
             unwanted = time.time() - used > 3600

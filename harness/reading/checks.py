@@ -2,16 +2,15 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
-from unicodedata import normalize
 from warnings import warn
 
 import numpy as np
 
-from .. import data
-from . import videos
+from .. import InputError, data, terminal
+from . import labels, splits, tables, videos
 
 examples = data.examples
 
@@ -22,7 +21,7 @@ def drop_unreadable(
     frames: list[data.Frame], unreadable: dict[str, str], skip: bool
 ) -> list[data.Frame]:
     if len(unreadable) == len(frames):
-        raise ValueError(
+        raise InputError(
             f"{_listing(unreadable)}\nNo file can be read. If a table's files are in another "
             "folder, or have moved, pass that folder as --images."
         )
@@ -32,7 +31,7 @@ def drop_unreadable(
 
 def report_unreadable(unreadable: dict[str, str], skip: bool) -> None:
     if unreadable and not skip:
-        raise ValueError(f"{_listing(unreadable)}\nFix these files, or pass --skip-unreadable.")
+        raise InputError(f"{_listing(unreadable)}\nFix these files, or pass --skip-unreadable.")
     if unreadable:
         warn(f"skipped {_listing(unreadable)}")
 
@@ -45,38 +44,30 @@ def _listing(unreadable: dict[str, str]) -> str:
 
 def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], owner: str) -> None:
     if stray := [frame for frame in frames if frame.label not in classes]:
-        raise ValueError(
+        values = data.grades(frames)
+        # A scale that is shifted, such as 1-4 for 0-3, makes every label wrong.
+        flag = labels.recode_flag(values, classes if len(values) == len(classes) else ())
+        raise InputError(
             f"{stray[0].path} has grade {stray[0].label}, but {owner} has only "
-            f"{examples(classes, 12)}. Leave out the {len(stray)} frame(s) with such grades, or "
-            "train a model that has those grades."
+            f"{examples(classes, 12)}. If the data numbers its grades in another way, say what "
+            f"each means, as in: {flag}"
         )
     grades = [label for label in classes if isinstance(label, int)]
     if grades != sorted(grades):
         warn(f"{owner} has {grades} out of numerical order, and QWK and MAE follow that order")
-    present = {frame.label for frame in frames}
-    if absent := [label for label in classes if label not in present]:
-        warn(
-            f"the data has no frames of class {examples(absent, 9)}. It scores zero in the metrics "
-            "that average over classes, such as macro F1, which lowers them"
-        )
 
 
 def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) -> None:
     if list(classes) == data.QUALITY_CLASSES and {frame.label for frame in frames} == {"clean"}:
-        raise ValueError(
+        raise InputError(
             "--data has only one grade (clean). Mark some frames noisy, or skip the quality stage "
             "and use --protocol std-a."
         )
-    data.require_splits(frames, remedy=" Or pass --split-by image.")
+    data.require_splits(frames)
     for split in data.SPLITS:
-        labels = {frame.label for frame in frames if frame.split == split}
-        if absent := [label for label in classes if label not in labels]:
+        present = {frame.label for frame in frames if frame.split == split}
+        if absent := [label for label in classes if label not in present]:
             warn(f"the {split} split has no frames of class {examples(absent, 9)}")
-    if 0 < len(unknown := [frame.path for frame in frames if not frame.patient]) < len(frames):
-        warn(
-            f"{len(unknown)} of {len(frames)} frames have no patient, so a patient could be "
-            f"in two splits unnoticed: {examples(unknown)}. Give every frame its patient."
-        )
     if odd := [frame.path for frame in frames if re.search("[\r\n\ud800-\udfff]", frame.path)]:
         warn(
             f"{len(odd)} path(s) hold a line break or bytes that are not UTF-8, as {odd[0]!a}. "
@@ -88,12 +79,6 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
             f"validation has only {count} {data.patients(val)[0].split()[0]}(s), too few "
             f"to choose an epoch or to calibrate. With fewer than {FEW_PATIENTS}, both "
             "depend largely on chance. Add patients if you can."
-        )
-    grades = [label for label in classes if isinstance(label, int)]
-    if grades and max(grades) - min(grades) >= len(grades):
-        warn(
-            f"the grades {grades} have gaps, but QWK and MAE count each as one step from the "
-            "next. To count the missing grades too, list them all in --classes."
         )
 
 
@@ -125,25 +110,49 @@ def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
         )
 
 
-def loose_id(patient: str) -> str:
-    """An id without what typing or a spreadsheet changes: case, spaces, leading zeros and .0"""
-    joined = "".join(normalize("NFKC", patient).casefold().split())
-    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[.,]0+$", "", joined))
+def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> None:
+    """Refuse a split that could put one patient on both sides without anyone noticing."""
+    args = reading.args
+    loose = [frame.path for frame in videos.as_procedures(frames) if not frame.procedure]
+    if args.split_by == "procedure" and loose:
+        raise InputError(
+            f"--split-by procedure needs a procedure for every frame, and {examples(loose)} have "
+            "none. Add a `procedure` column, or name it with --columns procedure=HEADER."
+        )
+    if args.split_by != "patient" or args.demo or not (unknown := data.lack_patients(frames)):
+        return
+    problem = "no patients are known"
+    remedy = r"If the paths hold them, pass a pattern such as --patient-pattern 'case(\d+)'."
+    if any(frame.patient for frame in frames):
+        missing = {frame.path for frame in unknown}
+        first = next((at for path, at in reading.lines.items() if path in missing), min(missing))
+        problem = f"{first}: {len(unknown)} of {len(frames)} frames have no patient"
+        remedy = "Give every frame its patient. Merged cells are exported as empty ones."
+    elif columns := reading.possible_patients:
+        remedy = (
+            f"If an unused column holds them ({examples(map(repr, columns), 6)}), name it, as in "
+            f"--columns {terminal.quoted(f'patient={columns[0]}')}.\n{remedy}"
+        )
+    raise InputError(
+        f"{problem}, so one patient could be in both training and test, and the test metrics "
+        f"would be too optimistic.\n{remedy}\nTo accept that risk, pass --split-by "
+        f"{'image' if loose else 'procedure'}."
+    )
 
 
-def check_patients(frames: Sequence[data.Frame]) -> None:
-    """Warn of ids that may be one, among patients and the procedures that stand in for them."""
-    loose = (f.procedure for f in frames if not f.patient and not videos.is_video(f.procedure))
-    for kind, ids in (("patient", (frame.patient for frame in frames)), ("procedure", loose)):
-        spellings = defaultdict(list)
-        for name in sorted(set(filter(None, ids))):
-            spellings[loose_id(name)].append(repr(name))
-        if alike := [" / ".join(names) for names in spellings.values() if len(names) > 1]:
-            warn(
-                f"{len(alike)} {kind} id(s) are spelt in several ways: {examples(alike)}. They "
-                f"count as different {kind}s, and can land in two splits. If they are the same "
-                f"{kind}, spell the id in one way."
-            )
+def overlap(frames: Sequence[data.Frame]) -> str:
+    """What the test split shares with the other frames, in words. Nothing, if it is apart."""
+    ties = [(frame, own.items()) for frame, own in zip(frames, splits.ties(frames), strict=True)]
+    trained = {tie for frame, own in ties if frame.split != "test" for tie in own}
+    shared: dict[str, dict[Any, str]] = defaultdict(dict)
+    for frame, own in ties:
+        for kind, value in own & trained if frame.split == "test" else ():
+            shared[kind][value] = getattr(frame, kind, videos.file_and_time(frame.path)[0])
+    if not shared:
+        return ""
+    kind = min(shared, key=lambda kind: (kind != "patient", kind))
+    found = sorted(shared[kind].values())
+    return f"{len(found)} {kind}(s) are in both the test split and training: {examples(found)}"
 
 
 def format_counts(
@@ -166,65 +175,28 @@ def format_counts(
     return "".join(lines) + f"\nNo patients are known, so each {unit} counts as one patient."
 
 
-def report_leaks(frames: Sequence[data.Frame], digests: Sequence[int]) -> None:
-    """Warn of patients, videos and pictures that occur in two splits or under two grades."""
+def report_doubles(frames: Sequence[data.Frame], pictures: Mapping[str, int]) -> None:
+    """Warn of overlap that the flags have allowed, and of a picture or name with two grades."""
+    if found := overlap(frames):
+        warn(f"{found}. So the test metrics are optimistic.")
+    trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
+    val = [frame for frame in frames if frame.split == "val"]
+    if count := sum(frame.patient in trained for frame in val):
+        warn(f"{count} of {len(val)} validation frames share a patient with training")
 
-    def straddling(keys: Iterable[Any], field: str) -> dict[Any, list[data.Frame]]:
-        groups = defaultdict(list)
-        for key, frame in zip(keys, frames, strict=True):
-            groups[key].append(frame)
-        return {
-            key: group
-            for key, group in groups.items()
-            if key is not None and len({getattr(frame, field) for frame in group}) > 1
-        }
-
-    if shared := straddling((frame.patient for frame in frames), "split"):
-        trained = {frame.patient for frame in frames if frame.split == "train"} - {None}
-        seen = Counter(frame.split for frame in frames if frame.patient in trained)
-        size = Counter(frame.split for frame in frames)
-        warn(
-            f"{len(shared)} patient(s) are in two splits ({examples(shared)}): {seen['val']} of "
-            f"{size['val']} validation frames and {seen['test']} of {size['test']} test frames "
-            "share a patient with training"
-        )
-    # Two patients may each have a procedure of the same name.
-    loose = {frame.procedure for frame in frames if not frame.patient}
-    if shared := straddling(
-        (f.procedure if f.procedure in loose else None for f in frames), "split"
-    ):
-        warn(
-            f"{len(shared)} procedure(s) are in two splits ({examples(shared)}), which makes "
-            "the metrics optimistic. Put all frames of a procedure in one split."
-        )
-    clips = (videos.video_of(frame.path) for frame in frames)
-    split_clips = straddling((clip and os.path.realpath(clip) for clip in clips), "split")
-    if split_clips.keys() - shared.keys():  # a video that is a procedure was named just above
-        warn(
-            f"{len(split_clips)} video(s) are in two splits ({examples(split_clips)}), which makes "
-            "the metrics optimistic. Put all frames of a video in one split."
-        )
-    for field, where in (("split", "in two splits"), ("label", "under two grades")):
-        if same := straddling(digests, field):
-            pairs = [
-                " = ".join({getattr(frame, field): frame.path for frame in group}.values())
-                for group in same.values()
-            ]
-            warn(f"{len(same)} picture(s) have the same pixels {where}: {examples(pairs)}")
-    names = [os.path.basename(frame.path) for frame in frames]
-    # Names such as frame_1.png repeat harmlessly. One that holds its patient should not.
-    if twice := straddling(
-        (name if re.search(data.PATIENT, name) else None for name in names), "label"
-    ):
+    by_picture, by_name = defaultdict(list), defaultdict(list)
+    for frame in frames:
+        by_picture[pictures.get(frame.path, frame.path)].append(frame)
+        # Names such as frame_1.png repeat harmlessly. One that holds its patient should not.
+        if re.search(data.PATIENT, name := os.path.basename(frame.path)):
+            by_name[name].append(frame)
+    if same := [own for own in by_picture.values() if len({f.split == "test" for f in own}) > 1]:
+        warn(f"{len(same)} test picture(s) are in training too, so the metrics are optimistic")
+    if same := [own for own in by_picture.values() if len(data.grades(own)) > 1]:
+        pairs = (" = ".join({frame.label: frame.path for frame in own}.values()) for own in same)
+        warn(f"{len(same)} picture(s) have the same pixels under two grades: {examples(pairs)}")
+    if twice := [name for name, own in by_name.items() if len(data.grades(own)) > 1]:
         warn(
             f"{len(twice)} file name(s) occur under two grades. All these files are used: "
             f"{examples(twice, 8)}"
-        )
-    # Roboflow names its altered copies of a picture NAME.rf.HASH.jpg.
-    if copies := straddling(
-        (n.partition(".rf.")[0] if ".rf." in n else None for n in names), "split"
-    ):
-        warn(
-            f"{len(copies)} picture(s) have augmented copies in two splits ({examples(copies)}). "
-            r"To keep them together, pass --patient-pattern '^(.+)\.rf\.'"
         )

@@ -2,8 +2,8 @@
 
 import io
 import os
-import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from .. import data, files
+from .. import InputError, data, files
+from ..runs.records import Row
 from . import trimming, videos
 
 T = TypeVar("T")
@@ -47,11 +48,11 @@ def as_source(image: Any) -> Source:
         try:
             return data.upright_rgb(image)  # a copy, so the caller may close or reuse the original
         except (OSError, AssertionError) as error:
-            raise ValueError(f"cannot read {image}: its file is damaged or closed") from error
+            raise InputError(f"cannot read {image}: its file is damaged or closed") from error
     array = np.asarray(image)
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
         got = f"{array.dtype} {array.shape}" if array.ndim else type(image).__name__
-        raise ValueError(
+        raise InputError(
             f"an image must be a path, a PIL image or a uint8 RGB array (H, W, 3), not {got}. "
             "An array needs values from 0 to 255, not normalised, with the channels last."
         )
@@ -94,7 +95,8 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
         file_digest = files.digest(Path(path).read_bytes())
     else:  # there is no file, so use a sample of the pixels, which no flag changes
         file_digest = files.digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
-    whole = not trim and trimming.fills_frame(image)
+    is_published = isinstance(path, str) and data.is_published(path)  # those show no screens
+    whole = not trim and (is_published or trimming.fills_frame(image))
     box = (0, 0, *image.size) if whole else trimming.find_picture(image)
     left, top, right, bottom = box or (0, 0, *image.size)
     dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
@@ -106,18 +108,21 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     return Decoded(pixels, facts)
 
 
-def warn_of_pictures(names: Sequence[str], facts: Sequence[Facts]) -> None:
-    """Warn of frames that a model cannot see properly."""
-    if dark := [name for name, frame in zip(names, facts, strict=True) if frame.dark]:
-        warnings.warn(
-            f"{len(dark)} of {len(names)} frames are almost black, such as {dark[0]}. If they hold "
-            "10-bit or 12-bit values in 16-bit files, rescale them to the full range."
-        )
-    framed = [name for name, frame in zip(names, facts, strict=True) if frame.dead > 0.25]
-    if len(framed) > len(names) / 10:  # a few ordinary frames have a dark side
-        warnings.warn(
-            f"{len(framed)} of {len(names)} frames have a large border, such as {framed[0]}. If "
-            "that is not part of the endoscope's picture, pass --trim (in Python, trim=True)."
+def refuse_screens(names: Sequence[str], facts: Sequence[Facts], share: float = 0.1) -> None:
+    """Stop if this share of the frames has a large border, or most of one video or one shape do.
+
+    A few ordinary frames have a dark side, so one frame among many shows nothing.
+    """
+    groups = defaultdict(list)
+    for name, got in zip(names, facts, strict=True):
+        if not got.blank:
+            groups[videos.video_of(name), got.aspect].append(got.dead > 0.25)
+    framed = [name for name, got in zip(names, facts, strict=True) if got.dead > 0.25]
+    if len(framed) > share * len(names) or any(np.mean(own) > 0.5 for own in groups.values()):
+        raise InputError(
+            f"{framed[0]} looks like a recorder's screen, with a panel or a large border around "
+            "the endoscope's picture. Pass --trim to cut each frame to that picture, or --no-trim "
+            "to keep frames whole (in Python, trim=True or trim=False)."
         )
 
 
@@ -128,6 +133,8 @@ def reason(error: Exception, source: Source) -> str:
             return (
                 "it is a whole video, but a single frame is needed. Name a frame as clip.mp4#t=12.5"
             )
+        if isinstance(source, str) and Path(source).read_bytes()[128:132] == b"DICM":
+            return "it is DICOM, which CLoE does not read. Export the frames as RGB PNG"
         return "not a JPEG, PNG, BMP, TIFF or WebP image"
     if isinstance(error, FileNotFoundError):
         return videos.why_missing(source)
@@ -170,6 +177,29 @@ def evenly(items: Sequence[T], most: int) -> list[T]:
     """Up to `most` items: the middle one of each of as many equal stretches."""
     count = min(most, len(items))
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def fairly(groups: Iterable[Sequence[T]], most: int) -> list[T]:
+    """Up to `most` items: as many from each group as can be, evenly spaced within it."""
+    waiting = sorted(groups, key=len, reverse=True)  # what a small one cannot fill goes to others
+    chosen: list[T] = []
+    while waiting:
+        share = (most - len(chosen)) // len(waiting)
+        chosen += evenly(waiting.pop(), share)
+    return chosen
+
+
+def in_chunks(items: Iterable[tuple[Row, Source]]) -> Iterator[list[tuple[Row, Source]]]:
+    """Up to 32 frames at a time, and fewer if they are large pictures in memory."""
+    chunk, pixels = [], 0
+    for row, source in items:
+        chunk.append((row, source))
+        pixels += 0 if isinstance(source, str) else source.width * source.height
+        if len(chunk) == 32 or pixels > 16e6:
+            yield chunk
+            chunk, pixels = [], 0
+    if chunk:
+        yield chunk
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

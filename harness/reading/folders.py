@@ -4,13 +4,12 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 from warnings import warn
 
-from .. import data
-from . import hidden_names, locating, raters, rows, tables, videos
+from .. import InputError, data
+from ..settings import Settings
+from . import labels, locating, raters, rows, tables, videos
 
 examples = data.examples
 
@@ -23,51 +22,45 @@ def find_frames(
     *,
     columns: tables.Columns | None = None,
     images: Path | None = None,
-    skip_unlabelled: bool = False,
     suffixes: Iterable[str] = (),
-    grades: Iterable[tuple[Path, dict[str, Any]]] = (),
-    procedure_labels: bool = False,
-    key: hidden_names.Key | None = None,
+    grades: Iterable[Path] = (),
+    reading: tables.Reading | None = None,
 ) -> list[data.Frame]:
     """The frames of a folder, a table or one image, sorted by path.
 
     `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
-    `columns`, `images` and `skip_unlabelled` are for tables. Files with other `suffixes`, such as
-    videos, are listed like images. `grades` are further raters' tables, each with its own
-    `columns` and `images`.
+    Files with other `suffixes`, such as videos, are listed like images. `grades` are further
+    raters' tables. `columns` and `images` describe the table at `path`, or else those tables.
     """
-    grades = list(grades)
-    listing = partial(
-        _list_source,
-        classes=classes,
-        patient_pattern=patient_pattern,
-        labelled=labelled,
-        skip_unlabelled=skip_unlabelled,
-        suffixes=data.IMAGE_SUFFIXES.union(suffixes),
-        rated=bool(grades),
-        procedure_labels=procedure_labels,
-        key=key,
-    )
-    frames = listing(Path(path), columns=columns, images=images)
+    path, grades, reading = Path(path), list(grades), reading or tables.Reading()
+    kinds = data.IMAGE_SUFFIXES.union(suffixes)
+
+    def listing(source: Path) -> list[data.Frame]:
+        own = (columns, images) if source == path or not tables.is_table(path) else (None, None)
+        found = _list_source(
+            source, classes, patient_pattern, labelled, kinds, bool(grades), reading, *own
+        )
+        for frame in found if grades else ():  # as in train.csv and test.csv
+            frame.split = frame.split or data.parse_split(source.stem)
+        return found
+
+    frames = listing(path)
     if grades:
-        others = [listing(table, **flags) for table, flags in grades]
-        frames = raters.join(frames, Path(path), others)
-    return raters.settle(frames, classes, labelled)
+        frames = raters.join(frames, path, list(map(listing, grades)))
+    return raters.settle(frames, classes, labelled, reading.args.combine)
 
 
 def _list_source(
     path: Path,
-    classes: Sequence[data.Label] | None,
+    classes: labels.Classes,
     patient_pattern: str | None,
     labelled: bool,
-    skip_unlabelled: bool,
     suffixes: set[str],
     rated: bool,
-    columns: tables.Columns | None = None,
-    images: Path | None = None,
-    **reading: Any,
+    reading: tables.Reading,
+    columns: tables.Columns | None,
+    images: Path | None,
 ) -> list[data.Frame]:
-    """`reading` holds further keywords for `tables.read_table`."""
     quality_stage = classes == data.QUALITY_CLASSES
     root = path if path.is_dir() else images or path.parent
     columns = {} if path.is_dir() else columns or {}
@@ -76,25 +69,25 @@ def _list_source(
 
     def read(classes: Sequence[data.Label] | None) -> list[data.Frame]:
         if path.is_dir():
-            return _frames_in_folder(path, classes, labelled, suffixes)
+            return _frames_in_folder(path, classes, labelled, suffixes, reading.args)
         if data.suffix(path) in tables.PAPERWORK_SUFFIXES:
             need = ("view" if quality_stage else "label") if labelled else "path"
-            table = tables.read_table(path, need, columns, images, **reading)
+            table = tables.read_table(path, need, reading, columns, images)
             return rows.frames_in_table(
-                path, table, classes, labelled, columns, root, skip_unlabelled, rated
+                path, table, classes, labelled, columns, root, rated, reading.args
             )
         if (data.suffix(path) in suffixes or videos.timed(str(path))) and not labelled:
             return [data.Frame(os.path.abspath(path))]
-        raise ValueError(
+        raise InputError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
             "or video (MP4, AVI, MOV, MKV, MPEG or WMV) to --stage predict. Unpack archives, and "
             "convert other files."
         )
 
-    frames = _clean_or_noisy(read) if labelled and quality_stage else read(classes)
+    frames = _clean_or_noisy(read, path, reading) if labelled and quality_stage else read(classes)
     if not frames:
         remedy = "Pass JPEG, PNG, BMP, TIFF or WebP files" if path.is_dir() else "Add its rows"
-        raise ValueError(f"--data {path} holds no images. {remedy}.")
+        raise InputError(f"--data {path} holds no images. {remedy}.")
     if patient_pattern or columns.get("patient") != "":
         _find_patients(frames, root, patient_pattern)
     if labelled:
@@ -105,7 +98,9 @@ def _list_source(
     return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
 
 
-def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) -> list[data.Frame]:
+def _clean_or_noisy(
+    read: Callable[..., list[data.Frame]], path: Path, reading: tables.Reading
+) -> list[data.Frame]:
     """Frames for the quality stage: named clean and noisy, or else scored on the BBPS."""
     try:
         return read(data.QUALITY_CLASSES)
@@ -117,10 +112,14 @@ def _clean_or_noisy(read: Callable[[Sequence[data.Label]], list[data.Frame]]) ->
         given = {g for frame in frames for g in (frame.label, *raters.grades_of(frame).values())}
         if not {str(score)[-1] for score in given - {None}} <= set("0123"):
             raise
-    warn(
-        "the labels are read as a segment's Boston Bowel Preparation Scale (BBPS) score: 0 and 1 "
-        "are noisy, and 2 and 3 clean"
-    )
+    names = reading.label_headers or [path.resolve().name, *map(str, given)]
+    if not re.search("(?i)bbps|boston", " ".join(names)):
+        raise InputError(
+            f"--stage quality needs frames that are labelled clean or noisy, and {path} has "
+            f"numbers under the name {names[0]!r}. Grades of disease are for --stage mes. If the "
+            "numbers rate the view, say with --recode which of them mean clean, and which noisy."
+        )
+    print("The labels are bowel preparation (BBPS) scores: 0 and 1 are noisy, and 2 and 3 clean.")
     sides = {score: "clean" if str(score)[-1] in "23" else "noisy" for score in given}
     for frame in frames:
         frame.label, grades = sides[frame.label], raters.grades_of(frame)
@@ -157,16 +156,24 @@ def _files_in_folder(
 
 
 def _frames_in_folder(
-    root: Path, classes: Sequence[data.Label] | None, labelled: bool, suffixes: set[str]
+    root: Path,
+    classes: Sequence[data.Label] | None,
+    labelled: bool,
+    suffixes: set[str],
+    args: Settings,
 ) -> list[data.Frame]:
-    images, hint = _files_in_folder(root, suffixes)
+    found, hint = _files_in_folder(root, suffixes)
+    images: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for parts, paths in found.items():  # a folder that --recode empties keeps its name, in brackets
+        images[tuple(labels.recoded(name, args) or f"({name})" for name in parts)] += paths
+    unlabelled = [data.Frame(p, split=data.split_of(k)) for k, own in images.items() for p in own]
     levels = {parts: data.levels(parts) for parts in images}
     depths = data.grade_depths(images, classes)
     if len(depths) > 1 and not labelled:
-        return [data.Frame(path) for paths in images.values() for path in paths]
+        return unlabelled
     if len(depths) > 1:
         outer, inner, *_ = map(examples, depths.values())
-        raise ValueError(
+        raise InputError(
             f"{root}: the grades could be the folders {outer}, or {inner} inside them. Name the "
             f"grade folders Mayo 0, Mayo 1 and so on, and move other folders out.{hint}"
         )
@@ -183,7 +190,7 @@ def _frames_in_folder(
         frames += [data.Frame(path, label, data.split_of(parts)) for path in paths]
         parents |= {"/".join(levels[parts][:depth])} if label is not None else set()
     if left_out and not frames:
-        raise ValueError(_no_class_folders(root, levels, classes) + hint)
+        raise InputError(_no_class_folders(root, levels, classes) + hint)
     if left_out:
         listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
         warn(
@@ -191,11 +198,16 @@ def _frames_in_folder(
             "folders as grades, or as train, val or test."
         )
     if depths and not classes and _unlikely_grades(depths[depth], parents, root):
+        if not labelled:
+            return unlabelled
         names = sorted(depths[depth], key=int)
-        warn(
-            f"the folders {names[0]} to {names[-1]} are read as grades, but look like patients or "
-            f"visits. If they are grades, confirm them with --classes.{hint}"
+        raise InputError(
+            f"{root}: the folders {names[0]} to {names[-1]} look like patients or visits, and not "
+            f"like grades. If they are grades, list them in --classes. If one is a code, such as "
+            f"99, explain it with --recode.{hint}"
         )
+    if labelled and depths:
+        labels.check_values(root, dict.fromkeys(depths[depth], "a folder"), classes)
     if labelled and len(parents) > 1:
         warn(
             f"the class folders in {examples(sorted(parents))} are treated as one set. If those "
@@ -261,7 +273,7 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
     try:
         pattern = re.compile(given or data.PATIENT)
     except re.error as error:
-        raise ValueError(f"--patient-pattern: {error}. Pass a regular expression.") from None
+        raise InputError(f"--patient-pattern: {error}. Pass a regular expression.") from None
     use_folders = not any(frame.patient for frame in frames)  # not if a table has the column
     example, longer_ids = "", defaultdict(set)
     for frame in (frame for frame in frames if given or not frame.patient):
@@ -276,7 +288,7 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
             example = example or f"{frame.patient} in {found.string}"
             longer_ids[frame.patient].add(_longer_id(found))
         elif given:
-            raise ValueError(
+            raise InputError(
                 f"--patient-pattern finds no patient in {inside}. Pass a pattern that matches this "
                 "path too."
             )

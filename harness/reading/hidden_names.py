@@ -1,40 +1,65 @@
-"""--hide-names and --key: random ids in place of frames' names, and the way back."""
+"""Random ids in place of frames' names on a review page, and the way back."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import InputError
 from ..runs import run_tables
 
 KEY = "key.csv"
-Key = Mapping[str, dict[str, str]]  # by id: the frame's path, patient and procedure
-_NAMES = ("path", "patient", "procedure")
+Key = Mapping[str, dict[str, str]]  # by id: the frame's path, patient, procedure and any split
+Rows = list[tuple[int, dict[str, str]]]
+_ID = r"id-[0-9a-f]{16}([0-9a-f]{2})?"  # random digits, and two that check the key's row
+
+
+def _checked(random_part: str, path: str) -> str:
+    """One byte catches rows that were sorted apart, and is too little to give the path away."""
+    return random_part + hashlib.sha256((random_part + path.strip()).encode()).hexdigest()[:2]
 
 
 def hide(frames: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
-    """A page's frames as nothing but ids and pictures, and the text of their key."""
-    # Sorted by id, since an order that came from a seed could be undone.
-    by_id = dict(sorted({f"id-{secrets.token_hex(8)}": frame for frame in frames}.items()))
-    key = [{"id": id_, **{name: frame[name] for name in _NAMES}} for id_, frame in by_id.items()]
-    hidden = [{"path": id_, "picture": frame["picture"]} for id_, frame in by_id.items()]
+    """A page's frames as only ids, pictures and the model's grades, and the text of their key."""
+    by_id = {_checked(f"id-{secrets.token_hex(8)}", frame["path"]): frame for frame in frames}
+    names = ["path", "patient", "procedure"] + ["split"] * any("split" in f for f in frames)
+    key, hidden = [], []
+    for id_, frame in sorted(by_id.items()):  # an order that came from a seed could be undone
+        key.append({"id": id_, **{name: frame.get(name) for name in names}})
+        hidden.append({"path": id_, "prediction": frame["prediction"], "picture": frame["picture"]})
     return hidden, run_tables.format_table(key)
 
 
-def restore(table: Path, rows: list[tuple[int, dict[str, str]]], key: Key | None) -> None:
-    """Give the rows that name an id their frame's path, patient and procedure."""
+def check_key(file: Path, rows: Rows) -> None:
     for line, row in rows:
-        if not re.fullmatch(r"id-[0-9a-f]{16}", row["path"]):
+        if len(row["id"]) == 21 and row["id"] != _checked(row["id"][:-2], row["path"]):
+            raise InputError(
+                f"{file}, line {line}: the id does not belong to this row's path. Its columns were "
+                "sorted apart, or edited. Restore the file. If the frames moved, pass --images."
+            )
+
+
+def ids(rows: Rows) -> list[str]:
+    return [row["path"] for _, row in rows if re.fullmatch(_ID, row["path"])]
+
+
+def find_keys(wanted: Sequence[str]) -> list[Path]:
+    """The keys under runs/ that hold some of these ids."""
+    found = {file: file.read_text("utf-8", "replace") for file in Path("runs").rglob(KEY)}
+    return [file for file, text in sorted(found.items()) if any(id_ in text for id_ in wanted)]
+
+
+def restore(table: Path, rows: Rows, key: Key) -> None:
+    """Give the rows that name an id what the key says about their frame."""
+    for line, row in rows:
+        if not re.fullmatch(_ID, row["path"]):
             continue
-        if not key:
-            raise ValueError(
-                f"{table} comes from a page made with --hide-names, so it holds ids in place of "
-                f"paths. Pass --key with the {KEY} that was written beside that page."
-            )
         if row["path"] not in key:
-            raise ValueError(
-                f"{table}, line {line}: {row['path']} is not in --key. Each page has its own key: "
-                f"pass the {KEY} that was written beside the page that this reader graded."
+            raise InputError(
+                f"{table}, line {line}: no key was found for {row['path']}, which stands for a "
+                f"frame on a review page. Pass --key with the {KEY} that was written beside that "
+                "page. Each page has its own."
             )
-        row |= {name: key[row["path"]].get(name, "") for name in _NAMES}
+        row |= {name: cell for name, cell in key[row["path"]].items() if name != "id"}

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 from warnings import warn
 
-from .. import data
+from .. import InputError, data
 from . import videos
 
 _Rows = list[tuple[int, dict[str, str]]]
@@ -18,7 +19,7 @@ _Rows = list[tuple[int, dict[str, str]]]
 def find_files(table: Path, rows: _Rows, root: Path, moved_to: Path | None, search: bool) -> None:
     """Rewrite each row's `path` as this disk has it. `search` seeks bare names in subfolders."""
     if moved_to:
-        _follow_move(table, [row for _, row in rows], moved_to)
+        follow_move(table, [row for _, row in rows], moved_to)
     by_name, deeper = cache(_files_by_name), []
     for line, row in rows:
         written = row["path"]
@@ -53,7 +54,7 @@ def _find_file(
         return path
     fitting = by_name(folder).get(name, [path])
     if len(fitting) > 1:
-        raise ValueError(f"{where}: {name} could be {data.examples(fitting)}. Write it in full.")
+        raise InputError(f"{where}: {name} could be {data.examples(fitting)}. Write it in full.")
     return fitting[0]
 
 
@@ -69,7 +70,7 @@ def _files_by_name(folder: str) -> dict[str, list[str]]:
     return clips | images
 
 
-def _follow_move(table: Path, rows: list[dict[str, str]], folder: Path) -> None:
+def follow_move(table: Path, rows: list[Any], folder: Path) -> None:
     """Replace one leading part of the absolute paths that lead nowhere by `folder`.
 
     It is the same part for all of them. Row by row, a lost p7/001.png could become p9/001.png.
@@ -78,31 +79,30 @@ def _follow_move(table: Path, rows: list[dict[str, str]], folder: Path) -> None:
     present = {row["path"] for row in absolute if _is_there(folder, row["path"])}
     lost = [row for row in absolute if row["path"] not in present]
     new = os.path.join(os.path.abspath(folder), "")
-    if present:  # so the table has not moved as a whole, and what is lost in `folder` is just lost
-        lost = [row for row in lost if not row["path"].startswith(new)]
+    if present:  # so the table has not moved, and any other file is missing
+        if len(absolute) == len(rows) and not any(path.startswith(new) for path in present):
+            warn(f"--images is not used for {table}, whose paths lead to files as they are written")
+        return
     paths = [row["path"].replace("\\", "/") for row in lost]
     common = os.path.commonprefix(paths)
     found = {}  # for each leading part, the files that it would lead to
     for old in (common[: slash.end()] for slash in re.finditer("/", common)):
         moved = {new + path.removeprefix(old) for path in paths}
-        if moved.isdisjoint(present):
-            found[old] = {os.path.normpath(path) for path in moved if _is_there(folder, path)}
+        found[old] = {os.path.normpath(path) for path in moved if _is_there(folder, path)}
     best = [old for old in found if 0 < len(found[old]) == max(map(len, found.values()))]
     if not best:
         if lost:
             print(f"  {len(lost)} path(s) do not exist, and their files were not found in {new}")
-        elif len(absolute) == len(rows) and not any(path.startswith(new) for path in present):
-            warn(f"--images is not used for {table}, whose paths all exist as they are written")
         return
     if any(found[old] != found[best[0]] for old in best):
-        raise ValueError(
+        raise InputError(
             f"{table}: --images {folder} could stand for {best[0]} or for {best[-1]} in its paths. "
             "Correct the paths in the table."
         )
     print(f"  {len(lost)} path(s) do not exist, so {best[0]} is replaced by {new}")
     for row in lost:
         for column in ("path", "procedure"):  # a procedure is often its video's path
-            if (cell := row.get(column, "").replace("\\", "/")).startswith(best[0]):
+            if (cell := (row.get(column) or "").replace("\\", "/")).startswith(best[0]):
                 row[column] = os.path.normpath(new + cell.removeprefix(best[0]))
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from .. import data
+from .. import InputError, data
 
 # FFmpeg tells these apart by their contents. Others, such as playlists, could make it open further
 # files or the network.
@@ -33,7 +33,7 @@ def library() -> Any:
 
 @contextmanager
 def _opened(path: str) -> Iterator[tuple[Any, Any]]:
-    """A container and its video stream. Whatever FFmpeg cannot read becomes a ValueError."""
+    """A container and its video stream. Whatever FFmpeg cannot read becomes an InputError."""
     av = library()
     start, size = b"", None
     # With this limit, FFmpeg does not decode a huge frame while it opens the file.
@@ -46,31 +46,31 @@ def _opened(path: str) -> Iterator[tuple[Any, Any]]:
                 ranked = [container.streams.best("video"), *container.streams.video]
                 stream = next((s for s in ranked if s and not s.disposition & cover), None)
                 if stream is None:
-                    raise ValueError("it holds no video")
+                    raise InputError("it holds no video")
                 if stream.codec_context is None:
-                    raise ValueError("its video is in a format that FFmpeg cannot decode")
+                    raise InputError("its video is in a format that FFmpeg cannot decode")
                 _check_size(*(size := (stream.width, stream.height)))
                 stream.codec_context.options = {"max_pixels": limits["max_pixels"]}
                 stream.thread_type = "AUTO"
                 yield container, stream
     except (av.FFmpegError, OSError) as error:
         if size == (0, 0):  # FFmpeg forgets a size that is over the limit
-            raise ValueError(
+            raise InputError(
                 f"its frames are damaged, or over {data.MAX_PIXELS:,} pixels"
             ) from error
         if size is None and start[4:] == b"ftyp":  # an MP4 or MOV that does not even open
-            raise ValueError(
+            raise InputError(
                 "the recording was not finished, or not copied whole: its index is missing. Copy "
                 "or export it again"
             ) from error
-        raise ValueError(
+        raise InputError(
             f"cannot be read as MP4, AVI, MOV, MKV, MPEG or WMV: {error.strerror}"
         ) from error
 
 
 def _check_size(width: int, height: int) -> None:
     if width * height > data.MAX_PIXELS:
-        raise ValueError(f"{width} x {height} is over {data.MAX_PIXELS:,} pixels")
+        raise InputError(f"{width} x {height} is over {data.MAX_PIXELS:,} pixels")
 
 
 def picture(frame: Any, pixel_aspect: Fraction | None) -> Image.Image:
@@ -79,9 +79,11 @@ def picture(frame: Any, pixel_aspect: Fraction | None) -> Image.Image:
     # Where the colours have no tag (2), players take HD as BT.709, and FFmpeg would take BT.601.
     untagged_hd = frame.colorspace == 2 and (frame.width >= 1280 or frame.height > 576)
     # One thread, since PyAV's pool of them would hang in a forked process.
-    pixels = frame.to_ndarray(
-        width=width, format="rgb24", src_colorspace="itu709" if untagged_hd else None, threads=1
-    )
+    options = {"src_colorspace": "itu709" if untagged_hd else None, "threads": 1}
+    try:
+        pixels = frame.to_ndarray(width=width, format="rgb24", **options)
+    except library().FFmpegError as error:
+        raise InputError(f"its colours cannot be converted to RGB: {error.strerror}") from error
     return Image.fromarray(pixels).rotate(frame.rotation, expand=True)
 
 
@@ -110,11 +112,12 @@ def _stamped(container: Any, stream: Any) -> Iterator[_Stamped]:
     """Every frame from where the file stands, and then an error if the file is cut short."""
     stamp, step, reached, decoded = None, 1, 0.0, 0
     for packet in container.demux():  # sound too, since it counts towards the file's length
-        if packet.pts is not None:
+        # A timecode track's one packet spans the whole file, even if that is cut short.
+        if packet.pts is not None and packet.stream.type in ("video", "audio"):
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         for frame in packet.decode() if packet.stream is stream else ():
             if frame.is_corrupt or packet.is_corrupt:
-                raise ValueError(f"damaged after {decoded} frames")
+                raise InputError(f"damaged after {decoded} frames")
             given = _stamp(frame, container)
             if given is None:  # the last frames may have no time
                 given = (stamp or 0) + step
@@ -124,9 +127,9 @@ def _stamped(container: Any, stream: Any) -> Iterator[_Stamped]:
             yield given * stream.time_base, frame
     length = 0 if container.format.name in _STREAMS else _stated_length(container, stream)
     if stamp is None:
-        raise ValueError("no frame can be decoded")
+        raise InputError("no frame can be decoded")
     if reached < length - 0.5:
-        raise ValueError(f"cut short: only {reached:.1f} of its {length:.1f} seconds are there")
+        raise InputError(f"cut short: only {reached:.1f} of its {length:.1f} seconds are there")
 
 
 def _without_strays(frames: Iterator[_Stamped]) -> Iterator[_Stamped]:

@@ -1,7 +1,8 @@
 """Several grades for a frame: joining them, the label that they give, and how well they agree."""
 
 import os
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,10 +11,12 @@ from typing import Any
 from unicodedata import normalize
 from warnings import warn
 
-from .. import data, metrics
+from .. import InputError, data, metrics
 from . import videos
 
 Grades = dict[str, data.Label]  # by rater
+_SEGMENTS = r"(?i)re[ck]t(um|al|o)|sigm(a\b|oid)|scend(ing|ens)|transvers|"
+_SEGMENTS += r"c(a?e|oe)cum|colon\b|ileum|segment"
 
 
 @dataclass(slots=True)
@@ -34,7 +37,9 @@ def merge_rows(table: Path, rows: Iterable[tuple[int, data.Frame]]) -> list[data
     """One frame for each path, from a table's line numbers and the frame on each."""
     frames: dict[tuple[str, float], Rated] = {}
     said: dict[Any, tuple[int, Any]] = {}  # the first line to state something, and its value
+    spelling: dict[str, str] = {}
     for line, row in rows:
+        row = rated(row, {spelling.setdefault(_loose(k), k): v for k, v in grades_of(row).items()})
         key = videos.file_and_time(row.path)
         frame = frames.setdefault(key, rated(row, {}))
         columns = {n: getattr(row, n) for n in ("split", "patient", "procedure", "quality")}
@@ -43,19 +48,13 @@ def merge_rows(table: Path, rows: Iterable[tuple[int, data.Frame]]) -> list[data
         for what, value in (stated | columns).items():
             first, earlier = said.setdefault((key, what), (line, value))
             if earlier != value:
-                raise ValueError(
+                raise InputError(
                     f"{table}, line {line}: conflicts with line {first} about the {what} of "
                     f"{row.path} ({value} against {earlier}). Keep one."
                 )
         frame.grades |= grades_of(row)
         for name, value in columns.items():
             setattr(frame, name, value)
-    for names in _spellings(frames.values()).values():
-        if len(names) > 1:
-            warn(
-                f"{table}: {data.examples(map(repr, names))} count as different raters. If they "
-                "are one person, spell the name in one way."
-            )
     return list(frames.values())
 
 
@@ -64,26 +63,18 @@ def _loose(rater: str) -> str:
     return rater if os.path.isabs(rater) else "".join(normalize("NFKC", rater).casefold().split())
 
 
-def _spellings(frames: Iterable[data.Frame]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for rater in dict.fromkeys(rater for frame in frames for rater in grades_of(frame)):
-        found[_loose(rater)].append(rater)
-    return found
-
-
 def _rename_raters(table: list[data.Frame], earlier: Sequence[data.Frame]) -> None:
     """Give a later table's raters the spelling that they had in the earlier ones."""
-    known, renamed = _spellings(earlier), {}
-    for loose, (name, *others) in _spellings(table).items():
-        if not others and len(known[loose]) == 1 and known[loose] != [name]:
-            renamed[name] = known[loose][0]
+    known = {_loose(name): name for frame in earlier for name in grades_of(frame)}
+    for name in dict.fromkeys(name for frame in table for name in grades_of(frame)):
+        if known.get(_loose(name), name) != name:
             print(
-                f"The rater {name!r} is taken to be {renamed[name]!r} of an earlier file. "
+                f"The rater {name!r} is taken to be {known[_loose(name)]!r} of an earlier file. "
                 "If they are two people, rename one."
             )
     for frame in table:
         if isinstance(frame, Rated):
-            frame.grades = {renamed.get(name, name): grade for name, grade in frame.grades.items()}
+            frame.grades = {known.get(_loose(k), k): grade for k, grade in frame.grades.items()}
 
 
 def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) -> list[data.Frame]:
@@ -104,7 +95,7 @@ def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) ->
         ours = by_path[key]
         replaced += len(ours.grades.keys() & grades_of(theirs).keys())
         ours.grades = ours.grades | grades_of(theirs)
-        ours.patient = ours.patient or theirs.patient
+        ours.patient, ours.split = ours.patient or theirs.patient, ours.split or theirs.split
     _follow_splits(frames[len(own) :], frames[: len(own)])
     print(f"--data lists {len(own)} frame(s), and --grades lists {len(frames) - len(own)} more.")
     if replaced:
@@ -113,16 +104,15 @@ def join(own: list[data.Frame], source: Path, others: list[list[data.Frame]]) ->
 
 
 def _follow_splits(added: Sequence[data.Frame], own: Sequence[data.Frame]) -> None:
-    """A new frame of a known video takes its patient, and a known patient keeps their split."""
+    """A new frame of a known video takes its patient, and one with no split takes its patient's."""
     in_video = {videos.real_frame(frame.path)[0]: frame for frame in own}
-    splits = dict(zip(data.patients(own), (frame.split for frame in own), strict=True))
-    named = any(splits.values())
     for frame in added:
         if known := in_video.get(videos.real_frame(frame.path)[0]):
             frame.patient, frame.procedure = known.patient or frame.patient, known.procedure
-        split = frame.split if named else None
-        has_unit = frame.patient or frame.procedure
-        frame.split = splits.get(data.patients([frame])[0], split) if has_unit else split
+    pairs = list(zip(data.patients([*own, *added]), [*own, *added], strict=True))
+    named = {unit: frame.split for unit, frame in reversed(pairs) if frame.split}  # the first wins
+    for unit, frame in pairs:
+        frame.split = frame.split or named.get(unit)
 
 
 def rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list[Any]:
@@ -139,28 +129,44 @@ def median(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> Any:
 
 
 def settle(
-    frames: list[data.Frame], classes: Sequence[data.Label] | None, labelled: bool
+    frames: list[data.Frame],
+    classes: Sequence[data.Label] | None,
+    labelled: bool,
+    combine: str | None,
 ) -> list[data.Frame]:
     """Give rated frames their labels. If `labelled`, leave out those that nobody graded."""
     if not any(isinstance(frame, Rated) for frame in frames):
         return frames
+    names = dict.fromkeys(os.path.basename(name) for f in frames for name in grades_of(f))
+    segments = [name for name in names if re.search(_SEGMENTS, name)]
+    if len(segments) > 1 and not combine:
+        raise InputError(
+            f"{data.examples(map(repr, segments))} look like bowel segments, and not like readers. "
+            "The Mayo score is that of the worst segment, so pass --combine highest. If they are "
+            "readers, pass --combine median."
+        )
     ties = 0
     for frame in frames:
         ordered = rising(grades_of(frame).values(), classes)
-        frame.label = median(ordered, classes)
+        frame.label = median(ordered[-1:] if combine == "highest" else ordered, classes)
         ties += bool(ordered) and ordered[(len(ordered) - 1) // 2] != frame.label
     if not labelled:
         return frames
 
     counts = Counter(len(grades_of(frame)) for frame in frames)
     if counts[0] == len(frames):
-        raise ValueError("--data has no grade for any frame. Grade some, or check --columns.")
+        raise InputError("--data has no grade for any frame. Grade some, or check --columns.")
     listing = ", ".join(
         f"{counts[n]} frame(s) were graded by {n} reader(s)" for n in sorted(counts) if n
     )
     worse = "counted as noisy" if classes == data.QUALITY_CLASSES else "raised to the higher grade"
     rule = f" A frame's label is the median of its grades. {ties} tie(s) were {worse}."
-    print(f"{listing}.{rule if max(counts) > 1 else ''}")
+    if combine == "highest":
+        print("Each label is the highest of its grades.")
+        for frame in frames:
+            grades_of(frame).clear()  # segments are not expected to agree
+    else:
+        print(f"{listing}.{rule if max(counts) > 1 else ''}")
     if ungraded := [frame.path for frame in frames if frame.label is None]:
         warn(f"{len(ungraded)} frame(s) that nobody graded are left out: {data.examples(ungraded)}")
     return [frame for frame in frames if frame.label is not None]
@@ -182,8 +188,9 @@ def agreement(
     # One rater may give a grade that is no frame's median, and so is none of the model's classes.
     scale = classes if set(columns[1]) <= set(classes) else sorted({*classes, *columns[1]})
     reference, *graders = ([scale.index(grade) for grade in column] for column in columns)
-    people, model = (metrics.quadratic_weighted_kappa(reference, g, len(scale)) for g in graders)
-    draws = [metrics.bootstrap(reference, g, len(scale), units)["qwk"] for g in graders]
+    matrices = (metrics.confusion_matrix(reference, own, len(scale)) for own in graders)
+    people, model = (float(metrics.overall(table, scale)["qwk"]) for table in matrices)
+    draws = [metrics.bootstrap(reference, own, scale, units)["qwk"] for own in graders]
     return {
         "n": sum(len(given) > 1 for given in grades),
         "rater_qwk": people,

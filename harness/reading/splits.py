@@ -3,15 +3,16 @@
 import json
 import os
 import random
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
-from .. import data
+from .. import InputError, data
 from . import locating, tables, videos
 
 
@@ -19,38 +20,54 @@ def apply_fold(
     frames: Sequence[data.Frame],
     folds: Path,
     fold: int,
+    reading: tables.Reading | None = None,
     columns: tables.Columns | None = None,
     images: Path | None = None,
-    moved_to: Path | None = None,
 ) -> None:
     """Apply an official fold: LIMUC's is the validation split, and a table's the test split."""
     if folds.is_dir():
         frames = [frame for frame in frames if frame.split != "test"]
         splits = _limuc_splits(frames, folds / f"fold_{fold}")
     else:
-        listed = {}
-        for line, row in tables.read_table(folds, "fold", columns, images, moved_to=moved_to):
-            index = tables.cell(
-                f"{folds}, line {line}", row, "fold", data.parse_label, "a whole number"
+        listed = read_folds(folds, reading or tables.Reading(), columns, images)
+        sides = {path: "test" if name == str(fold) else "train" for path, name in listed.items()}
+        if "test" not in sides.values():
+            raise InputError(
+                f"--fold {fold} is not in {folds}. To run all its folds, leave out --fold."
             )
-            listed[locating.locate(images or folds.parent, row["path"])] = (
-                "test" if index == fold else "train"
-            )
-        if "test" not in listed.values():
-            raise ValueError(f"--fold {fold} is not in {folds}. Folds count from 0.")
-        splits = _match_paths([frame.path for frame in frames], listed)
-    for frame, found in zip(frames, splits, strict=True):
+        splits = _match_paths([frame.path for frame in frames], sides)
+    for frame, split in zip(frames, _single(frames, splits, folds), strict=True):
+        frame.split = split
+
+
+def read_folds(
+    table: Path, reading: tables.Reading, columns: tables.Columns | None, images: Path | None
+) -> dict[str, str]:
+    """The name of each listed path's fold."""
+    listed = {}
+    for line, row in tables.read_table(table, "fold", reading, columns, images):
+        name = tables.cell(f"{table}, line {line}", row, "fold", lambda c: c or None, "a name")
+        listed[locating.locate(images or table.parent, row["path"])] = re.sub(r"\.0$", "", name)
+    return listed
+
+
+def named_folds(frames: Sequence[data.Frame], listed: dict[str, str], table: Path) -> list[str]:
+    return _single(frames, _match_paths([frame.path for frame in frames], listed), table)
+
+
+def _single(frames: Sequence[data.Frame], matches: list[set[str | None]], folds: Path) -> list[Any]:
+    for frame, found in zip(frames, matches, strict=True):
         if not found:
-            raise ValueError(
+            raise InputError(
                 f"--folds {folds} does not list {frame.path}. Pass the folds that were made for "
                 "this --data."
             )
         if len(found) > 1:
-            raise ValueError(
+            raise InputError(
                 f"--folds {folds} lists frames by their file names, and another frame has the same "
                 f"name as {frame.path}. Pass the folds as a table that has each frame's full path."
             )
-        frame.split = found.pop()
+    return [found.pop() for found in matches]
 
 
 def _limuc_splits(frames: Sequence[data.Frame], folder: Path) -> list[set[str | None]]:
@@ -62,7 +79,7 @@ def _limuc_splits(frames: Sequence[data.Frame], folder: Path) -> list[set[str | 
                 for name in names:
                     listed[data.parse_label(grade), Path(name).stem].add(split)
         except (OSError, ValueError, AttributeError, TypeError) as error:
-            raise ValueError(f"cannot read {file}: {error}. Check --folds and --fold.") from None
+            raise InputError(f"cannot read {file}: {error}. Check --folds and --fold.") from None
     return [set(listed[frame.label, Path(frame.path).stem]) for frame in frames]
 
 
@@ -90,40 +107,65 @@ def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | Non
     return [{listed[path]} if path in listed else match(path) for path in paths]
 
 
-def linked(frames: Sequence[data.Frame]) -> list[data.Frame]:
-    """Copies of the frames, in which `data.patients` sees each video as part of one unit.
-
-    Patients or procedures that share a video all take the names of the first of them.
-    """
-    units = data.patients(frames)
-    leader = dict(zip(units, units, strict=True))
-    first_frame = dict(zip(reversed(units), reversed(frames), strict=True))
-
-    def root(unit: str) -> str:
-        while leader[unit] != unit:
-            unit = leader[unit]
-        return unit
-
-    in_video: dict[str, str] = {}
-    for frame, unit in zip(frames, units, strict=True):
-        if video := videos.video_of(frame.path):
-            leader[root(unit)] = root(in_video.setdefault(os.path.realpath(video), unit))
-    firsts = (first_frame[root(unit)] for unit in units)
-    return [
-        replace(frame, patient=first.patient, procedure=first.procedure)
-        for frame, first in zip(frames, firsts, strict=True)
-    ]
+def loose_id(name: str) -> str:
+    """An id without what typing or a spreadsheet changes: case, spaces, leading zeros and .0"""
+    joined = "".join(normalize("NFKC", name).casefold().split())
+    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[.,]0+$", "", joined))
 
 
-def draw_folds(frames: Sequence[data.Frame], count: int, by_patient: bool = True) -> list[int]:
-    """Each frame's fold. Patients stay whole, and a greedy search evens out the grades."""
-    units: list[Any] = data.patients(frames) if by_patient else list(range(len(frames)))
-    _, group = np.unique(units, return_inverse=True)
+def ties(frames: Sequence[data.Frame], split_by: str = "patient") -> list[dict[str, Any]]:
+    """For each frame, what ties it to others. Frames with an equal entry belong together."""
+    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
+    marks = {clip: videos.fingerprint(clip) or clip for clip in clips}  # a copy has the same one
+    found = []
+    for frame in frames:
+        original, sign, _ = os.path.basename(frame.path).partition(".rf.")  # as Roboflow names them
+        own: dict[str, Any] = {"picture with augmented copies": sign and original}
+        patient = loose_id(frame.patient or "")
+        if split_by != "image":
+            own["video"] = marks.get(videos.video_of(frame.path) or "")
+            # Two patients may each have a procedure called "baseline".
+            own["procedure"] = frame.procedure and (patient, loose_id(frame.procedure))
+        if split_by == "patient":
+            own["patient"] = patient
+        found.append({kind: value for kind, value in reversed(own.items()) if value})
+    return found
+
+
+def units(
+    frames: Sequence[data.Frame], split_by: str = "patient", pictures: Mapping[str, int] = {}
+) -> list[str]:
+    """For each frame, the name of what a split keeps whole. `pictures` are digests by path."""
+    leader = list(range(len(frames)))
+
+    def root(i: int) -> int:
+        while leader[i] != i:
+            leader[i] = leader[leader[i]]
+            i = leader[i]
+        return i
+
+    first: dict[Any, int] = {}
+    for i, (frame, own) in enumerate(zip(frames, ties(frames, split_by), strict=True)):
+        for tie in [*own.items(), pictures.get(frame.path, frame.path)]:
+            earlier, later = sorted((root(first.setdefault(tie, i)), root(i)))
+            leader[later] = earlier
+    # The names decide the order in which folds are filled.
+    names = data.patients(frames)
+    if split_by == "image" or (split_by == "procedure" and any(f.patient for f in frames)):
+        names = [f"frame {i}" for i in range(len(frames))]
+    return [names[root(i)] for i in range(len(frames))]
+
+
+def draw_folds(
+    frames: Sequence[data.Frame], count: int, whole: Sequence[str] | None = None
+) -> list[int]:
+    """Each frame's fold. Patients, or the given units, stay whole, and grades are evened out."""
+    _, group = np.unique(whole or data.patients(frames), return_inverse=True)
     _, grade = np.unique([str(frame.label) for frame in frames], return_inverse=True)
     sizes = np.zeros((group.max() + 1, grade.max() + 1))  # (groups, K)
     np.add.at(sizes, (group, grade), 1)
     if len(sizes) < count:
-        raise ValueError(
+        raise InputError(
             f"--folds {count} needs at least {count} patients or procedures, and --data has "
             f"{len(sizes)}."
         )

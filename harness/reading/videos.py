@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from .. import data, files
+from .. import InputError, data, files
 from . import playback
 
 VIDEO_SUFFIXES = (
@@ -87,7 +87,7 @@ def fingerprint(path: str) -> int:
 def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:
     """Stream the first frame of every 1 / `fps` seconds, with its time, as a player shows it.
 
-    It starts `skip` seconds in. Damage is a ValueError, raised when it is reached.
+    It starts `skip` seconds in. Damage is an InputError, raised when it is reached.
     """
 
     def sample() -> Iterator[tuple[float, Image.Image]]:
@@ -129,7 +129,7 @@ class Reader:
             except ValueError as error:
                 self.error = str(error)
         if self.reached < seconds:
-            raise ValueError(self.error)
+            raise InputError(self.error)
         return self.reached, self.picture()
 
 

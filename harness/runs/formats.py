@@ -13,7 +13,7 @@ A study kept the `rules` that it began under, so they say how a run behaved, who
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from .. import data
 from ..settings import Settings
@@ -37,9 +37,15 @@ def _rules(config: Config) -> int:
 
 
 def _had_other_positions(config: Config) -> bool:
-    """Whether DINOv2's position embeddings were resized in another way than today."""
-    from_file = not re.match(r"imagenet$|none$|None$|hf:facebook/", str(config["weights"]))
-    return _rules(config) < 3 and "dinov2" in str(config["backbone"]) and from_file
+    """Whether a ViT's position embeddings were resized in another way than today."""
+    backbone = str(config["backbone"])
+    if _rules(config) > 3 or re.match(
+        r"imagenet$|none$|None$|hf:facebook/", str(config["weights"])
+    ):
+        return False
+    if "dinov2" in backbone:
+        return _rules(config) < 3 or "_reg" in backbone
+    return bool(re.match("timm:.*(vit|deit)", backbone)) and config["image_size"] != 224
 
 
 def config(stored: Config) -> Config:
@@ -48,13 +54,26 @@ def config(stored: Config) -> Config:
     converted = {k: v for k, v in (vars(Settings()) | stored).items() if k not in dropped}
     if _had_other_positions(converted):
         converted.pop("backbone_digest", None)  # the same file gives another digest today
-    return {"skipped": [], "warnings": [], **converted}
+    return {"skipped": [], "warnings": [], "copies": [], "drawn": None, **converted}
+
+
+def results(stored: dict[str, Any]) -> Results:
+    """A metrics.json, without intervals of no width, and without frame metrics of video labels."""
+    for name in stored.keys() & {"val", "test", "held_out"}:
+        if stored[name].get("labels") == "procedures":
+            stored[name] = {key: stored[name][key] for key in ("n", "procedures")}
+        for scores in (stored[name], stored[name].get("procedures", {})):
+            for key, ends in (scores.get("intervals") or {}).items():
+                scores["intervals"][key] = ends if ends and ends[0] != ends[1] else None
+        if (raters := stored[name].get("raters")) and len(set(raters["interval"] or ())) == 1:
+            raters["interval"] = None
+    return cast(Results, stored)
 
 
 def other_start(config: Config) -> str:
     """Why a new run would not start as this run did, if it would not."""
     if _had_other_positions(config):
-        return "it resized DINOv2's weights in another way"
+        return "it resized its pretrained weights in another way"
     has_no_prior = config["checkpoint"] or config["balance"] or config["procedure_labels"]
     if _rules(config) < 3 and config["freeze"] and not has_no_prior:
         return "its frozen head did not start from the grades' shares"
@@ -63,7 +82,7 @@ def other_start(config: Config) -> str:
 
 def checkpoint(stored: dict[str, Any], config: Config, results: Results) -> dict[str, Any]:
     """A model.pt. `config` and `results` are those of the run beside it, and empty if none is."""
-    from_run = {"freeze": config.get("freeze", False)}
+    from_run = {"freeze": config.get("freeze", False), "share": config.get("share", 0.1)}
     if config.get("stage") == "quality" and results and not config.get("code"):
         from_run["near_chance"] = records.near_chance(results["test"])
     return ADDED | from_run | stored
@@ -72,7 +91,7 @@ def checkpoint(stored: dict[str, Any], config: Config, results: Results) -> dict
 def state(stored: dict[str, Any], config: Config) -> dict[str, Any]:
     """A last.pt. Nothing, if its epochs must be trained again."""
     if config["freeze"] and _had_other_positions(config):
-        print("The features of this DINOv2 file have been corrected, so its head trains again.")
+        print("The features of these weights have been corrected, so the head trains again.")
         return {}
     if "informative" not in stored:  # one metric ranked all its epochs, and goes on doing so
         log = [line | {"ranked_by": config["monitor"]} for line in stored["log"]]
@@ -90,7 +109,9 @@ def pixels(
     if _rules(config) == 1 and config["trim"]:
         warnings.warn("--trim has changed since this run began, and now keeps glare in the frames")
         digests = ()  # only the files can still be compared
-    found = {frame.path: {digest} for frame, digest in zip(frames, digests, strict=False)}
+    pairs = zip(frames, digests, strict=False)
+    # With procedure labels, a frame in a video once had only its row's number as a digest.
+    found = {frame.path: {digest} for frame, digest in pairs if not 0 < digest <= len(frames)}
     if seen and not digests:  # `seen` does not say which digest is whose
         known = {digest for part in seen.values() for digest in part.tolist()}
         splits = ("val",) if config["protocol"] == "std-c" else ("train", "val")

@@ -14,19 +14,20 @@ class Row(TypedDict, total=False):
 
     path: str
     label: Any  # a grade, here and below, and never a class index
-    prediction: Any
+    prediction: Any  # None for a blank frame
     expected_grade: float
     quality: Any  # P(clean), or None
     error: str  # why the frame cannot be read. Such a row has no prediction.
     patient: Any  # text, or None
     procedure: Any
     seconds: float  # if the frame was sampled from the video at `path`
-    fold: int
+    fold: Any  # its number, or its name in a table of folds
     low: Any
     high: Any
     review: str
     doubt: float
     distance: float
+    split: str | None
     facts: Any  # decoding.Facts, which is never written
 
 
@@ -41,6 +42,7 @@ class ProcedureRow(TypedDict, total=False):
     usable: int
     worst_frame: str | None
     review: str
+    reasons: str
 
 
 class Scores(TypedDict, total=False):
@@ -62,7 +64,6 @@ class Scores(TypedDict, total=False):
     procedures: "Scores"
     ungraded: int
     raters: dict[str, Any]
-    labels: str
     unit: str  # only `headline` adds it
 
 
@@ -87,7 +88,7 @@ def headline(split: Scores) -> Scores:
 
     They are the procedures' if the labels describe procedures, and otherwise the frames'.
     """
-    if "procedures" in split and ("accuracy" not in split or split.get("labels") == "procedures"):
+    if "accuracy" not in split:
         return Scores(resampled="procedures") | split["procedures"] | Scores(unit="procedures")
     return split | Scores(unit="frames")
 
@@ -100,8 +101,7 @@ def flatten(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 def show_with_interval(scores: Mapping[str, Any], key: str) -> str:
     ends = (scores.get("intervals") or {}).get(key)
-    around = " [{}, {}]".format(*map(terminal.show, ends)) if ends else ""
-    return terminal.show(flatten(scores)[key]) + around
+    return terminal.show(flatten(scores)[key]) + terminal.brackets(ends)
 
 
 def at_chance(scores: Scores) -> bool:

@@ -1,6 +1,8 @@
 """What a command finds out as it runs, beside its flags."""
 
+import os
 import platform
+from importlib import metadata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +13,9 @@ import PIL
 import torch
 import torchvision
 
-from .. import __version__, data, files, models, settings, train
+from .. import data, files, models, settings, train
 from ..settings import Settings
+from . import source
 
 
 @dataclass
@@ -34,6 +37,9 @@ class Run:
     backbone_digest: int | None = None  # of a frozen backbone's weights
     listed: list[data.Frame] = field(default_factory=list)  # all that --data holds, as it has it
     folds: dict[str, int] = field(default_factory=dict)  # in a cross-validation, by path
+    given_labels: dict[str, Any] = field(default_factory=dict)  # before a procedure's highest
+    drawn: list[str] | None = None  # the splits that the data does not name
+    copies: list[str] = field(default_factory=list)  # left out, to keep the test frames new
     skipped: list[str] = field(default_factory=list)  # the unreadable files
     warnings: list[str] = field(default_factory=list)
 
@@ -60,11 +66,16 @@ class Run:
         """The contents of config.json. It stays flat, since runs are compared key by key."""
         values = {name: value for name, value in vars(self.args).items() if name != "given"}
         values |= {name: getattr(self, name) for name in _RECORDED} | {"out": self.folder}
+        if self.args.stage in ("eval", "predict"):  # its report may be written from elsewhere
+            values["checkpoint"] = os.path.abspath(values["checkpoint"])
         if not self.args.training:
             values |= dict.fromkeys(settings.unused(values))
         versions = {lib.__name__: lib.__version__ for lib in (torch, torchvision, np, PIL)}
+        for name in ("timm", "av"):
+            with suppress(metadata.PackageNotFoundError):  # they are extras
+                versions[name] = metadata.version(name)
         values["libraries"] = {"python": platform.python_version(), **versions}
-        values["code"] = {"version": __version__}
+        values["code"] = source.current()
         return {"format": "cloe", "version": models.FORMAT_VERSION, **values}
 
     def save(self, name: str, contents: str | Mapping[str, Any]) -> None:
@@ -80,5 +91,5 @@ class Run:
 
 _RECORDED = (
     *("fold", "classes", "mean", "std", "quality", "protocol", "procedure_labels"),
-    *("weights_source", "backbone_digest", "skipped", "warnings"),
+    *("weights_source", "backbone_digest", "drawn", "copies", "skipped", "warnings"),
 )

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from .. import files, settings
+from .. import InputError, files, settings
 from ..settings import Settings
 from . import formats
 from .records import Results
@@ -27,6 +27,7 @@ FILES = (
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "config.json",
 )
+_BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -44,15 +45,15 @@ def read_metrics(folder: Path) -> Results:
     try:
         results = json.loads(file.read_bytes())
     except FileNotFoundError:
-        raise ValueError(
+        raise InputError(
             f"there is no {file}. Pass the folder of a finished training run, cross-validation or "
             "eval. --resume finishes a run that was interrupted."
         ) from None
     except ValueError:
         results = None
     if not (isinstance(results, dict) and results.keys() >= {"classes", "warnings", "test"}):
-        raise ValueError(f"{file} is empty or damaged. Restore it, or repeat that run.")
-    return cast(Results, results)
+        raise InputError(f"{file} is empty or damaged. Restore it, or repeat that run.")
+    return formats.results(results)
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -102,7 +103,7 @@ def inputs_of(config: dict[str, Any]) -> list[Path]:
 def spare_inputs(out: Path, doomed: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse to go on if some of the files, which are about to be removed, are inputs."""
     if both := {file.resolve() for file in doomed if file.exists()} & {p.resolve() for p in inputs}:
-        raise ValueError(
+        raise InputError(
             f"--out {out} holds one of this command's inputs, {min(both)}, which would be "
             "removed. Copy it elsewhere, or choose another folder."
         )
@@ -137,31 +138,43 @@ def folder_for(args: Settings) -> Path:
     return args.out or default_folder(args.default_out, args.resume)
 
 
-def check(out: Path, stage: str, resume: bool, overwrite: bool, inputs: list[Path]) -> None:
+def check(out: Path, args: Settings) -> None:
     """Refuse a folder in which this command would harm a run, a user's file or its own input."""
+    stage, config = args.stage, read_config(out)
     if out.exists() and not out.is_dir():
-        raise ValueError(f"--out {out} is a file. Pass a folder.")
-    if (out / "key.csv").exists() and (overwrite or stage == "review"):
-        raise ValueError(
+        raise InputError(f"--out {out} is a file. Pass a folder.")
+    if (out / "key.csv").exists() and (args.overwrite or stage == "review"):
+        raise InputError(
             f"--out {out} holds a key.csv, without which the grades from its page cannot be read. "
             "Choose another folder."
         )
-    if overwrite:
-        spare_inputs(out, files_in([out, *fold_folders(out)]), inputs)
+    if args.overwrite:
+        spare_inputs(out, files_in([out, *fold_folders(out)]), inputs_of(vars(args)))
     present = [file for file in files_in([out]) if file.exists()]
     if not present:
         return
-    earlier = read_config(out).get("stage")
+    earlier, folds = config.get("stage"), config.get("fold_count")
+    was_training = earlier in settings.TRAINING_STAGES
+    kept = {file.name for file in files_in([out, *fold_folders(out)]) if file.exists()}
+    if was_training and kept <= _BEFORE_TRAINING:
+        return  # it ended before its first epoch, so there is nothing to lose
+    # Only its own cross-validation may replace a fold.
+    replaced = args.overwrite and (args.fold_count or not folds or config["fold"] is None)
     if earlier is None:
         why = f"holds a {present[0].name}, but no readable config.json of a CLoE run"
-    elif earlier in settings.TRAINING_STAGES and stage not in settings.TRAINING_STAGES:
+    elif was_training and not args.training:
         why = f"holds a training run, which {stage} never replaces"
-    elif not resume and not overwrite:
+    elif args.training and args.demo and not config["demo"]:
+        why = "holds a real run, which the demo never replaces. To train on your data, pass --data"
+    elif not (args.resume or args.overwrite):
         flags = "--resume or --overwrite" if stage in settings.RESUMABLE else "--overwrite"
-        raise ValueError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
+        raise InputError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
+    elif folds != args.fold_count and not replaced:
+        how = f"with --folds {folds}" if folds else "without --folds"
+        why = f"holds a run made {how}. To go on with it, pass the same flags"
     else:
         return
-    raise ValueError(f"--out {out} {why}. Choose another folder.")
+    raise InputError(f"--out {out} {why}. Otherwise choose another folder.")
 
 
 def has_begun(out: Path) -> bool:
@@ -169,20 +182,20 @@ def has_begun(out: Path) -> bool:
     has = {name for name in FILES if (out / name).exists()}
     if read_config(out).get("stage") not in (None, *settings.TRAINING_STAGES):
         return True
-    if not has - {"config.json", "frames.csv", "digests.json", "model.pt"}:
+    if has <= _BEFORE_TRAINING:
         return False
     if is_cross_validation(out):
         count = read_config(out)["fold_count"]
-        raise ValueError(f"{out} was made with --folds {count}. Pass that, or another --out.")
+        raise InputError(f"{out} was made with --folds {count}. Pass that, or another --out.")
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
-        raise ValueError(f"cannot resume {out}: no last.pt or frames.csv. Use --overwrite.")
+        raise InputError(f"cannot resume {out}: it has no last.pt or frames.csv. Use --overwrite.")
     return True
 
 
 def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
-        raise ValueError("\n  ".join(lines) + "\nUndo that, or use --overwrite or another --out.")
+        raise InputError("\n  ".join(lines) + "\nUndo that, or use --overwrite or another --out.")
 
 
 def clear(out: Path, names: Iterable[str] = FILES) -> None:
@@ -199,4 +212,5 @@ def clear_folds(top: Path, held: Path | None = None) -> None:
         clear(top, FILES[:1] if folds else ())  # first, or a kill would leave it looking finished
         for fold in folds:
             clear(fold)
-            files.remove_if_empty(fold)
+    for fold in folds:
+        files.remove_if_empty(fold)

@@ -1,7 +1,6 @@
 """The tables that a run writes and reads back: frames.csv, predictions.csv and their kin."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import data
+from .. import InputError, data
 from .records import Row
+
+csv.field_size_limit(2**31 - 1)  # a report's text can fill one cell
 
 
 def known(frame: data.Frame) -> Row:
@@ -21,24 +22,29 @@ def known(frame: data.Frame) -> Row:
     )
 
 
+def graded(rows: Iterable[Row]) -> list[Row]:
+    """The rows that have a grade. Unreadable and blank frames have none."""
+    return [row for row in rows if row.get("prediction") is not None]
+
+
 def probabilities(rows: Iterable[Mapping[str, Any]], classes: Sequence[Any]) -> NDArray[np.float64]:
-    """The graded rows' probabilities (N, K)."""
-    table = [[row[f"p_{label}"] for label in classes] for row in rows if not row.get("error")]
+    """The readable frames' probabilities (N, K), which are NaN for a blank frame."""
+    table = [[row.get(f"p_{label}") for label in classes] for row in rows if not row.get("error")]
     return np.array(table, dtype=float).reshape(-1, len(classes))
 
 
 def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
-    text = io.StringIO()
-    # Python before 3.13 would leave a lone carriage return unquoted.
-    odd = any("\r" in str(cell) for row in rows for cell in row.values())
-    writer = csv.writer(text, lineterminator="\r\n" if odd else "\n")
-    for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
-            for cell in cells
-        )
-    return text.getvalue()
+
+    def cell(value: Any) -> str:
+        if not isinstance(value, str):
+            return "" if value is None else str(value)
+        text = re.sub(r"^(?='*[=+@-])", "'", value)
+        # A spreadsheet may take any of these for the separator, and csv would quote only commas.
+        return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t|\r\n]', text) else text
+
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    return "".join(",".join(map(cell, line)) + "\n" for line in lines)
 
 
 def unguard(cell: str) -> str:
@@ -54,7 +60,7 @@ def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> l
             return by_name[cell]
         numbers = ("quality", "expected_grade", "seconds", "distance")
         is_number = column in numbers or column.startswith("p_")
-        return float(cell) if is_number else int(cell) if column == "fold" else cell
+        return float(cell) if is_number else cell
 
     with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
         try:
@@ -63,9 +69,9 @@ def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> l
                 for row in csv.DictReader(file)
             ]
             if not rows or not all(key in row for row in rows):
-                raise ValueError(f"a {key} is missing")
+                raise InputError(f"a {key} is missing")
         except (KeyError, ValueError, TypeError, csv.Error) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} has changed since its run wrote it ({error}). Restore it."
             ) from error
     return rows
@@ -96,6 +102,6 @@ def format_rows(rows: Sequence[Mapping[str, Any]], classes: Sequence[data.Label]
     """predictions.csv, from a dict for each frame. A column that no row knows is left out."""
     columns = ["path", "label", "prediction", *(f"p_{label}" for label in classes)]
     columns += ["expected_grade", "quality", "error", "patient", "procedure", "seconds", "fold"]
-    columns += ["low", "high", "review", "doubt", "distance"]
+    columns += ["low", "high", "review", "doubt", "distance", "split"]
     known = [name for name in columns if any(row.get(name) is not None for row in rows)]
     return format_table([{name: row.get(name) for name in known} for row in rows])

@@ -5,6 +5,7 @@ two `Description`s. The caller names what may differ, and everything else must m
 """
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any
 
 import PIL
 
-from .. import data, files, models, settings
-from . import formats, run_folder, run_tables
+from .. import InputError, data, files, models, settings
+from . import formats, run_folder, run_tables, source
 from .records import Row
 
 _COLUMNS = ("label", "split", "patient", "procedure", "quality")
@@ -22,7 +23,9 @@ INCIDENTAL = {
     *("out", "default_out", "root", "resume", "overwrite", "data", "quality", "folds"),
     *("device", "precision", "compile", "no_cuda_graph", "no_malloc_tuning", "libraries", "code"),
     *("version", "skip_unreadable", "skipped", "warnings", "weights_source"),
-    *("columns", "images", "grades", "frames", "key"),
+    *("columns", "images", "grades", "frames", "key", "recode", "combine", "encoding"),
+    *("drawn", "copies", "no_trim", "allow_overlap", "hide_names", "mask", "skip_graded"),
+    *("allow_new_code", "resumed_with", "checkpoint"),
 }
 Digests = Sequence[tuple[int, int]]  # for each frame: that of its stored pixels, and of its file
 
@@ -60,6 +63,10 @@ def differences(before: Description, now: Description, *may_differ: str) -> list
     `may_differ` names settings and columns of frames.csv. It may also hold "added", for frames that
     only `now` has, and "unscored", for quality scores that only one of the two has.
     """
+    if before.frames and not any(frame.patient for frame in before.frames):
+        may_differ += ("split_by",) * (
+            before.settings.get("split_by") == "patient"
+        )  # had no effect
     changes = _of_settings(before.settings, now.settings, may_differ)
     if not changes and before.frames is not None and now.frames is not None:
         changes = _of_frames(before.frames, now.frames, may_differ)
@@ -128,10 +135,24 @@ def _of_pixels(before: Description, now: Description) -> list[str]:
 
 def _refuse_older(other: Path, reason: str) -> None:
     if reason:
-        raise ValueError(
+        raise InputError(
             f"no run can be added beside {other}, because {reason}. An earlier version of CLoE "
             "began it. Its finished runs still open. To train them all, choose another --out."
         )
+
+
+def _check_beginning(other: Path, theirs: Description, ours: Description) -> None:
+    """A new run must start as the others did, and with the same code."""
+    _refuse_older(other, formats.other_start(theirs.settings))
+    if not (changed := data.examples(source.changed_since(theirs.settings), 9)):
+        return
+    if not ours.settings["allow_new_code"]:
+        raise InputError(
+            f"the code has changed since {other} was trained: {changed}.\nChoose another --out, so "
+            "that no result mixes the two versions. If the change cannot affect training, pass "
+            "--allow-new-code."
+        )
+    warnings.warn(f"the runs beside this one were trained with another version of {changed}")
 
 
 def check_folds(fold: Path, ours: Description, drawn: dict[str, int] | None = None) -> None:
@@ -144,15 +165,17 @@ def check_folds(fold: Path, ours: Description, drawn: dict[str, int] | None = No
             continue
         theirs = read(other, with_pixels=bool(drawn))
         if changes := differences(theirs, ours, "fold", "split"):
-            raise ValueError(
+            raise InputError(
                 f"{fold} differs from {other}: {'; '.join(changes)}.\n"
                 "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
             )
         if drawn:
             number, frames = theirs.settings["fold"], theirs.frames or ()
             moved = any((f.split == "test") != (drawn[f.path] == number) for f in frames)
+            if moved and theirs.settings["fold_names"]:
+                raise InputError(f"--folds has changed since {other} began. Choose another --out.")
             _refuse_older(other, "its folds were drawn in another way" * moved)
-            _refuse_older(other, formats.other_start(theirs.settings))
+            _check_beginning(other, theirs, ours)
 
 
 def tested_rows(fold: Path) -> list[Row]:
@@ -165,11 +188,11 @@ def tested_rows(fold: Path) -> list[Row]:
     if run.settings["procedure_labels"]:
         # Its rows are sampled frames, so only their number is known.
         changes = []
-    graded = sum("error" not in row for row in rows)
+    graded = len(run_tables.graded(rows))
     if graded != (count := run_folder.read_metrics(fold)["test"]["n"]):
         changes = [f"it has {graded} rows, and the fold tested {count} frames"]
     if changes:
-        raise ValueError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
+        raise InputError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
     return rows
 
 
@@ -177,14 +200,14 @@ def check_paired(other: Path, folder: Path, ours: Description, beginning: bool =
     """Refuse to put two runs in one study, unless they differ only in what a study varies."""
     theirs = read(other, with_pixels=beginning)
     if beginning:
-        _refuse_older(other, formats.other_start(theirs.settings))
+        _check_beginning(other, theirs, ours)
     varied = ["protocol", "mix", "seed", "epochs", "patience", "unscored"]
     if theirs.settings["backbone"] != ours.settings["backbone"]:
         varied += ["backbone", "optimizer", "lr", "schedule", "batch_size", "mean", "std"]
     if "backbone" in varied or ours.settings["weights"] == "none":
         varied.append("backbone_digest")
     if changes := differences(theirs, ours, *varied):
-        raise ValueError(
+        raise InputError(
             f"{folder} cannot be paired with {other}: {'; '.join(changes)}.\n"
             "Restore the data and the --quality that the study began with, or choose another --out."
         )

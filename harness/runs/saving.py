@@ -1,6 +1,8 @@
 """What a run saves. docs/files.md describes the files."""
 
+import json
 import time
+import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,10 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import data, files, train
-from ..settings import Settings
-from . import records, run_folder, run_tables, same_run
+from .. import InputError, data, files, train
+from . import records, run_folder, run_tables, same_run, source
 from .run import Run
+
+_OPTIONAL = ("decide", "trim", "no_trim", "coverage", "freeze", "share")  # in model.pt
 
 
 class State(train.State, total=False):
@@ -21,33 +24,22 @@ class State(train.State, total=False):
     seen: dict[str, Tensor]  # see lineage.py
 
 
-def check_out(out: Path, args: Settings) -> None:
-    run_folder.check(out, args.stage, args.resume, args.overwrite, run_folder.inputs_of(vars(args)))
-    config = run_folder.read_config(out)
-    folds = config.get("fold_count")
-    is_fold = folds and config["fold"] is not None  # only its cross-validation may replace it
-    replaced = args.overwrite and (args.fold_count or not is_fold)
-    if config and folds != args.fold_count and not replaced:
-        how = f"with --folds {folds}" if folds else "without --folds"
-        raise ValueError(
-            f"{out} holds a run made {how}. Pass the same flags, or choose another --out."
-        )
-
-
 def lock_run(held: ExitStack, run: Run) -> Path:
     """Lock the run's folder until `held` closes, and see that this command may write there."""
     # Another command may have taken the default folder since this one chose it.
     out = run.folder if run.resuming or run.args.fold_count else run_folder.folder_for(run.args)
     held.enter_context(files.lock(out))
-    check_out(out, run.args)  # now nobody else can change the folder
+    run_folder.check(out, run.args)  # now nobody else can change the folder
     return out
 
 
 def full_config(run: Run) -> dict[str, Any]:
     """With digests of the model files that the flags name, to notice if one is replaced."""
     config = run.config()
-    names = [] if run.resuming else ["checkpoint", "weights"]  # last.pt has taken their place
-    if run.procedure_labels or not run.args.training:  # otherwise frames.csv holds the scores
+    names = ["checkpoint", "weights"]
+    # A table's scores are compared in frames.csv instead, if the run has its scores there.
+    in_frames = run.args.training and not run.procedure_labels
+    if run.quality and (run.quality.suffix in (".pt", "") or not in_frames):
         names.append("quality")
     for name in names:
         if found := run_folder.model_files(Path(config[name] or "-")):
@@ -57,9 +49,13 @@ def full_config(run: Run) -> dict[str, Any]:
 
 def start_training(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> None:
     """`start`, once the run is known to match the other folds and the other runs of its study."""
-    config = full_config(run)
     if run.resuming:
-        return start(config, run)
+        _remove_partial_files(run.folder)
+        if changed := source.changed_since(run_folder.read_config(run.folder)):
+            warnings.warn(f"the run was resumed after changes to {data.examples(changed, 9)}")
+            amend_config(run, resumed_with=source.current())
+        return
+    config = full_config(run)
     ours = same_run.describe(config, frames, pixels)
     for peer in run.peers or ():
         other = peer / run.folder.name if run.args.fold_count else peer
@@ -75,12 +71,10 @@ def start_training(frames: list[data.Frame], pixels: same_run.Digests, run: Run)
 def start(config: dict[str, Any], run: Run) -> None:
     """In its locked folder, begin a run, or check that it is the run to be resumed."""
     out = run.folder
-    for name in run_folder.FILES:
-        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
-            stale.unlink()
+    _remove_partial_files(out)
     if run.args.resume and run_folder.has_begun(out):
-        if run.args.training and not run.resuming:
-            raise ValueError(f"another run has begun in {out}. Repeat the command to resume it.")
+        if run.args.training:
+            raise InputError(f"another run has begun in {out}. Repeat the command to resume it.")
         before, now = map(same_run.Description, (run_folder.read_config(out), config))
         return run_folder.refuse_changes(out, same_run.differences(before, now))
     doomed = run_folder.files_in([out, *run_folder.fold_folders(out)])
@@ -88,6 +82,17 @@ def start(config: dict[str, Any], run: Run) -> None:
     run_folder.clear_folds(out)
     run_folder.clear(out)
     run.save("config.json", files.to_json(config, indent=2))
+
+
+def amend_config(run: Run, **entries: Any) -> None:
+    stored = json.loads((run.folder / "config.json").read_bytes())
+    run.save("config.json", files.to_json(stored | entries, indent=2))
+
+
+def _remove_partial_files(out: Path) -> None:
+    for name in run_folder.FILES:
+        for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
+            stale.unlink()
 
 
 def _join_folds(top: Path, ours: same_run.Description, run: Run) -> None:
@@ -108,7 +113,7 @@ def _save_model(
     name: str, weights: dict[str, Tensor], line: train.Line, state: State, run: Run
 ) -> None:
     values = vars(run.args) | vars(run)
-    about = {key: values[key] for key in (*records.ABOUT, "decide", "trim", "coverage", "freeze")}
+    about = {key: values[key] for key in (*records.ABOUT, *_OPTIONAL)}
     about |= {"phase": line["phase"], "epoch": line["epoch"], "seen": state["seen"]}
     run.save(name, {**about, "state_dict": weights})
 
@@ -149,10 +154,10 @@ class EpochWriter:
 
     def _write(self, state: State) -> None:
         log, run = state["log"], self.run
+        run.save("last.pt", state)  # first, so that no model.pt is left that cannot be continued
         # A frozen run has only its head here, and writes its whole model at the end.
         if train.best_epoch(log, run.args.select) is log[-1] and not run.args.freeze:
             _save_model("model.pt", state["selected"], log[-1], state, run)
-        run.save("last.pt", state)
         run.save("log.jsonl", "".join(map(files.to_json, log)))
 
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import data, files, terminal
-from ..grading import grader, lineage, scoring, unfamiliar
+from .. import InputError, data, files, terminal
+from ..grading import grader, lineage, procedures, scoring, unfamiliar
 from ..reading import cache, checks, playback, procedure_labels, tables, videos
 from ..runs import run_folder, run_tables, same_run, saving
 from ..runs.records import ProcedureRow, Results, Row
@@ -27,7 +27,8 @@ def apply(run: Run) -> None:
         model = _load(args)
         if args.stage == "export":
             return _export(model, run)
-        frames = _find_frames(model, args)
+        frames = _find_frames(model, run)
+        inputs.look_at_sample(frames, args)
         print(f"Grading on {args.device} in {args.precision}.")
         if not model.judge:
             inputs.add_quality(frames, run)
@@ -37,8 +38,11 @@ def apply(run: Run) -> None:
 def _load(args: Settings) -> grader.Grader:
     assert args.checkpoint
     judge = None if tables.is_table(args.quality) else args.quality
-    names = {"trim", "decide", "coverage", "tau", "fps", "precision"}.intersection(args.given)
-    model = grader.Grader(args.checkpoint, judge, args.device, **{k: vars(args)[k] for k in names})
+    names = {"decide", "coverage", "tau", "fps", "precision"}.intersection(args.given)
+    given = {name: getattr(args, name) for name in names}
+    if not args.refuses_screens and args.stage != "export":  # an export records how it was trained
+        given["trim"] = args.trim
+    model = grader.Grader(args.checkpoint, judge, args.device, **given)
     inputs.warn_of_demo(args.checkpoint, model.about["demo"])
     if model.judge:
         print(f"Quality scores: {judge}")
@@ -46,8 +50,9 @@ def _load(args: Settings) -> grader.Grader:
     return model
 
 
-def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
-    frames = inputs.find_frames(args, with_videos=True)
+def _find_frames(model: grader.Grader, run: Run) -> list[data.Frame]:
+    args = run.args
+    frames = inputs.find_frames(tables.Reading(args), with_videos=True)
     stills = [frame for frame in frames if not videos.is_video(frame.path)]
     mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
     if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):
@@ -63,12 +68,11 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
     if args.stage == "eval":
         test = [frame for frame in frames if frame.split == "test"]
         if not test:
-            warnings.warn("no test split is named, so all frames are scored")
+            print("The data names no test split, so all of it is the test.")
         frames = test or frames
         checks.check_labels(frames, model.classes, "the model")
         inputs.refuse_missing(frames, args)
-        if args.procedure_labels:
-            procedure_labels.require_procedures(frames)
+        frames = procedure_labels.settle(frames, run)
     elif not labels <= set(model.classes):
         warnings.warn(
             f"the data's labels are not all among {model.classes}, so no label is copied to the "
@@ -84,7 +88,6 @@ def _check_rows(model: grader.Grader, rows: list[Row], run: Run) -> None:
     """Warn of what grading has shown, and note the files that it skipped."""
     if model.judge:
         checks.check_spread([row["quality"] for row in rows if "error" not in row])
-    grader.warn_of_pictures(rows)
     unfamiliar.warn_if_many(rows)
     run.skipped = list(grader.errors(rows))
 
@@ -94,12 +97,15 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 
 
 def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
+    past, allow = lineage.Past(Path(model.name), model.about), run.args.allow_overlap
+    # Files and videos are recognised at once, and copies in another format once they are decoded.
+    frames = frames if allow else past.new_among(frames, {}, allow)
     rows = scoring.grade(model, frames)
+    frames = past.new_among(frames, {r["path"]: r["facts"] for r in rows if "facts" in r}, allow)
+    new = {frame.path for frame in frames}
+    rows = [row for row in rows if row["path"] in new]
     _check_rows(model, rows, run)
     _refuse_unreadable(rows, run.args)
-    readable = [row for row in rows if "error" not in row]
-    facts = [row["facts"] for row in readable]
-    lineage.check_test(Path(model.name), model.about, run_tables.frames_of(readable), facts)
     test = scoring.scores(rows, frames, run)
     saving.start(saving.full_config(run), run)
     scoring.save_raters(frames, run)
@@ -120,6 +126,8 @@ def _predict(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
         return _check_finished(model, frames, marks, run)
     scored = bool(model.judge) or run.is_quality
     rows = saved_grades.grade(frames, partial(scoring.grade, model), scored, run)
+    split_of = {frame.path: frame.split for frame in frames}  # so that a review page keeps it
+    rows = [row | {"split": split_of[row["path"]]} for row in rows]
     _check_rows(model, rows, run)
     by_procedure = scoring.save_tables(rows, run)
     run.save("config.json", files.to_json(config | run.config() | marks, indent=2))
@@ -165,6 +173,8 @@ def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], run: Ru
     if by_procedure:
         _print_counts(by_procedure, "procedure", run)
         print(f"Wrote {run.folder / 'procedures.csv'}")
+        if sparse := procedures.too_sparse(rows):
+            print(sparse)
         if not run.quality and all(row.get("quality") is None for row in rows):
             print("With no --quality model, soiled frames count towards a procedure's grade.")
     elif len(rows) > 1 and not run.is_quality:
@@ -178,7 +188,7 @@ def _print_unfamiliar(rows: list[Row]) -> None:
 
 
 def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, run: Run) -> None:
-    counts = Counter(row.get("prediction") for row in rows if row.get("review") != "blank")
+    counts = Counter(row.get("prediction") for row in rows)
     for label in filter(counts.get, run.classes):
         print(f"{counts[label]:7} {unit}(s) predicted as {label}")
     for reason, count in Counter(row["review"] for row in rows if row.get("review")).items():
@@ -186,6 +196,11 @@ def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, run: Run) -> Non
 
 
 def _export(model: grader.Grader, run: Run) -> None:
+    if model.about["trim"] and not run.args.no_trim:
+        raise InputError(
+            f"{model.name} was trained with --trim, and an ONNX file cannot trim. If you will cut "
+            "each frame to the endoscope's picture yourself, say so with --no-trim."
+        )
     exported = model.to_onnx()
     saving.start(saving.full_config(run), run)
     with files.atomic(run.folder / "model.onnx") as file:

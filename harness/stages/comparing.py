@@ -10,24 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from .. import data, files, metrics, terminal
+from .. import InputError, data, files, metrics, terminal
 from ..grading import procedures
-from ..reading import videos
+from ..reading import splits, videos
 from ..runs import run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 
 _ENDS = ("diff", "low", "high")
 
 
-def scored(truth: Any, predicted: Any, classes: int, groups: list[str]) -> dict[str, Any]:
+def scored(truth: Any, predicted: Any, classes: list[Any], groups: list[str]) -> dict[str, Any]:
     """The metrics, and their bootstrap `draws` over patients."""
-    figures = metrics.overall(metrics.confusion_matrix(truth, predicted, classes))
+    figures = metrics.overall(metrics.confusion_matrix(truth, predicted, len(classes)), classes)
     return {**figures, "draws": metrics.bootstrap(truth, predicted, classes, groups)}
 
 
 def paired_difference(
     row: Sequence[dict[str, Any]], baseline: Sequence[dict[str, Any]], figure: str
-) -> tuple[float, float, float]:
+) -> tuple[float, float | None, float | None]:
     """The mean of row - baseline over seeds, and its 95% interval.
 
     Each draw resamples the patients, the same ones for every run, and adds the error of the mean
@@ -39,7 +39,7 @@ def paired_difference(
     if len(pairs) > 1:
         error = by_seed.std(ddof=1) / math.sqrt(len(pairs))
         draws = draws + error * np.random.default_rng(1).standard_t(len(pairs) - 1, len(draws))
-    low, high = metrics.interval(draws)
+    low, high = metrics.interval(draws) or (None, None)
     return float(by_seed.mean()), low, high
 
 
@@ -47,7 +47,9 @@ def format_difference(row: dict[str, Any], figure: str) -> str:
     found = [row[f"{figure}_{name}"] for name in _ENDS]
     if row["accuracy_diff"] is None:
         return "baseline"
-    return "n/a" if None in found else "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
+    if None in found:  # the metric is undefined, or the same in every resample
+        return "n/a" if found[0] is None else f"{found[0]:+.3f}"
+    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
 
 
 def escape(text: str) -> str:
@@ -68,7 +70,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     classes = results[0]["classes"]
     for folder, got in zip(folders, results, strict=True):
         if got["classes"] != classes:
-            raise ValueError(
+            raise InputError(
                 f"{folder} has the classes {got['classes']}, and {folders[0]} has {classes}. "
                 "Compare runs with the same --classes."
             )
@@ -78,9 +80,9 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     chosen = _matching(folders, list(map(offer, folders, results)), unit)
     # Whichever run knows a frame's patient says it for all.
     units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
-    truth, groups = data.class_indices(units, classes), data.patients(units)
+    truth, groups = data.class_indices(units, classes), splits.units(units)
     scores = [
-        scored(truth, [classes.index(row["prediction"]) for row in rows], len(classes), groups)
+        scored(truth, [classes.index(row["prediction"]) for row in rows], classes, groups)
         for _, rows in chosen
     ]
 
@@ -114,7 +116,7 @@ def _tested(folder: Path, results: Results) -> dict[str, list[Row]]:
     for name, file in files.items():
         rows = [
             {"patient": patients.get(row["path"]), **row, "path": _name(row)}
-            for row in run_tables.read_rows(folder / file, results["classes"])
+            for row in run_tables.graded(run_tables.read_rows(folder / file, results["classes"]))
         ]
         sets[name] = _sorted(rows, folder / file)
     return sets
@@ -130,10 +132,10 @@ def _graded_procedures(folder: Path, results: Results) -> dict[str, list[Row]]:
             rows = run_tables.read_rows(folder / file, results["classes"], key="procedure")
             for row in rows:
                 row["path"] = f"{row['procedure']} {row.get('patient', '')}".strip()
-            graded = (row for row in rows if "prediction" in row)
+            graded = (row for row in rows if "prediction" in row and "label" in row)
             sets[name] = _sorted(list(graded), folder / file)
     if not sets:
-        raise ValueError(
+        raise InputError(
             f"{folder} graded no procedures, and another run has labels only for procedures. Run "
             "--stage eval for each model on the same --data, and compare those runs."
         )
@@ -142,7 +144,7 @@ def _graded_procedures(folder: Path, results: Results) -> dict[str, list[Row]]:
 
 def _sorted(rows: list[Any], file: Path) -> list[Row]:
     if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
-        raise ValueError(
+        raise InputError(
             f"{file} repeats the row of {data.examples(twice)}, so it has changed since its run "
             "wrote it. Restore it."
         )
@@ -176,7 +178,7 @@ def _matching(
         else:
             return chosen
     _, nearest = min(refusals)
-    raise ValueError(
+    raise InputError(
         f"{nearest}\nRun --stage eval for each model on the same --data, and compare those runs."
     )
 

@@ -103,7 +103,7 @@ def held_out(run: Run) -> list[Row]:
     store = stores.open_store(model.networks[0], run)
     unreadable = {f.path: store.unreadable[f.path] for f in frames if f.path in store.unreadable}
     frames = checks.drop_unreadable(frames, unreadable, run.args.skip_unreadable)
-    lineage.check_test(run.folder, model.about, frames, [store.facts[f.path] for f in frames])
+    frames = lineage.of_parent(run.args).new_among(frames, store.facts, run.args.allow_overlap)
     inputs.add_quality(frames, run, store.quality)
     rows = _rows(model, store.outputs(model, frames), frames, store)
     unfamiliar.warn_if_many(rows)

@@ -1,18 +1,19 @@
 """Cross-validation: a run for each fold, and then their out-of-fold predictions pooled."""
 
+import itertools
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .. import data, devices, files, terminal
-from ..grading import calibration, scoring
+from .. import InputError, data, devices, files, terminal, train
+from ..grading import calibration, procedures, scoring
 from ..reading import videos
-from ..runs import records, run_folder, run_tables, same_run, saving
+from ..runs import records, run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 from ..runs.run import Run
 from ..settings import Settings
@@ -27,7 +28,8 @@ def cross_validate(args: Settings, peers: Sequence[Path] | None) -> None:
     with ExitStack() as held, terminal.without_repeats():
         top = devices.on_rank_zero(lambda: _take_top(held, args))
         for fold in range(args.fold_count) if args.fold is None else [args.fold]:
-            print(f"\nTraining fold-{fold}, one of {args.fold_count} folds")
+            print(f"\nTraining fold-{fold}, one of {args.fold_count} folds", end="")
+            print(f". It is tested on {args.fold_names[fold]}." if args.fold_names else "")
             run = Run.of(args, run_folder.fold_folders(top, args.fold_count)[fold], peers)
             run.fold = fold
             with terminal.noted_warnings(run.warnings):
@@ -40,7 +42,7 @@ def _take_top(held: ExitStack, args: Settings) -> Path:
     # Folds that run side by side must agree on that folder, and may find it in use.
     alone = args.fold is None
     top = run_folder.folder_for(args) if alone else args.out or args.default_out
-    saving.check_out(top, args if alone else replace(args, resume=True, overwrite=False))
+    run_folder.check(top, args if alone else replace(args, resume=True, overwrite=False))
     held.enter_context(files.lock(top, shared=not alone))
     return top
 
@@ -53,16 +55,14 @@ def pool(run: Run) -> None:
     first = same_run.read(folders[0])
     same_run.check_folds(folders[0], first)
     rows = [
-        row | Row(fold=fold, review=row.get("review", ""))
-        for fold, folder in enumerate(folders)
+        row | Row(fold=name, review=row.get("review", ""))
+        for name, folder in zip(_names(run), folders, strict=True)
         for row in same_run.tested_rows(folder)
     ]
     rows.sort(key=lambda row: videos.file_and_time(row["path"]))
-    labels = {frame.path: frame.label for frame in first.frames or ()}
-    if run.procedure_labels:  # a fold's table leaves them out
-        rows = [row | {"label": labels[row["path"]]} for row in rows]
-    elif [row["path"] for row in rows] != list(labels):
-        raise ValueError(f"the folds in {run.folder} do not test each frame once. Use --overwrite.")
+    paths = [frame.path for frame in first.frames or ()]
+    if not run.procedure_labels and [row["path"] for row in rows] != paths:
+        raise InputError(f"the folds in {run.folder} do not test each frame once. Use --overwrite.")
     # The named test split comes first, since its refusal must leave every file as it was.
     scorer = first.settings["quality"]  # a resumed run has set it aside
     run.quality = scorer and Path(scorer)
@@ -73,7 +73,9 @@ def pool(run: Run) -> None:
     results = [run_folder.read_metrics(folder) for folder in folders]
     by_fold, spread = _fold_by_fold(results, run)
     if not run.procedure_labels:
-        doubted = run_tables.format_rows(suspects(rows, run.classes), run.classes)
+        doubted = run_tables.format_rows(
+            suspects(run_tables.graded(rows), run.classes), run.classes
+        )
         run.save("suspects.csv", doubted)
         print(f"{run.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     pooled = Results(test=scoring.scores(rows, run.listed, run), folds=by_fold, spread=spread)
@@ -83,12 +85,20 @@ def pool(run: Run) -> None:
     summary.finish(pooled | held_out, run)
 
 
+def _names(run: Run) -> Sequence[Any]:
+    return run.args.fold_names or range(run.args.fold_count or 0)
+
+
 def _fold_by_fold(results: list[Results], run: Run) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each fold's main test metrics, and their spread, which is printed."""
     tests = [records.flatten(records.headline(got["test"])) for got in results]
     keys = [key for key in SPREAD if key in tests[0]]
     by_fold = [
-        {"fold": fold, **got["selected"], **{key: tests[fold][key] for key in ("n", *keys)}}
+        {
+            "fold": _names(run)[fold],
+            **got["selected"],
+            **{key: tests[fold][key] for key in ("n", *keys)},
+        }
         for fold, got in enumerate(results)
     ]
     spread = {key: _spread([test[key] for test in tests]) for key in keys}
@@ -102,31 +112,59 @@ def _fold_by_fold(results: list[Results], run: Run) -> tuple[list[dict[str, Any]
 
 def _held_out(run: Run) -> Results:
     table = run.folder / "held-out.csv"
-    if table.exists():
-        before = same_run.Description(frames=run_tables.read_frames(table, run.classes))
-        now = same_run.Description(frames=[frame for frame in run.listed if frame.split == "test"])
-        free = ["added", "split", "quality"] + ["label"] * run.procedure_labels
-        changes = same_run.differences(before, now, *free)
-        run_folder.refuse_changes(
-            run.folder, [f"in the named test split, {text}" for text in changes]
-        )
     try:
         rows = final_scoring.held_out(run)
-    except (ValueError, OSError) as error:
+    except train.INPUT_ERRORS as error:
         if table.exists():  # so the pooled metrics are saved already, beside those of this split
             raise
         warnings.warn(f"the named test split is not scored: {error}\nFix that, and add --resume.")
         return {}
+    if table.exists():
+        changes = _held_out_changes(rows, run)
+        run_folder.refuse_changes(run.folder, [f"in the named test split, {c}" for c in changes])
+        if run_folder.is_finished(run.folder):
+            return {"held_out": run_folder.read_metrics(run.folder)["held_out"]}
     if not rows:
         return {}
     scoring.save_tables(rows, run, held_out=True)
     return {"held_out": scoring.scores(rows, run.listed, run)}
 
 
+def _held_out_changes(rows: list[Row], run: Run) -> list[str]:
+    """How the test split's rows differ from those that the finished run has stored."""
+
+    def named(rows: Iterable[Row]) -> dict[str, Any]:
+        found = (row | {"path": procedures.frame_name(row)} for row in rows if "error" not in row)
+        return {row["path"]: row for row in found}
+
+    old, new = named(run_tables.read_rows(run.folder / "held-out.csv", run.classes)), named(rows)
+    before, now = (
+        same_run.Description(frames=run_tables.frames_of(r.values())) for r in (old, new)
+    )
+    if changes := same_run.differences(before, now, *["label"] * run.procedure_labels):
+        return changes
+    then, again = (
+        run_tables.probabilities(map(r.__getitem__, old), run.classes) for r in (old, new)
+    )
+    moved = itertools.compress(old, abs(then - again).max(axis=1) > 0.01)  # more than rounding
+    if changed := data.examples(moved):
+        return [f"the pictures have changed: {changed}"]
+    if run.procedure_labels:
+        table = run_tables.read_rows(
+            run.folder / "held-out-procedures.csv", run.classes, "procedure"
+        )
+        pairs = zip(table, scoring.per_procedure(rows, run), strict=False)
+        if changed := data.examples(
+            b["procedure"] for a, b in pairs if a.get("label") != b["label"]
+        ):
+            return [f"procedures have another label: {changed}"]
+    return []
+
+
 def suspects(rows: list[Row], classes: list[Any]) -> list[Row]:
     """The rows with their labels' `doubt`, the most doubted first."""
     labels = data.class_indices(run_tables.frames_of(rows), classes)
-    doubts = calibration.doubt(labels, run_tables.probabilities(rows, classes)).tolist()
+    doubts = calibration.doubt(labels, run_tables.probabilities(rows, classes), classes).tolist()
     doubted = [row | {"doubt": doubt} for row, doubt in zip(rows, doubts, strict=True)]
     return sorted(doubted, key=lambda row: -row["doubt"])
 

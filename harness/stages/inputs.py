@@ -1,15 +1,17 @@
 """What a stage starts from: its frames, their quality scores, and the first weights."""
 
+import itertools
 import warnings
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from .. import cloe, data, devices, models, train
+from .. import InputError, cloe, data, devices, models, train
 from ..grading import grader
 from ..networks import checkpoints, frozen, weights
-from ..reading import checks, folders, procedure_labels, splits, tables, videos
+from ..reading import checks, decoding, folders, procedure_labels, splits, tables, videos
 from ..runs import run_folder
 from ..runs.run import Run
 from ..settings import Settings
@@ -17,38 +19,60 @@ from ..settings import Settings
 MAX_CLASSES = 500
 
 
-def table_flags(table: Path, args: Settings) -> dict[str, Any]:
-    """--columns and --images describe the --data table. If there is none, they describe others.
-
-    For absolute paths that lead nowhere, --images serves every table.
-    """
+def table_flags(table: Path, args: Settings) -> tuple[tables.Columns | None, Path | None]:
+    """--columns and --images describe the --data table. If there is none, they describe others."""
     other = tables.is_table(args.data) and not table.samefile(args.data)
-    if other:
-        return {"moved_to": args.images} if args.images else {}
-    return {"columns": args.columns, "images": args.images}
+    return (None, None) if other else (args.columns, args.images)
 
 
-def find_frames(args: Settings, with_videos: bool = False) -> list[data.Frame]:
-    labelled = args.stage not in ("predict", "review")
+def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data.Frame]:
+    args = reading.args
     # Grades that are names must be known to be found. Numbers count as confirmed only by --classes.
     named = args.classes and isinstance(args.classes[0], str)
     frames = folders.find_frames(
         args.data,
-        args.classes if named or args.training or "classes" in args.given else None,
+        args.classes if named or "classes" in args.given else None,
         args.patient_pattern,
-        labelled=labelled,
-        skip_unlabelled=args.skip_unreadable,
+        labelled=args.stage not in ("predict", "review"),
+        columns=args.columns,
+        images=args.images,
         suffixes=videos.VIDEO_SUFFIXES if with_videos else (),
-        grades=[(table, table_flags(table, args)) for table in args.grades or ()],
-        procedure_labels=args.procedure_labels,
-        key=tables.read_keys(args.key or (), args.images),
-        **table_flags(args.data, args),
+        grades=args.grades or (),
+        reading=reading,
     )
-    if labelled:
-        checks.check_patients(frames)
     if args.folds and args.fold is not None:
-        splits.apply_fold(frames, args.folds, args.fold, **table_flags(args.folds, args))
+        splits.apply_fold(frames, args.folds, args.fold, reading, *table_flags(args.folds, args))
     return frames
+
+
+def fold_names(table: Path, args: Settings) -> tuple[str, ...]:
+    with warnings.catch_warnings(), redirect_stdout(None):  # it is read again with the frames
+        warnings.simplefilter("ignore")
+        listed = splits.read_folds(table, tables.Reading(args), *table_flags(table, args))
+    return tuple(
+        sorted(set(listed.values()), key=lambda name: (name.zfill(9) * name.isdigit(), name))
+    )
+
+
+def table_scores(table: Path, frames: list[data.Frame], args: Settings) -> list[float | None]:
+    return tables.read_scores(table, frames, tables.Reading(args), *table_flags(table, args))
+
+
+def look_at_sample(frames: list[data.Frame], args: Settings) -> None:
+    """Stop before the long work, if a few of the frames show that it would be in vain."""
+    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
+    stills = decoding.evenly([f.path for f in frames if not videos.video_of(f.path)], 32)
+    decoded = list(zip(stills, decoding.decode_all(stills, args.image_size), strict=True))
+    shallow = {path: got for path, got in decoded if isinstance(got, str) and "12 bits" in got}
+    checks.report_unreadable({} if args.skip_unreadable else shallow, skip=False)
+    if not args.refuses_screens:
+        return
+    for clip in decoding.evenly(list(clips), 4):
+        with suppress(ValueError):  # damage is reported when the video is read in full
+            start = itertools.islice(videos.read_video(clip, fps=1), 4)
+            decoded += [(clip, decoding.decode(picture, args.image_size)) for _, picture in start]
+    facts = [(path, got.facts) for path, got in decoded if not isinstance(got, str)]
+    decoding.refuse_screens([path for path, _ in facts], [got for _, got in facts])
 
 
 def refuse_missing(frames: list[data.Frame], args: Settings) -> None:
@@ -58,20 +82,20 @@ def refuse_missing(frames: list[data.Frame], args: Settings) -> None:
         checks.drop_unreadable(frames, missing, skip=False)
 
 
-def list_training_frames(run: Run) -> None:
+def list_training_frames(reading: tables.Reading, run: Run) -> None:
     """Fill in the run's `listed` frames and its classes."""
     args = run.args
     with_videos = args.procedure_labels or procedure_labels.only_videos(args.data)
     run.listed = procedure_labels.settle(
-        find_frames(args, with_videos and args.stage == "mes"), run
+        find_frames(reading, with_videos and args.stage == "mes"), run
     )
     if not (frames := own_part(run)):
-        raise ValueError("--folds has no frames to divide, since all are in the test split.")
+        raise InputError("--folds has no frames to divide, since all are in the test split.")
     if len(frames) < len(run.listed):
         print(f"The {len(run.listed) - len(frames)} frames of the named test split are in no fold.")
     run.classes = run.classes or data.grades(frames)
     if len(run.classes) > MAX_CLASSES:
-        raise ValueError(
+        raise InputError(
             f"--data has {len(run.classes)} classes ({data.examples(run.classes)}), and the limit "
             f"is {MAX_CLASSES}. If those are patients, pass a table with each frame's grade."
         )
@@ -137,10 +161,16 @@ def find_quality(frames: list[data.Frame], run: Run) -> None:
     root, demo = run.args.root, run.args.demo
     run.quality = devices.on_rank_zero(lambda: run_folder.newest_quality_model(root, demo))
     if not run.quality:
-        raise ValueError(
+        raise InputError(
             f"--protocol {run.protocol} needs quality scores, and no finished quality run is in "
             f"{root}.\nPut some of your frames into folders named clean and noisy, and run "
             "--stage quality --data FOLDER. Or pass --quality FILE, or use --protocol std-a."
+        )
+    if not demo and checkpoints.read_model(run.quality).get("near_chance"):
+        raise InputError(
+            f"the newest quality model, {run.quality}, was near chance on its test frames. Train "
+            "it again on more frames, or use --protocol std-a. To use it anyway, pass it as "
+            "--quality."
         )
 
 
@@ -158,7 +188,7 @@ def add_quality(frames: list[data.Frame], run: Run, from_model: Any = None) -> N
     if run.quality and frames:
         print(f"Quality scores: {run.quality}")
         scores = (
-            tables.read_scores(run.quality, frames, **table_flags(run.quality, run.args))
+            table_scores(run.quality, frames, run.args)
             if from_table
             else devices.on_rank_zero(lambda: from_model(frames))
         )
@@ -172,7 +202,7 @@ def add_quality(frames: list[data.Frame], run: Run, from_model: Any = None) -> N
     )
     required = run.args.training and cloe.PROTOCOLS[run.protocol].needs_scores
     if required and any(frame.split == "train" for frame in unscored):
-        raise ValueError(
+        raise InputError(
             f"{problem}.\nGive each of these frames a score in that table, or pass a quality model "
             "as --quality."
         )

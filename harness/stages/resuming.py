@@ -1,6 +1,13 @@
 """How a run continues: with the frames, split, scores and normalisation that it began with."""
 
+import csv
+import io
+import os
+import re
 import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -9,7 +16,7 @@ from torch import nn
 from .. import data, devices, models, settings
 from ..grading import lineage
 from ..networks import checkpoints
-from ..reading import raters
+from ..reading import raters, tables
 from ..runs import formats, run_folder, run_tables, same_run, saving
 from ..runs.run import Run
 from . import inputs
@@ -24,36 +31,88 @@ def take_up(run: Run) -> list[data.Frame]:
     run.mean, run.std = run.mean or config["mean"], run.std or config["std"]
     run.weights_source = config["weights_source"]
     run.backbone_digest = config.get("backbone_digest")
-    if not run.procedure_labels:
-        run.quality = None  # frames.csv has the scores
-    listed = inputs.own_part(run)
-    before, now = same_run.Description(config, own), same_run.Description(run.config(), listed)
-    kept = ("added", "split", "patient", "procedure", "quality")  # the run's own stay in force
-    run_folder.refuse_changes(run.folder, same_run.differences(before, now, *kept))
+    run.drawn, run.copies = config["drawn"], config["copies"]
+    old, new = _move(own, run)
+    own = [_moved(frame, old, new) for frame in own]
+    run.skipped, run.copies = (
+        [p.replace(old, new, 1) for p in x] for x in (run.skipped, run.copies)
+    )
+    left_out = {*run.skipped, *run.copies} - {frame.path for frame in own}
+    listed = [frame for frame in inputs.own_part(run) if frame.path not in left_out]
 
-    by_path = {frame.path: frame for frame in listed}
-    print(f"{run.folder} keeps the split and the quality scores in its frames.csv.")
+    before = same_run.Description(config, own)
+    now = same_run.Description(saving.full_config(run), _as_then(listed, own, config, run))
+    free = ["procedure"] * (not any(frame.procedure for frame in own))
+    if not run.args.freeze:  # last.pt has taken their place
+        free += ["checkpoint_digest", "weights_digest"]
+    changes = same_run.differences(before, now, *free) or _other_judge(config, run)
+    run_folder.refuse_changes(run.folder, changes)
+
+    if old != new and (run.args.fold_count or not run_folder.is_finished(run.folder)):
+        print(f"The files have moved, so {old} is replaced by {new} in {run.folder}.")
+        devices.on_rank_zero(lambda: _follow_move(old, new, run))
     if run.args.precision != config["precision"]:
         warnings.warn(
             f"the run began in {config['precision']}, and continues in {run.args.precision}"
         )
-    if added := by_path.keys() - {frame.path for frame in own} - set(run.skipped):
-        warnings.warn(
-            f"frames added since the run began are left out: {data.examples(sorted(added))}"
-        )
-    if edited := [frame.path for frame in own if _was_edited(frame, by_path[frame.path])]:
-        warnings.warn(
-            "changes to splits, patients or quality scores since the run began are ignored: "
-            f"{data.examples(edited)}"
-        )
-    return [raters.rated(frame, raters.grades_of(by_path[frame.path])) for frame in own]
+    if not run.procedure_labels:
+        run.quality = None  # frames.csv has the scores
+    grades = {frame.path: raters.grades_of(frame) for frame in listed}
+    return [raters.rated(frame, grades[frame.path]) for frame in own]
 
 
-def _was_edited(then: data.Frame, now: data.Frame) -> bool:
-    # Missing splits are drawn from the frames that the data calls training frames.
-    moved = now.split not in (None, then.split) and now.split != "train"
-    rescored = now.quality is not None and abs(now.quality - (then.quality or 0)) > 1e-4
-    return moved or rescored or now.patient != then.patient
+def _as_then(
+    listed: list[data.Frame], own: list[data.Frame], config: dict[str, Any], run: Run
+) -> list[data.Frame]:
+    """The listed frames, with the splits that the run drew and the scores that a model gave."""
+    listed, earlier = list(map(replace, listed)), {frame.path: frame for frame in own}
+    unnamed = [name for name in ("val", "test") if not any(f.split == name for f in listed)]
+    drawn = ["train", *(unnamed if run.drawn is None else run.drawn)]
+    from_table = run.quality and tables.is_table(run.quality)
+    if run.quality and from_table:
+        scores = inputs.table_scores(run.quality, listed, run.args)
+        for frame, score in zip(listed, scores, strict=True):
+            frame.quality = score
+    for frame in (frame for frame in listed if frame.path in earlier):
+        then = earlier[frame.path]
+        if run.args.fold_count or (frame.split in (None, "train") and then.split in drawn):
+            frame.split = then.split
+        if config["quality"] and not from_table:
+            frame.quality = then.quality
+    return listed
+
+
+def _other_judge(config: dict[str, Any], run: Run) -> list[str]:
+    """With no digest to compare, the quality model must at least be the same file."""
+    if not run.quality or tables.is_table(run.quality) or "quality_digest" in config:
+        return []
+    same = Path(config["quality"] or "").resolve() == run.quality.resolve()
+    return [] if same else [f"--quality was {config['quality']}, and is now {run.quality}"]
+
+
+def _move(own: list[data.Frame], run: Run) -> tuple[str, str]:
+    """With --images: the folder that held all the run's files, and the one that holds them now."""
+    if not run.args.images:
+        return "", ""
+    then = [frame.path for frame in own] + run.skipped + run.copies
+    now = [frame.path for frame in inputs.own_part(run)]
+    old, new = (os.path.join(os.path.dirname(os.path.commonprefix(p)), "") for p in (then, now))
+    return ("", "") if set(then) & set(now) else (old, new)
+
+
+def _moved(frame: data.Frame, old: str, new: str) -> data.Frame:
+    procedure = frame.procedure and frame.procedure.replace(old, new, 1)  # often a video's path
+    return replace(frame, path=frame.path.replace(old, new, 1), procedure=procedure)
+
+
+def _follow_move(old: str, new: str, run: Run) -> None:
+    for name in run_folder.FILES:
+        if name.endswith(".csv") and (file := run.folder / name).exists():
+            lines = csv.DictReader(io.StringIO(file.read_bytes().decode(errors="surrogateescape")))
+            cell = partial(re.compile(f"^{re.escape(old)}").sub, lambda _: new)
+            rows = [{k: cell(run_tables.unguard(v)) for k, v in row.items()} for row in lines]
+            run.save(name, run_tables.format_table(rows))
+    saving.amend_config(run, skipped=run.skipped, copies=run.copies)
 
 
 def _begun(run: Run) -> tuple[dict[str, Any], list[data.Frame]]:

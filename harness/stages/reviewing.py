@@ -6,9 +6,10 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from .. import data, terminal
+from .. import InputError, data, terminal
 from ..grading import procedures
 from ..pages import results, review
 from ..reading import decoding, hidden_names, locating, tables, videos
@@ -22,39 +23,59 @@ from . import inputs
 def make_page(run: Run) -> None:
     args = run.args
     if run.folder.resolve() == args.data.resolve():
-        raise ValueError("--out must not be --data. Choose another folder for the page.")
+        raise InputError("--out must not be --data. Choose another folder for the page.")
     if args.data.suffix == ".pt":
-        raise ValueError(f"--data {args.data} is a model. Pass its run's folder.")
+        raise InputError(f"--data {args.data} is a model. Pass its run's folder.")
     with ExitStack() as held:
         run.folder = saving.lock_run(held, run)
         rows = _from_run(run) if run_folder.read_config(args.data) else _from_frames(args)
         run.classes = run.classes or review.MAYO
-        frames = list(review.with_pictures(rows, args.trim))
+        frames = review.with_pictures(rows, args)
         if not frames:
-            raise ValueError(f"no frame of --data {args.data} can be read. See the warnings.")
+            raise InputError(f"no frame of --data {args.data} can be read. See the warnings.")
         random.Random(args.seed).shuffle(frames)  # their order would hint at their grades
         saving.start(run.config(), run)
+        shown = frames
         if args.hide_names:
-            frames, key = hidden_names.hide(frames)
+            shown, key = hidden_names.hide(frames)
             run.save(hidden_names.KEY, key)
-        run.save("review.html", review.page(frames, run))
-    _print_instructions(len(frames), run)
+        try:
+            run.save("review.html", review.page(shown, run))
+        except BaseException:  # a key with no page would block the folder
+            if args.hide_names:
+                (run.folder / hidden_names.KEY).unlink()
+            raise
+    _print_instructions(frames, run)
 
 
-def _print_instructions(count: int, run: Run) -> None:
+def _print_instructions(frames: list[dict[str, Any]], run: Run) -> None:
     args, page, key = run.args, run.folder / "review.html", run.folder / hidden_names.KEY
-    print(f"Wrote {page}, with {count} frames. Open it in a browser.")
+    print(f"Wrote {page}, with {len(frames)} frames. Open it in a browser.")
     if args.hide_names:
         print(f"Send review.html alone. Keep {key}: it turns the page's ids back into frames.")
-        print("Text that is burned into the pictures, such as a patient's name, is not removed.")
     else:
         print("The page holds patients' images and paths. Share it only where you may share those.")
-        print("--hide-names leaves the paths out.")
-    flags = [*["--key", key] * args.hide_names, *["--trim"] * args.trim]
+    print("Look through it first. To black out a name or a date in the pictures, pass --mask.")
+    is_found = Path("runs").resolve() in key.resolve().parents
+    flags: list[Any] = ["--key", key] if args.hide_names and not is_found else []
+    flags += ["--trim"] * args.trim + ["--no-trim"] * args.no_trim
     scale = [] if run.classes == review.MAYO else ["--classes", ",".join(map(str, run.classes))]
+
+    def show(stage: str, *more: Any) -> None:
+        print(
+            " ", terminal.command("train", "--stage", stage, "--data", "GRADES.csv", *flags, *more)
+        )
+
+    if tested := sum(frame.get("split") == "test" for frame in frames):
+        print(f"\n{tested} of them are test frames, and stay so in the reader's download.")
+    if tested == len(frames):
+        print("To test a model on that file, here called GRADES.csv:")
+        return show("eval", "--checkpoint", "MODEL")
     print("\nTo train on the file that the reader downloads, here called GRADES.csv:")
-    print(" ", terminal.command("train", "--stage", "quality", "--data", "GRADES.csv", *flags))
-    print(" ", terminal.command("train", "--stage", "mes", "--data", "GRADES.csv", *flags, *scale))
+    if not any(frame["patient"] for frame in frames):
+        print("  (No patients are known, so these also need --patient-pattern or --split-by.)")
+    show("quality")
+    show("mes", *scale)
     print("To add it to earlier grades, pass --data EARLIER.csv --grades GRADES.csv instead.")
 
 
@@ -64,8 +85,14 @@ def _print_instructions(count: int, run: Run) -> None:
 def _from_run(page: Run) -> list[Row]:
     """Each procedure's worst frame, then the marked frames, and then the most doubted labels."""
     args, run = page.args, results.read_run(page.args.data)
-    named = (row | {"path": procedures.frame_name(row)} for row in run.rows)
-    rows = {row["path"]: row for row in _ungraded(list(named), args)}
+    names = list(map(procedures.frame_name, run.rows))  # as the run's other tables have them
+    # Only a single run's and an evaluation's frames are all test frames.
+    tested = Row(split="test") if "test" in run.results and "folds" not in run.results else Row()
+    named = [row | tested | {"path": name} for row, name in zip(run.rows, names, strict=True)]
+    if args.images:
+        locating.follow_move(run.folder, named, args.images)
+    left = {row["path"] for row in _ungraded(named, args)}
+    rows = {name: row for name, row in zip(names, named, strict=True) if row["path"] in left}
 
     def listed(table: str, key: str, column: str) -> list[Row]:
         return [rows[row[column]] for row in run.table(table, key) if row.get(column) in rows]
@@ -86,24 +113,38 @@ def _from_run(page: Run) -> list[Row]:
     # A run knows only the grades that its data had, and a reader needs the whole scale.
     mayo = run.classes == data.QUALITY_CLASSES or set(run.classes) <= set(review.MAYO)
     page.classes = page.classes or (review.MAYO if mayo else run.classes)
-    return list({row["path"]: row for row in chosen}.values())[: args.frames]
+    unique = list({row["path"]: row for row in chosen}.values())[: args.frames]
+    if run.is_quality or set(run.classes) <= set(page.classes):
+        return unique
+    if len(run.classes) != len(page.classes):
+        raise InputError(
+            f"{run.folder} has the grades {run.classes}, which cannot be matched with --classes "
+            f"{page.classes}. List one name for each of them, or leave out --classes."
+        )
+    same = dict(zip(run.classes, page.classes, strict=True))  # by their place on the scale
+    return [
+        row | {"label": same.get(row.get("label")), "prediction": same.get(row.get("prediction"))}
+        for row in unique
+    ]
 
 
 def _from_frames(args: Settings) -> list[Row]:
     """An even sample of images, and of the frames that `predict` would take from videos."""
     rows: list[Any] = []
-    frames = inputs.find_frames(args, with_videos=True)
+    frames = inputs.find_frames(tables.Reading(args), with_videos=True)
     for frame in data.progress(frames, len(frames), "listing"):
-        row = {"path": frame.path, **run_tables.known(frame)}
+        row = {"path": frame.path, "split": frame.split, **run_tables.known(frame)}
         if not videos.is_video(frame.path):
             rows.append(row)
             continue
-        seconds, damage = videos.readable_length(frame.path)
+        times, damage = videos.frame_times(frame.path)
         if damage:
-            warnings.warn(f"{frame.path} is left out from {max(seconds, 0):.1f} s on: {damage}")
-        row |= {"procedure": frame.procedure or frame.path, "sampled": True}
-        times = (slot / args.fps for slot in range(int(seconds * args.fps // 1) + 1))
-        rows += [row | {"path": f"{frame.path}#t={time:.3f}"} for time in times]
+            warnings.warn(
+                f"{frame.path} is left out from {max(times, default=0):.1f} s on: {damage}"
+            )
+        row["procedure"] = frame.procedure or frame.path
+        # Named as `predict` names them, so that later grades of these frames join the reader's.
+        rows += [row | {"path": f"{frame.path}#t={t}"} for t in videos.sampled(times, args.fps)]
     return _even(_ungraded(rows, args), args.frames)
 
 
@@ -111,17 +152,14 @@ def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
     """The rows whose frames no table in --skip-graded has a grade for."""
     if not args.skip_graded:
         return rows
-    key, graded = tables.read_keys(args.key or (), args.images), set()
+    graded = set()
     for table in args.skip_graded:
-        flags = inputs.table_flags(table, args)
-        for _, row in tables.read_table(table, "label", key=key, **flags):
+        columns, images = inputs.table_flags(table, args)
+        for _, row in tables.read_table(table, "view", tables.Reading(args), columns, images):
             cells = [cell for column, cell in row.items() if column.startswith("label")]
-            if any(
-                cell in (args.classes or ()) or not re.fullmatch(tables.MISSING, cell)
-                for cell in cells
-            ):
-                path = locating.locate(flags.get("images") or table.parent, row["path"])
-                graded.add(videos.real_frame(path))
+            given = any(c.lower() == "none" or not re.fullmatch(tables.MISSING, c) for c in cells)
+            if given or row.get("view") == "noisy":  # the reader has found it too poor to grade
+                graded.add(videos.real_frame(locating.locate(images or table.parent, row["path"])))
     listed = [videos.real_frame(row["path"]) for row in rows]
     # Two times can name one frame, so those of a video with other graded times are made exact.
     unsure = {file for file, time in graded - set(listed) if time >= 0} & {f for f, _ in listed}
@@ -134,7 +172,7 @@ def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
     left = [row for row, frame in zip(rows, listed, strict=True) if exact(*frame) not in done]
     print(f"--skip-graded leaves out {len(rows) - len(left)} of the {len(rows)} frames.")
     if not left:
-        raise ValueError("every frame is graded already. Pass other --data, or no --skip-graded.")
+        raise InputError("every frame is graded already. Pass other --data, or no --skip-graded.")
     if len(left) == len(rows):
         warnings.warn(
             "the tables in --skip-graded list none of these frames. If they moved, pass --images."
@@ -147,11 +185,4 @@ def _even(rows: list[Row], count: int) -> list[Row]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.get("procedure"), row.get("patient")].append(row)
-    waiting = random.Random(0).sample(list(groups.values()), len(groups))
-    waiting.sort(key=len, reverse=True)  # what a small one cannot fill goes to the others
-    chosen: list[Row] = []
-    while waiting:
-        share = (count - len(chosen)) // len(waiting)
-        group = waiting.pop()
-        chosen += decoding.evenly(group, share)
-    return chosen
+    return decoding.fairly(random.Random(0).sample(list(groups.values()), len(groups)), count)

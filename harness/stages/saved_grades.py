@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 from .. import data, files
 from ..grading import grader
@@ -35,6 +37,15 @@ def _still_hold(rows: list[Row], scored: bool) -> bool:
     return not stale and ("quality" in rows[0]) == scored
 
 
+@contextmanager
+def _appending(path: Path) -> Iterator[Any]:
+    try:
+        with open(path, "a", encoding="ascii") as file:
+            yield file
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}. {files.NO_ROOM}") from error
+
+
 def grade(
     frames: list[data.Frame],
     work: Callable[[list[data.Frame]], list[Row]],
@@ -55,7 +66,7 @@ def grade(
         print(f"Resuming {run.folder}, which holds {sum(map(len, saved.values()))} frames.")
 
     done: list[Row] = []
-    with open(path, "a", encoding="ascii") as file:
+    with _appending(path) as file:
         for number, piece in enumerate(pieces := list(_pieces(frames)), 1):
             # A piece whose files or columns have changed since is graded again.
             about = ascii([run.args.precision, *map(astuple, piece)]).encode()

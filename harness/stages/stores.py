@@ -1,11 +1,14 @@
 """What a run trains on: pixels, a frozen backbone's features, or each procedure's bag of them."""
 
+import itertools
 import math
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +53,10 @@ class Store(ABC):
     @abstractmethod
     def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
         """What a model that was trained from this store gives the frames."""
+
+    def pictures(self) -> tuple[list[str], list[decoding.Facts]]:
+        """Every picture that was decoded: its path, and its facts."""
+        return list(self.facts), list(self.facts.values())
 
     def loop_settings(self) -> Settings:
         return replace(self.run.args, protocol=self.run.protocol)
@@ -169,7 +176,10 @@ class Bags(Features):
     unit = "procedures"
 
     def _load(self, listed: list[data.Frame]) -> None:
-        digests = {f.path: cache.file_digest(f.path) or i + 1 for i, f in enumerate(listed)}
+        digests = {
+            f.path: cache.file_digest(f.path) or files.digest(ascii(f.path).encode())
+            for f in listed
+        }
         self.facts = {path: decoding.Facts(1, digest, digest) for path, digest in digests.items()}
         score, mark = None, None
         if self.run.quality and not tables.is_table(self.run.quality):
@@ -179,17 +189,23 @@ class Bags(Features):
             def score(images: list[decoding.Source]) -> list[float]:
                 return [row["quality"] for row in judge.stream(images)]
 
-        groups = [[frame.path for frame in rows] for rows in procedure_labels.grouped(listed)]
-        samples = features.Extractor(self.model, self.run).of_procedures(groups, score, mark)
-        self.sample_of = {
-            path: got for own, got in zip(groups, samples, strict=True) for path in own
-        }
+        groups = list(map(self._by_label, procedure_labels.grouped(listed)))
+        self.samples = features.Extractor(self.model, self.run).of_procedures(groups, score, mark)
+        pairs = zip(groups, self.samples, strict=True)
+        self.sample_of = {path: got for own, got in pairs for path in chain(*own)}
         self.unreadable = {}
-        self.damaged = {path: why for got in samples for path, why in got.errors.items()}
+        self.damaged = {path: why for got in self.samples for path, why in got.errors.items()}
         checks.report_unreadable(self.damaged, self.run.args.skip_unreadable)
-        names = [row["path"] for got in samples for row in got.rows]
-        facts = [fact._replace(dark=False) for got in samples for fact in got.facts]
-        decoding.warn_of_pictures(names, facts)
+
+    def _by_label(self, rows: list[data.Frame]) -> list[list[str]]:
+        found = defaultdict(list)
+        for frame in rows:
+            found[self.run.given_labels[frame.path]].append(frame.path)
+        return list(found.values())
+
+    def pictures(self) -> tuple[list[str], list[decoding.Facts]]:
+        names = [row["path"] for got in self.samples for row in got.rows]
+        return names, [facts for got in self.samples for facts in got.facts]
 
     def _sampled(self, frames: list[data.Frame]) -> features.Sample:
         """The samples of these rows' procedures as one, with all that the data says about them."""
@@ -205,15 +221,17 @@ class Bags(Features):
         chosen, self.bags, left_out = [], [], []
         for rows in procedure_labels.grouped(frames):
             got = self._sampled(rows)
-            if any(usable := procedures.usable(got.facts, got.rows, self.run.args.tau)):
+            usable = procedures.usable(got.facts, got.rows, self.run.args.tau)
+            shown = {self.run.given_labels[r["path"]] for r in itertools.compress(got.rows, usable)}
+            if rows[0].label in shown:
                 chosen.append(rows[0])
                 self.bags.append(got.values[torch.tensor(usable)])
             else:
                 left_out.append(rows[0].procedure)
         if left_out:
             warnings.warn(
-                f"{len(left_out)} procedure(s) are left out, since all their frames are blank, "
-                f"noisy or unreadable: {data.examples(left_out, 30)}"
+                f"{len(left_out)} procedure(s) are left out, since all frames with their label are "
+                f"blank, noisy or unreadable: {data.examples(left_out, 30)}"
             )
         data.require_splits(chosen, " Procedures with no usable frame do not count.")
         return chosen

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import cloe, data, files, metrics, terminal
+from .. import InputError, cloe, data, files, metrics, terminal
 from ..grading import grader
+from ..reading import splits
 from ..runs import run_folder, run_tables
 from . import comparing
 
@@ -30,10 +31,62 @@ def write_table(
         for rules in dict.fromkeys(itertools.product(select if phased else select[:1], decide)):
             key = (config["backbone"], config["protocol"], config["mix"], *rules)
             scores.setdefault(key, []).append(score(folder, split, *rules))
-    rows = tabulate(scores, demo=config["demo"])
-    notes = caveats(trained, select, decide, split)
+    rows = tabulate(scores, KEYS, config["demo"])
+    _save(rows, caveats(trained, select, decide, split), split, out / f"table-{split}")
+
+
+def is_study(folder: Path) -> bool:
+    return not run_folder.read_config(folder) and any(folder.glob("*-seed*/config.json"))
+
+
+def compare(folders: Sequence[Path], out: Path) -> None:
+    """Every row of every study, paired by seed with the first row of the first."""
+    scores: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    trained = []
+    for folder in folders:
+        for key, own in _rows_of(folder).items():
+            scores[(str(folder), *key)] = [score(run, "test", *key[3:]) for run in own]
+            trained += own
+    (first, wanted), *others = scores.items()
+    for key, got in others:
+        seeds, expected = ([run["seed"] for run in row] for row in (got, wanted))
+        if seeds != expected:
+            raise InputError(
+                f"{key[0]} has the seeds {seeds}, and {first[0]} has {expected}. Rows are paired "
+                "by seed, so repeat their commands with the same --seeds."
+            )
+        if got[0]["tested"] != wanted[0]["tested"]:
+            raise InputError(
+                f"{key[0]} and {first[0]} were not tested on the same frames, labels and patients. "
+                "Train both with the same --data and the same split."
+            )
+    rows = tabulate(scores, ("run", *KEYS), run_folder.read_config(trained[0])["demo"])
+    notes = caveats(trained, [row["select"] for row in rows], [r["decide"] for r in rows], "test")
+    _save(rows, notes, "test", out / "compare")
+
+
+def _rows_of(folder: Path) -> dict[tuple[str, ...], list[Path]]:
+    """The rows of a study's table, each with its runs by seed. A single run is one such row."""
+    found = [file.parent for file in folder.glob("*-seed*/config.json")] or [folder]
+    configs = {run: run_folder.read_config(run) for run in found}
+    for run, config in configs.items():
+        run_folder.read_metrics(run)  # it must be finished
+        if config["stage"] != "mes" or config["procedure_labels"]:
+            raise InputError(f"{run} is no training run with frame labels, as a study's are.")
+    table = folder / "table-test.csv"
+    listed = run_tables.read_rows(table, [], "protocol") if table.exists() else []
+    rows: dict[tuple[str, ...], list[Path]] = {}
+    for key in [tuple(row.get(name, "argmax") for name in KEYS) for row in listed]:
+        rows[key] = []
+    for run in sorted(found, key=lambda run: (configs[run]["seed"], run)):
+        own = tuple(configs[run][name] for name in KEYS)
+        for key in [key for key in rows if key[:3] == own[:3]] or [own]:
+            rows.setdefault(key, []).append(run)
+    return {key: own for key, own in rows.items() if own}
+
+
+def _save(rows: list[dict[str, Any]], notes: list[str], split: str, table: Path) -> None:
     text = format_markdown(rows, split) + "".join(f"\n{comparing.escape(n)}\n" for n in notes)
-    table = out / f"table-{split}"
     files.write_text(table.with_suffix(".md"), text)
     files.write_text(table.with_suffix(".csv"), run_tables.format_table(rows))
     print(f"\n{text}\nSaved as {table}.md and {table}.csv")
@@ -52,7 +105,7 @@ def probabilities(folder: Path, select: str, split: str, frames: list[data.Frame
     if (folder / "probabilities.npz").exists():
         with np.load(folder / "probabilities.npz") as saved:
             return saved[f"{path.stem}-{split}"]
-    model = grader.Grader(path)
+    model = grader.Grader(path, trim=run_folder.read_config(folder)["trim"])
     return run_tables.probabilities(model([frame.path for frame in frames]), model.classes)
 
 
@@ -65,10 +118,14 @@ def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
         probs.append(probabilities(out, select, split, own))
         frames += own
         log += run_folder.read_log(out)
+    graded = ~np.isnan(np.concatenate(probs)[:, 0])  # a blank frame has no grade
+    frames = list(itertools.compress(frames, graded))
     truth = data.class_indices(frames, classes)
-    predicted = metrics.decide(np.concatenate(probs), decide)
+    predicted = metrics.decide(np.concatenate(probs)[graded], decide)
     return {
-        **comparing.scored(truth, predicted, len(classes), data.patients(frames)),
+        **comparing.scored(truth, predicted, classes, splits.units(frames)),
+        "seed": run_folder.read_config(folder)["seed"],
+        "tested": [(frame.path, frame.label, frame.patient) for frame in frames],
         "epochs": len(log),
         "frames_seen": sum(line["frames"] for line in log),
         "minutes": sum(line["seconds"] for line in log) / 60,
@@ -79,20 +136,18 @@ def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
 def at_chance(seeds: Sequence[dict[str, Any]]) -> str:
     """The metrics whose confidence interval reaches the score of the commonest grade."""
     floors = {"accuracy": seeds[0]["commonest"], "qwk": 0}
-    lows = {
-        figure: metrics.interval(np.mean([run["draws"][figure] for run in seeds], axis=0))[0]
-        for figure in floors
-    }
+    draws = {figure: np.mean([run["draws"][figure] for run in seeds], axis=0) for figure in floors}
+    lows = {figure: (metrics.interval(own) or own)[0] for figure, own in draws.items()}
     return " and ".join(FIGURES[figure] for figure in floors if not lows[figure] > floors[figure])
 
 
 def tabulate(
-    scores: dict[tuple[str, ...], list[dict[str, Any]]], demo: bool
+    scores: dict[tuple[str, ...], list[dict[str, Any]]], names: Sequence[str], demo: bool
 ) -> list[dict[str, Any]]:
-    """A row for each (backbone, protocol, mix, select, decide), from its runs in seed order."""
+    """A row for each key, from its runs in seed order. `names` are those of its parts."""
     rows, baselines = [], dict[str, Any]()
     for key, seeds in scores.items():
-        row: dict[str, Any] = dict(zip(KEYS[:4], key[:4], strict=True))
+        row: dict[str, Any] = dict(zip(names[:-1], key, strict=False))
         row["seeds"] = len(seeds)
         for cost in ("epochs", "frames_seen", "minutes"):
             row[cost] = statistics.fmean(run[cost] for run in seeds)
@@ -100,7 +155,7 @@ def tabulate(
             values = np.array([run[figure] for run in seeds])
             row[figure] = float(values.mean())
             row[f"{figure}_sd"] = float(values.std(ddof=1)) if len(seeds) > 1 else None
-        baseline = baselines.setdefault(row["backbone"], seeds)
+        baseline = baselines.setdefault("" if "run" in row else row["backbone"], seeds)
         for figure in COMPARED:
             found = (
                 [None] * 3
@@ -109,7 +164,7 @@ def tabulate(
             )
             for name, value in zip(("diff", "low", "high"), found, strict=True):
                 row[f"{figure}_{name}"] = value
-        row |= {"demo": demo, "decide": key[4], "at_chance": at_chance(seeds)}
+        row |= {"demo": demo, "decide": key[-1], "at_chance": at_chance(seeds)}
         rows.append({k: None if v != v else v for k, v in row.items()})  # NaN is an empty cell
     return rows
 
@@ -154,7 +209,7 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
         spread = f" ± {terminal.show(row[f'{figure}_sd'])}" if row["seeds"] > 1 else ""
         return terminal.show(row[figure]) + spread
 
-    keys = [key for key in KEYS if key in rows[0]]
+    keys = [key for key in ("run", *KEYS) if key in rows[0]]
     at_floor = [
         f"\n{comparing.escape(' '.join(row[key] for key in keys))} is no better than always "
         f"answering the commonest grade, in {row['at_chance']}.\n"

@@ -75,18 +75,19 @@ def print_selection(results: Results) -> None:
 
 def warnings_about(test: Scores, run: Run) -> list[str]:
     """Warnings for a model that is at chance, or clearly worse than the baseline."""
-    test, found = records.headline(test), []
+    test, classes, found = records.headline(test), run.classes, []
     if records.at_chance(test):
         name = "QWK" if len(run.classes) > 2 else "kappa"
         found.append(
             f"the model is not shown to be better than chance: its test {name} of "
             f"{records.show_with_interval(test, 'qwk')} is not clearly above zero."
         )
-    answer, constant = baseline.commonest(test["confusion"])
+    answer, constant = baseline.commonest(test["confusion"], classes)
     worse = [
         f"{NAMES[key]} is {show(records.flatten(test)[key])} against {show(constant[key])}"
         for key in ("accuracy", "mae")
-        if key in terminal.worth_showing(run.classes) and baseline.verdict(test, key) == "worse"
+        if key in terminal.worth_showing(run.classes)
+        and baseline.verdict(test, key, classes) == "worse"
     ]
     if worse:
         found.append(
@@ -117,18 +118,17 @@ def _remedy(run: Run) -> str:
 
 
 def format_raters(raters: dict[str, Any]) -> str:
-    low, high = map(show, raters["interval"])
     return (
         f"{raters['n']} have several grades. QWK against the other raters: "
         f"a rater {show(raters['rater_qwk'])}, the model {show(raters['model_qwk'])}, "
-        f"difference {show(raters['difference'])} [{low}, {high}]"
+        f"difference {show(raters['difference'])}{terminal.brackets(raters['interval'])}"
     )
 
 
 def format_scores(test: Scores, classes: list[Any]) -> str:
     """The main metrics of the `test` part of metrics.json, beside the baseline's."""
     raters, test = test.get("raters"), records.headline(test)
-    answer, constant = baseline.commonest(test["confusion"])
+    answer, constant = baseline.commonest(test["confusion"], classes)
     counted = f"{test['n']} {test['unit']}"
     counted += f", with {test['ungraded']} more ungraded" if test.get("ungraded") else ""
     lines = [
@@ -140,13 +140,15 @@ def format_scores(test: Scores, classes: list[Any]) -> str:
             lines.append(
                 f"  {NAMES[key]:21}{records.show_with_interval(test, key):25}{show(constant[key])}"
             )
+    for key in ("remission_sensitivity", "remission_specificity") if "remission" in test else ():
+        lines.append(f"  {NAMES[key]} {records.show_with_interval(test, key)}")
     if len(classes) <= 20:  # more are too wide for a terminal, and metrics.json has them
         lines.append("Confusion matrix (rows: truth, columns: prediction)")
         width = max(7, *(len(str(label)) + 2 for label in classes))
         for name, row in [("", classes), *zip(classes, test["confusion"], strict=True)]:
             lines.append("".join(f"{cell:>{width}}" for cell in [name, *row]))
     if part := test.get("procedures"):
-        usual = show(baseline.commonest(part["confusion"])[1]["accuracy"])
+        usual = show(baseline.commonest(part["confusion"], classes)[1]["accuracy"])
         lines.append(
             f"procedures: {part['n']} graded and {part['ungraded']} ungraded, accuracy "
             f"{show(part['accuracy'])} (commonest grade: {usual}), QWK {show(part['qwk'])}"

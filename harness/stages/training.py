@@ -7,7 +7,7 @@ from torch import nn
 from .. import devices, terminal, train
 from ..grading import lineage
 from ..networks import cuda_graph
-from ..reading import checks
+from ..reading import checks, tables
 from ..runs import run_folder, saving
 from ..runs.run import Run
 from . import final_scoring, inputs, resuming, splitting, stores, summary
@@ -17,10 +17,10 @@ from .stores import Store
 def train_once(run: Run) -> None:
     """One model: a whole run, or one fold of a cross-validation."""
     if run.args.out:
-        devices.on_rank_zero(lambda: saving.check_out(run.folder, run.args))
+        devices.on_rank_zero(lambda: run_folder.check(run.folder, run.args))
     # List the labelled frames. A resumed run takes its own list, with its split and its scores.
     with terminal.header("data"):
-        inputs.list_training_frames(run)
+        inputs.list_training_frames(reading := tables.Reading(run.args), run)
         frames = resuming.take_up(run)
     if devices.on_rank_zero(lambda: run.resuming and run_folder.is_finished(run.folder)):
         print(f"{run.folder} is already finished.")
@@ -29,11 +29,15 @@ def train_once(run: Run) -> None:
     with terminal.header("model"):
         inputs.find_quality(frames or run.listed, run)
         inputs.refuse_missing(frames or run.listed, run.args)
+        if not run.resuming:
+            splitting.check_listed(reading, run)
+            inputs.look_at_sample(run.listed, run.args)
         # Start from pretrained weights, which come with their own normalisation.
         model = inputs.first_model(run)
         # Decode every frame once, and put it in the training, validation or test split.
         store = stores.open_store(model, run)
-        frames = splitting.split(frames, store, run)
+        past = lineage.of_parent(run.args)
+        frames = splitting.split(frames, store, past, run)
         # The quality model scores each frame, which divides them into clean and noisy.
         inputs.add_quality(frames, run, store.quality)
         counted = store.select(frames)
@@ -41,7 +45,7 @@ def train_once(run: Run) -> None:
     if run.args.stage == "mes":
         checks.check_severity(frames, run.args.tau)
     plan = train.make_plan(counted, run.classes, store.loop_settings())
-    seen = lineage.record(frames, store.facts, run)
+    seen = lineage.record(frames, store.facts, past, run)
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
