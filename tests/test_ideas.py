@@ -1,15 +1,29 @@
 """From an edit of the method to a table that compares it."""
 
+import re
+import shutil
+import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-import textwrap
-
+from sklearn.metrics import cohen_kappa_score
+from support import (
+    ROOT,
+    SMALL,
+    assert_refused,
+    broken_run,
+    cli,
+    graded,
+    interrupted,
+    picture,
+    read_json,
+    rows,
+    same_weights,
+)
 from test_docs import blocks, commands
 from test_reference import FIVE, copy, edit, python
-from sklearn.metrics import cohen_kappa_score
-from support import SMALL, assert_refused, broken_run, cli, interrupted, read_json, rows
 
 import ablate
 import cloe

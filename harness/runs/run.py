@@ -2,9 +2,10 @@
 
 import os
 import platform
-from importlib import metadata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
