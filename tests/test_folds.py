@@ -192,7 +192,8 @@ def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
     first, mean, same = rows("compared/compare.csv")
     assert (first["n"], first["qwk_diff"], mean["frames"]) == ("6", "", "held_out")
     gain = qwk(cv / "held-out.csv") - qwk("one/predictions.csv")
-    assert float(mean["qwk_low"]) <= float(mean["qwk_diff"]) == pytest.approx(gain)
+    assert float(mean["qwk_diff"]) == pytest.approx(gain)
+    assert mean["qwk_low"] == ""  # both patients give this difference, so no width is known
     assert [same[f"accuracy_{end}"] for end in ("diff", "low", "high")] == ["0.0", "", ""]
     cli("--stage eval --checkpoint one/model.pt --data set.csv --allow-overlap --out other")
     said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))

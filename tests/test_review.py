@@ -76,7 +76,8 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     os.rename(file, "GRADES.csv")
     quality, mes = (shlex.split(line)[2:] for line in said.splitlines() if "python" in line)
     cli([*quality, *SMALL.split()])
-    cli([*mes, *SMALL.split(), "--protocol", "weighted", "--out", "first"])
+    weighted = "--protocol weighted --quality runs/quality/model.pt"  # named, as it is near chance
+    cli([*mes, *f"{SMALL} {weighted} --out first".split()])
     assert {row["path"]: row["label"] for row in rows("runs/quality/frames.csv")} == {
         path: view for path, _, view in want
     }

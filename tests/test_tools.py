@@ -56,8 +56,8 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     assert not re.search(r'href="(?!#)|<script|url\(|src="(?!data:)', html)
     assert "<b>" not in html and "&lt;b&gt;mild" in html
     test = read_json("run/metrics.json")["test"]
-    low, high = test["intervals"]["qwk"]
-    assert f"{test['qwk']:.3f} [{low:.3f}, {high:.3f}]" in html
+    low, high = test["intervals"]["accuracy"]
+    assert f"{test['accuracy']:.3f} [{low:.3f}, {high:.3f}]" in html
     written = {path.relative_to("run").as_posix() for path in contents("run")}
     assert written - set(run_folder.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
 
