@@ -25,7 +25,7 @@ else:
     from .harness.settings import Settings
     from .harness.stages import comparing, studies
 
-EXAMPLES = """Other flags, such as --data and --monitor, go to train.py for every run. Examples:
+EXAMPLES = """Other flags, such as --data and --allow-new-code, go to train.py. Examples:
   python ablate.py --protocols std-a cl shuffled --seeds 0 1 2 --data datasets/limuc
   python ablate.py --protocols std-a:none std-a:resizemix cl:resizemix --split val
   python ablate.py --protocols std-a cl --epochs 5 std-a=10 --decide argmax median

@@ -309,8 +309,9 @@ def epochs(
         probs = evaluate(model, store, plan.val, len(plan.classes), args.device)
         if not (math.isfinite(loss) and probs.isfinite().all()):
             raise FloatingPointError(
-                f"the loss or the output stopped being finite in epoch {epoch}. Start again with a "
-                f"lower --lr than {args.lr:g}, a larger --batch-size or --precision fp32."
+                f"the loss or the output stopped being finite in epoch {epoch}. Check any loss of "
+                f"your own, or try a lower --lr than {args.lr:g}, a larger --batch-size or "
+                "--precision fp32."
             )
         accuracy, qwk = validate(val_labels, probs, plan.classes, args.decide)
         line = Line(
@@ -471,7 +472,8 @@ EPOCH_HEADER = "\nepoch  phase  frames     loss        lr  val acc  val QWK  sec
 
 def print_epoch(line: Line, curriculum: cloe.Curriculum, monitor: str) -> None:
     qwk = "n/a" if math.isnan(line["val_qwk"]) else f"{line['val_qwk']:.3f}"
-    note = "" if line["ranked_by"] == monitor else "  ranked by QWK: accuracy is near the baseline"
+    why = "  ranked by QWK: accuracy is not clearly above the baseline"
+    note = "" if line["ranked_by"] == monitor else why
     print(
         f"{line['epoch']:5}  {line['phase']:5}  {line['frames']:6}  {line['loss']:7.4f}  "
         f"{line['lr']:8.2e}  {line['val_accuracy']:7.3f}  {qwk:>7}  {line['seconds']:7.1f}{note}"
@@ -628,6 +630,7 @@ def add_flag(parser: Any, entry: Field[Any]) -> None:
         options.setdefault("type", kind)
     if entry.default and "(default" not in options["help"] and "required" not in options:
         options["help"] += f" (default: {entry.default})"
+    options["help"] = options["help"].replace("%", "%%")  # argparse would take it for a format
     parser.add_argument(f"--{entry.name.replace('_', '-')}", **options)
 
 

@@ -23,6 +23,7 @@ from support import (
     needs_shared,
     picture,
     read_json,
+    refusal,
     rows,
     splits_of,
     tiny_model,
@@ -264,3 +265,26 @@ def test_real_frames_of_both_datasets_need_no_flag(tiny):
         cli(f"--stage {line} {SMALL} --epochs 1")
     assert not any(read_json(file)["trim"] for file in Path("runs").glob("*/config.json"))
     assert len(rows("runs/mes-convnext_tiny/frames.csv")) == 28
+
+
+def test_eval_finds_new_frames_of_known_patients_with_no_column_or_no_run(tiny, capsys):
+    cli([*f"{TINY} --data set.csv --out run".split(), "--patient-pattern", r"(\d+)\.png"])
+    known = next(row for row in rows("run/frames.csv") if row["split"] == "train")
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 40, 3), np.uint8)).save(
+        "new.png"
+    )
+    lines = [f"{path},0,{known['patient']}" for path in (known["path"], "new.png")]
+    Path("new.csv").write_text("\n".join(["path,label,study_id", *lines]))
+    said = refusal("--stage eval --checkpoint run/model.pt --data new.csv", capsys)
+    assert "no patient is known for" in said and "new.png" in said
+    shutil.copy("run/model.pt", "copy.pt")
+    line = "--stage eval --checkpoint copy.pt --data new.csv --columns patient=study_id"
+    assert f"selected on: {known['patient']}" in refusal(line, capsys)
+
+
+def test_a_study_takes_a_quality_model_after_its_first_row_needed_none(tiny):
+    study = f"--data set --split-by image --seeds 0 {SMALL} --out study --protocols std-a"
+    ablate.main(study.split())
+    checkpoint("quality.pt", stage="quality", classes=["noisy", "clean"])
+    ablate.main(f"{study} cl --quality quality.pt".split())
+    assert [row["protocol"] for row in rows("study/table-test.csv")] == ["std-a", "cl"]

@@ -114,6 +114,7 @@ def test_the_wheel_is_one_package_whose_command_trains():
         *ROOT.glob("*.py"),
         *ROOT.glob("harness/**/*.py"),
         *ROOT.glob("harness/*/review.[hj]*"),
+        ROOT / "harness/cloe-tools.txt",
     ]
     assert len([name for name in names if "dist-info" not in name]) == len(sources) - 1
     install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]

@@ -86,7 +86,7 @@ def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, c
     cli("--stage review --data cv")
     for run in ("run", "cv"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
-        assert "Its label is 2" in html and "need a label for each frame" in html
+        assert "Its label is 2" in html and "single frames were not tested" in html
         assert "Left out" not in html
 
 

@@ -131,7 +131,9 @@ def test_a_focal_flag_shows_its_stretch_and_sparse_frames_are_named():
     (got,) = procedures.procedures(frames, [0, 1, 2, 3])
     run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [], None, [])
     shown = entries._pictures(run, entries.Entry("v", got, frames, []))
-    assert "from 0:20 to 0:22. Its worst frame at 0:20" in shown and "1:05" not in shown
+    assert (
+        "from 0:20 to 0:22. Its worst frame has grade 2, at 0:20" in shown and "1:05" not in shown
+    )
     assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
 
 
@@ -141,7 +143,7 @@ def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(
     html, table = page("cv"), rows("cv/held-out-procedures.csv")
     wrong = [Path(row["procedure"]).name for row in table if row["label"] != row["prediction"]]
     assert "of 6 test procedures" in html.partition("</p>")[0] and "5.mp4" in wrong
-    assert f"{len(wrong)} of the 6 procedures with a label are graded wrongly" in html
+    assert f"{len(wrong)} of the 6 test procedures with a label are graded wrongly" in html
     listed = html.partition('id="procedures"')[2].partition("<h2")[0]
     assert re.findall(r"<h3>(\S+)", listed)[: len(wrong)] == wrong
     assert listed.count("Graded wrongly") == len(wrong) and listed.count("<h3>") == 6

@@ -205,8 +205,9 @@ def test_a_slip_records_no_grade(tiny, tab):
     press(tab, "r")  # frame 3 has a grade too, and must not be the one locked
     tab.keyboard.press("r")  # nor may a double tap lock it
     assert tab.inner_text("#message") == "Frame 2: grade 3, clean" and tab.is_visible("#asking")
-    press(tab, "1", "Backspace")
-    assert recorded(tab) == [("2", "clean"), ("0", "noisy")]
+    press(tab, "1")  # this only says no
+    assert tab.inner_text("#position") == "Frame 3 of 9" and not tab.is_visible("#asking")
+    assert recorded(tab) == [("2", "clean"), ("3", "clean"), ("0", "noisy")]
 
 
 def test_keys_work_on_russian_and_french_keyboards(tiny, tab):
@@ -275,7 +276,7 @@ def test_a_page_with_hidden_names_holds_none_and_its_key_brings_them_back(tiny, 
     count = len(on_page())
     enter(tab, "A")
     press(tab, *"012301"[:count])
-    assert tab.is_visible("#comparison") and not tab.is_visible("#reveal")
+    assert tab.is_visible("#comparison") and tab.is_disabled("#reveal")
     file, key = download(tab), rows("runs/review/key.csv")
     assert list(rows(file)[0]) == ["path", "label", "view", "rater"]
     assert [row["path"] for row in rows(file)] == [row["id"] for row in key]
@@ -367,7 +368,9 @@ def test_double_presses_do_one_thing_and_a_wrong_key_says_so(tiny, tab):
     cli("--stage review --data set --frames 9")
     tab.set_viewport_size({"width": 390, "height": 750})
     enter(tab, "A")
+    place = tab.locator("#noisy").bounding_box()
     press(tab, "ArrowRight", "n", "ArrowRight", "1", "2", "3", "0")
+    assert tab.is_visible("#toMarked") and tab.locator("#noisy").bounding_box() == place
     for keys in (["g", "2"], ["Backspace"], ["x"]):  # the second of each pair is a slip
         press(tab, *keys)
         tab.keyboard.press(keys[-1])

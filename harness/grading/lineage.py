@@ -28,6 +28,9 @@ def _run_frames(checkpoint: Path) -> list[data.Frame]:
         config, table = run_folder.read_config(model.parent), model.with_name("frames.csv")
         if config and table.exists():
             frames += run_tables.read_frames(table, config["classes"])
+    if frames and (table := checkpoint / "held-out.csv").exists():
+        rows = run_tables.read_rows(table, config["classes"])
+        frames += [data.Frame(row["path"], split="test") for row in rows]
     return frames
 
 
@@ -64,7 +67,7 @@ class Past:
     def __init__(self, checkpoint: Path | None = None, about: Mapping[str, Any] = {}) -> None:
         listed = _run_frames(checkpoint) if checkpoint else []
         used = [frame for frame in listed if frame.split != "test"]
-        self.name = checkpoint
+        self.name, self.own_test = checkpoint, {f.path for f in listed if f.split == "test"}
         self.seen = _seen_by(checkpoint, about, used) if checkpoint else {}
         self.digests = set(_videos(used).values()).union(*self.seen.values())
         self.patients = {splits.loose_id(frame.patient) for frame in used if frame.patient}
@@ -96,15 +99,27 @@ class Past:
             warnings.warn(f"{known}, so the metrics are optimistic: {data.examples(sorted(seen))}")
         elif seen:
             print(f"{known}. Those are left out, and {len(kept)} are scored.")
+        unnamed = [f.path for f in kept if not (f.patient or f.path in self.own_test)]
+        if seen and self.patients and unnamed and not allow:
+            raise InputError(
+                f"no patient is known for {data.examples(unnamed)}, which may be of the same "
+                "patients as the files that are left out.\nName the patients with --columns "
+                "patient=HEADER or --patient-pattern, or pass --allow-overlap."
+            )
+        # A model that was copied out of its run knows a patient only by that patient's files.
+        if not self.own_test:
+            self.patients |= {
+                splits.loose_id(f.patient) for f in test if f.patient and f.path in seen
+            }
         if shared := sorted({str(frame.patient) for frame in kept if self.knows_patient(frame)}):
             problem = (
                 f"{len(shared)} test patient(s) have the id of a patient whom {self.name} was "
-                f"trained or selected on: {data.examples(shared)}"
+                f"trained or selected on: {data.examples(shared, 20)}"
             )
             if not allow:
                 raise InputError(
-                    f"{problem}.\nLeave them out. If they are other people, or to score them "
-                    "anyway, pass --allow-overlap."
+                    f"{problem}.\nRemove their frames from --data. If they are other people, or to "
+                    "score every frame anyway, pass --allow-overlap."
                 )
             warnings.warn(f"{problem}. If they are the same people, the metrics are optimistic.")
         return kept

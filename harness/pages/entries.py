@@ -99,10 +99,14 @@ def procedure_table(run: Finished) -> str:
     rule = (
         f"A procedure's grade is the highest that {run.config['share']:.0%} of its usable frames "
         "reach. This rule has not been validated on real procedures, and a procedure with no flag "
-        "can still be graded wrongly. A frame is usable unless it is blank or noisy (too soiled or "
-        "blurred to grade). A frame is marked uncertain when the model cannot rule out a clearly "
-        "different grade."
+        "can still be graded wrongly. A frame is usable unless it is blank"
     )
+    if run.scored:
+        rule += " or noisy (too soiled or blurred to grade)."
+    else:
+        rule += ". No quality model was used, so soiled and blurred frames count as usable."
+    if any(entry.uncertain for entry in listed):
+        rule += " A frame is uncertain when the model cannot rule out a clearly different grade."
     rule = f"{rule} {procedures.too_sparse(run.rows)}".strip()
     if len(listed) > len(pictures):
         rule += f" Only the first {len(pictures)} procedures have pictures."
@@ -126,17 +130,19 @@ def _entry(entry: Any, pictures: str) -> str:
     grade += f" from the model. Its label is {row['label']}" if "label" in row else ""
     read = " that could be read" if entry.errors else ""
     counts = f"{row['usable']} of {row['frames']} frames{read} are usable."
+    if not any("quality" in frame for frame in entry.frames):
+        counts += " They were not checked for soiling."
     if any("low" in frame for frame in entry.frames):
         counts += f" {entry.uncertain} of those are uncertain."
     counts += "".join(f" {_missing(error, entry)}" for error in entry.errors[:3])
-    why, kind = "" if entry.is_wrong else "Nothing is flagged.", "entry"
+    why, kind = "" if entry.is_wrong else "This grade is not flagged.", "entry"
     if entry.reasons:
-        why = " ".join(["Needs a person.", *(REASONS.get(one, one) for one in entry.reasons)])
-        kind = "entry flagged"
+        why = " ".join(REASONS.get(one, one) for one in entry.reasons)
+        grade, kind = f"Needs a person. {grade}", "entry flagged"
     elif entry.mostly_uncertain:
         why, kind = "The model is uncertain of most frames, so check this grade.", "entry unsure"
     if entry.is_wrong:
-        grade, kind = f"Graded wrongly. {grade}", "entry flagged"
+        grade, kind = f"Graded wrongly. {grade}", "entry wrong"
     head = text(title, "h3") + text(f"{grade}.", "strong") + " " + text(why, "span") + text(counts)
     return f'<div class="{kind}"><div class=head>{head}</div>{pictures}</div>\n'
 
@@ -158,9 +164,12 @@ def _pictures(run: Finished, entry: Entry) -> str:
     worst, parts, title = entry.row.get("worst_frame"), [], "Worst frame"
     if "focal" in entry.reasons:  # show what raised the flag, and not some single frame
         stretch = procedures.focal_stretch(entry.frames, entry.row["prediction"], run.classes)
-        worst = procedures.frame_name(max(stretch, key=lambda row: row["expected_grade"]))
+        peak = max(stretch, key=lambda row: row["expected_grade"])
+        worst = procedures.frame_name(peak)
         start, end = (clock(round(row["seconds"])) for row in (stretch[0], stretch[-1]))
-        title = f"The stretch from {start} to {end}. Its worst frame"
+        title = (
+            f"The stretch from {start} to {end}. Its worst frame has grade {peak['prediction']},"
+        )
     file, seconds = videos.file_and_time(worst or "")
     by_video = defaultdict(list)
     for frame in entry.frames:
@@ -242,7 +251,7 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     key = "A bar marks when frames had that row's grade (min:s)."
     if worst is not None:
         shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
-        key += " ▼ is the picture."
+        key += " ▼: the frame shown."
     shapes.append(label(key, 2, bottom + 33, "start", "#555"))
     size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

@@ -252,7 +252,7 @@ def occlusion(run: Finished) -> tuple[Figure, str]:
     for column, ((grade, i), drop) in enumerate(zip(picks, maps, strict=True)):
         above, below = (figure.add_subplot(grid[r, column], xticks=[], yticks=[]) for r in (0, 1))
         above.imshow(seen := galleries.as_seen(run.test[i].path, run.config))
-        above.set_title(f"{run.classes[grade]}, p = {run.probs[i, grade]:.2f}", fontsize=8)
+        above.set_title(f"{run.classes[grade]}, {run.probs[i, grade]:.0%} sure", fontsize=8)
         below.imshow(seen.mean(axis=2), cmap="gray")
         heat = below.imshow(drop.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=0.7)
     figure.colorbar(heat, ax=figure.axes, label="fall in log-odds", shrink=0.7)

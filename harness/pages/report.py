@@ -47,6 +47,7 @@ figure, tr, nav, .head, .entry { break-inside: avoid }
 .entry { margin: 1em 0; padding: .3em 0 .3em .8em; border-left: 5px solid #ddd }
 .entry h3, .entry p { margin: 0 }
 .flagged { border-color: #c00 }
+.wrong { border-color: #c00; background: #fdecec }
 .unsure { border-color: #e69f00 }
 .pictures { display: flex; flex-wrap: wrap; gap: .3em 1em; margin-top: .4em }
 .worst { width: 220px }
@@ -107,8 +108,9 @@ def headline(run: Finished) -> str:
                 cells = [records.show_with_interval(got, key) for got in found]
                 rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells, ""])
     caption = (
-        f"Brackets are 95% confidence intervals, from resampling the {test['resampled']}. Training "
-        "again can give a result outside them. The baseline always gives the commonest test label."
+        f"Brackets are 95% confidence intervals, from resampling the {test['resampled']} (for a "
+        "proportion of 0 or 1, the exact binomial bound). Training again can give a result outside "
+        "them. The baseline always gives the commonest test label."
     )
     if "validation" in splits:
         caption += (
@@ -232,7 +234,8 @@ def _parts(run: Finished) -> dict[str, str]:
     applied = table(["setting", "value"], _applied(run.config).items())
     technical = model_size(run) + f"<details><summary>From config.json</summary>{applied}</details>"
     last = {"Model and settings": heading("Model and settings") + technical}
-    return parts | (plots | listed if tested else listed | plots) | last
+    by_frame = tested and not run.by_procedure
+    return parts | (plots | listed if by_frame else listed | plots) | last
 
 
 def write_report(folder: Path) -> Path:
@@ -243,8 +246,8 @@ def write_report(folder: Path) -> Path:
         more.append(f"Read the {count} warning(s) below before you rely on this.")
     opening = text(lead, kind="lead") + items(more)
     if "test" not in run.results:
-        said, warnings = words.of_model(run)
-        opening += text(" ".join(said))
+        said, tested, warnings = words.of_model(run)
+        opening += text(" ".join(said)) + items(tested)
         opening += _warnings([f"From the model's training: {warning}" for warning in warnings])
     parts = {name: part for name, part in _parts(run).items() if part}
     links = "".join(f'<li><a href="#{anchor(name)}">{name}</a></li>' for name in parts)

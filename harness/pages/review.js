@@ -14,7 +14,7 @@ let changes = []; // for undoing: each changed position, with its earlier mark
 let justGraded = null; // the frame whose grade has just moved the page on
 const lastTimes = {}; // when each kind of key was last pressed
 let message = "";
-let asking = false; // whether R has asked to lock the frame on show
+let askedFrom = null; // while R asks to lock the frame on show: where the reader was before
 let revealed = false;
 let compared = false;
 const narrow = matchMedia("screen and (max-width: 900px)"); // there the guide covers the picture
@@ -100,8 +100,8 @@ function handOver() {
 
 function go(position) {
   at = Math.max(0, Math.min(position, frames.length));
-  revealed = asking = false;
-  justGraded = null;
+  revealed = false;
+  justGraded = askedFrom = null;
   save();
   show();
 }
@@ -177,18 +177,18 @@ const hasSecret = (frame) => Boolean(frame) && (!hidden || frame.prediction != n
 
 // A lock cannot be undone, so R only asks, and the answer is a key and a button far away from it.
 function reveal() {
-  const position = justGraded ?? at;
+  const [position, from] = [justGraded ?? at, askedFrom ?? at];
   if (!hasSecret(frames[position]) || marks[position]?.grade === undefined) return;
   if (position !== at) go(position);
   if (marks[at].locked) revealed = !revealed;
-  else asking = true;
+  else askedFrom = from;
   say(describe(at));
 }
 
 function lock() {
-  if (!asking) return;
+  if (askedFrom === null) return;
   marks[at] = { ...marks[at], locked: true };
-  [asking, revealed] = [false, true];
+  [askedFrom, revealed] = [null, true];
   save();
   say(`${describe(at)}, locked`);
 }
@@ -265,7 +265,7 @@ function show() {
   $("details").textContent = !revealed ? "" : `Model's grade: ${frame.prediction ?? "none"}` +
     (hidden ? "" : `   Earlier label: ${frame.label ?? "none"}\n` +
       frame.path.replace(/#t=([\d.]+)$/, ", at $1 s"));
-  $("asking").hidden = !asking;
+  $("asking").hidden = askedFrom === null;
   $("end").hidden = Boolean(frame);
   if (!frame) showEnd(touched.length);
 
@@ -275,11 +275,10 @@ function show() {
   };
   [...$("grades").children].forEach((button, index) => set(button, index === grade));
   for (const name of ["clean", "noisy"]) set($(name), name === view);
-  $("reveal").hidden = !hasSecret(frame);
-  $("reveal").disabled = grade === undefined;
+  $("reveal").hidden = !frames.some(hasSecret);
+  $("reveal").disabled = grade === undefined || !hasSecret(frame);
   $("toSkipped").hidden = !frames.some((_, index) => index < at && !marks[index]);
   $("toMarked").hidden = !frames.some((_, index) => index !== at && isUngraded(marks[index]));
-  $("reveal").firstChild.textContent = locked ? "Locked: reveal" : "Reveal and lock";
   $("previous").disabled = at === 0;
   $("next").disabled = !frame;
 }
@@ -331,6 +330,7 @@ const actions = new Map(Object.entries({
   x: undo,
   r: reveal,
   y: lock,
+  Escape: show,
   g: () => { guided = !guided; show(); },
   z: () => $("zoom").setAttribute("aria-pressed", $("picture").classList.toggle("actual")),
   u: () => goToFirst((mark) => !mark),
@@ -352,6 +352,13 @@ for (const digit of "0123456789") {
   if (!actions.has(digit)) actions.set(digit, () => say(`${digit} is no grade on this scale.`));
 }
 
+// While R asks, any other key says no. A digit must not regrade the frame that R went back to.
+function act(key) {
+  if (askedFrom === null || key === "r" || key === "y") return actions.get(key)();
+  message = "Nothing was locked or changed.";
+  go(askedFrom);
+}
+
 // A key means what it types. On AZERTY's digit row and in other scripts, its place decides instead.
 function meaning({ key, code, shiftKey }) {
   if (/^[a-z\d]$/i.test(key)) return key.toLowerCase();
@@ -366,13 +373,13 @@ addEventListener("keydown", (event) => {
   // A key that is held down, also Enter on a button, would grade frames unseen.
   const held = event.repeat && !event.key.startsWith("Arrow") && event.key !== "Tab";
   if (action || held) event.preventDefault();
-  if (action && !held) action();
+  if (action && !held) act(meaning(event));
 });
 for (const button of document.querySelectorAll("[data-key]")) {
   button.onclick = (event) => {
     if (event.detail) button.blur(); // after a click, the space bar would press it again
     const secondClick = event.detail > 1 && !button.dataset.key.startsWith("Arrow");
-    if (!secondClick) actions.get(button.dataset.key)();
+    if (!secondClick) act(button.dataset.key);
   };
 }
 narrow.onchange = () => {

@@ -62,8 +62,8 @@ def _of_prediction(run: Finished) -> list[str]:
     return said
 
 
-def of_model(run: Finished) -> tuple[list[str], list[str]]:
-    """For a prediction: sentences on the model and on its own test, and its run's warnings."""
+def of_model(run: Finished) -> tuple[list[str], list[str], list[str]]:
+    """For a prediction: sentences on the model, those on its own test, and its run's warnings."""
     model = run.checkpoint
     said = [f"The model is {model}."]
     if run.config.get("quality"):
@@ -73,13 +73,11 @@ def of_model(run: Finished) -> tuple[list[str], list[str]]:
     folder = model.parent if model.name == "model.pt" else model
     same = run.config.get("checkpoint_digest") == files.files_digest(run_folder.model_files(model))
     if not (same and run_folder.read_config(folder) and run_folder.is_finished(folder)):
-        return [
-            *said,
-            "The model's test result is not at hand, so this page cannot say how good it is.",
-        ], []
+        said.append("Its test result is not at hand, so this page cannot say how good it is.")
+        return said, [], []
     tested = read_run(folder)
-    said.append("The model was tested at the end of its training, with the following result.")
-    return said + _of_test(tested.final()), tested.results["warnings"]
+    said.append("The figures below are from its test after training, and not from this data:")
+    return said, _of_test(tested.final()), tested.results["warnings"]
 
 
 def _share(test: Scores, key: str) -> str:
@@ -126,7 +124,9 @@ def _of_test(run: Finished) -> list[str]:
     said = _scores(run.figures(), run.classes)
     listed = [entry for entry in entries.read(run) if "label" in entry.row]
     if wrong := sum(entry.is_wrong for entry in listed):
-        said.append(f"{wrong} of the {len(listed)} procedures with a label are graded wrongly.")
+        said.append(
+            f"{wrong} of the {len(listed)} test procedures with a label are graded wrongly."
+        )
     if "raters" in run.figures() or (run.folder / "grades-by-rater.csv").exists():
         tie = "noisy" if run.is_quality else "the higher one"
         said.append(
@@ -154,10 +154,7 @@ def _of_test(run: Finished) -> list[str]:
             f"{test['width']:.1f} of the {len(run.classes)} grades on average."
         )
     if run.by_procedure:
-        said.append(
-            "The labels describe whole procedures. ROC curves, calibration and doubtful labels "
-            "need a label for each frame, so they are left out."
-        )
+        said.append("The labels describe whole procedures, so single frames were not tested.")
     if test["resampled"] != "patients":
         said.append("No patients are known. If some appear twice, these results look too good.")
     else:

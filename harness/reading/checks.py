@@ -127,7 +127,8 @@ def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> N
         missing = {frame.path for frame in unknown}
         first = next((at for path, at in reading.lines.items() if path in missing), min(missing))
         problem = f"{first}: {len(unknown)} of {len(frames)} frames have no patient"
-        remedy = "Give every frame its patient. Merged cells are exported as empty ones."
+        if reading.lines:
+            remedy = "Give every frame its patient. Merged cells are exported as empty ones."
     elif columns := reading.possible_patients:
         remedy = (
             f"If an unused column holds them ({examples(map(repr, columns), 6)}), name it, as in "

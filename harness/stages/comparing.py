@@ -95,12 +95,15 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             row[figure] = float(score[figure])
             row |= {f"{figure}_{end}": value for end, value in zip(_ENDS, ends, strict=True)}
         table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
-    text = _format(table, unit) + "".join(
-        f"\n{escape(note)}\n" for note in _caveats(folders, results)
-    )
-    files.write_text(out / "compare.md", text)
-    files.write_text(out / "compare.csv", run_tables.format_table(table))
-    print(f"{text}\nSaved as {out / 'compare.md'} and {out / 'compare.csv'}")
+    save(_format(table, unit), _caveats(folders, results), table, out / "compare")
+
+
+def save(text: str, notes: list[str], rows: list[dict[str, Any]], stem: Path) -> None:
+    """Print a table with its notes, and write it as Markdown and as CSV."""
+    files.write_text(stem.with_suffix(".md"), text + "".join(f"\n{escape(n)}\n" for n in notes))
+    files.write_text(stem.with_suffix(".csv"), run_tables.format_table(rows))
+    print(f"\n{text}", *(f"{note}\n" for note in notes), sep="\n")
+    print(f"Saved as {stem}.md and {stem}.csv")
 
 
 def _tested(folder: Path, results: Results) -> dict[str, list[Row]]:

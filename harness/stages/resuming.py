@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .. import data, devices, models, settings
+from .. import cloe, data, devices, models, settings
 from ..grading import lineage
 from ..networks import checkpoints
 from ..reading import raters, tables
@@ -32,6 +32,10 @@ def take_up(run: Run) -> list[data.Frame]:
     run.weights_source = config["weights_source"]
     run.backbone_digest = config.get("backbone_digest")
     run.drawn, run.copies = config["drawn"], config["copies"]
+    if run.peers is not None and not (
+        config["quality"] or cloe.PROTOCOLS[run.protocol].needs_scores
+    ):
+        run.quality = None  # it is for the study's other protocols
     old, new = _move(own, run)
     own = [_moved(frame, old, new) for frame in own]
     run.skipped, run.copies = (

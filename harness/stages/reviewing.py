@@ -55,7 +55,8 @@ def _print_instructions(frames: list[dict[str, Any]], run: Run) -> None:
         print(f"Send review.html alone. Keep {key}: it turns the page's ids back into frames.")
     else:
         print("The page holds patients' images and paths. Share it only where you may share those.")
-    print("Look through it first. To black out a name or a date in the pictures, pass --mask.")
+    advice = "widen or add to the" if args.mask else "black it out with"
+    print(f"Look through it first. If a picture shows a name or a date, {advice} --mask.")
     is_found = Path("runs").resolve() in key.resolve().parents
     flags: list[Any] = ["--key", key] if args.hide_names and not is_found else []
     flags += ["--trim"] * args.trim + ["--no-trim"] * args.no_trim

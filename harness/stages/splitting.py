@@ -28,7 +28,8 @@ def check_listed(reading: tables.Reading, run: Run) -> None:
         redraw = "" if run.folds else redraw
         raise InputError(
             f"{shared}.\nThe test metrics would be too optimistic. Keep each in one split,{redraw} "
-            "or accept that with --allow-overlap."
+            "or accept that with --allow-overlap.\nIf two hospitals use the same ids, put the "
+            "hospital's name before each id."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import InputError, cloe, data, files, metrics, terminal
+from .. import InputError, cloe, data, metrics, terminal
 from ..grading import grader
 from ..reading import splits
 from ..runs import run_folder, run_tables
@@ -32,7 +32,8 @@ def write_table(
             key = (config["backbone"], config["protocol"], config["mix"], *rules)
             scores.setdefault(key, []).append(score(folder, split, *rules))
     rows = tabulate(scores, KEYS, config["demo"])
-    _save(rows, caveats(trained, select, decide, split), split, out / f"table-{split}")
+    notes = caveats(trained, select, decide, split)
+    comparing.save(format_markdown(rows, split), notes, rows, out / f"table-{split}")
 
 
 def is_study(folder: Path) -> bool:
@@ -62,7 +63,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             )
     rows = tabulate(scores, ("run", *KEYS), run_folder.read_config(trained[0])["demo"])
     notes = caveats(trained, [row["select"] for row in rows], [r["decide"] for r in rows], "test")
-    _save(rows, notes, "test", out / "compare")
+    comparing.save(format_markdown(rows, "test"), notes, rows, out / "compare")
 
 
 def _rows_of(folder: Path) -> dict[tuple[str, ...], list[Path]]:
@@ -83,13 +84,6 @@ def _rows_of(folder: Path) -> dict[tuple[str, ...], list[Path]]:
         for key in [key for key in rows if key[:3] == own[:3]] or [own]:
             rows.setdefault(key, []).append(run)
     return {key: own for key, own in rows.items() if own}
-
-
-def _save(rows: list[dict[str, Any]], notes: list[str], split: str, table: Path) -> None:
-    text = format_markdown(rows, split) + "".join(f"\n{comparing.escape(n)}\n" for n in notes)
-    files.write_text(table.with_suffix(".md"), text)
-    files.write_text(table.with_suffix(".csv"), run_tables.format_table(rows))
-    print(f"\n{text}\nSaved as {table}.md and {table}.csv")
 
 
 def parts(folder: Path) -> list[Path]:
@@ -193,7 +187,9 @@ def caveats(trained: list[Path], select: list[str], decide: list[str], split: st
         )
     for folder, config in zip(trained, configs, strict=True):
         said = run_folder.read_metrics(folder)["warnings"]
-        notes += [f"Warning from {config['protocol']}: {warning}" for warning in said]
+        notes += [
+            f"Warning from {config['protocol']} in {folder.parent}: {warning}" for warning in said
+        ]
     return list(dict.fromkeys(notes))
 
 
