@@ -248,10 +248,10 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
             bar(x(tick), bottom, 1, 4, "#222"),
             label(clock(tick), x(tick), bottom + 16, "middle"),
         ]
-    key = "A bar marks when frames had that row's grade (min:s)."
+    key = "Bars mark each grade's times (min:s)."
     if worst is not None:
         shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
-        key += " ▼: the frame shown."
+        key += " ▼ marks the frame shown."
     shapes.append(label(key, 2, bottom + 33, "start", "#555"))
     size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

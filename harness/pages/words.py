@@ -65,7 +65,7 @@ def _of_prediction(run: Finished) -> list[str]:
 def of_model(run: Finished) -> tuple[list[str], list[str], list[str]]:
     """For a prediction: sentences on the model, those on its own test, and its run's warnings."""
     model = run.checkpoint
-    said = [f"The model is {model}."]
+    said = [f"The model is {model.parent.name}/{model.name}."]
     if run.config.get("quality"):
         said.append(f"Noisy frames were found with {run.config['quality']}.")
     elif not (run.is_quality or run.scored):
@@ -73,10 +73,10 @@ def of_model(run: Finished) -> tuple[list[str], list[str], list[str]]:
     folder = model.parent if model.name == "model.pt" else model
     same = run.config.get("checkpoint_digest") == files.files_digest(run_folder.model_files(model))
     if not (same and run_folder.read_config(folder) and run_folder.is_finished(folder)):
-        said.append("Its test result is not at hand, so this page cannot say how good it is.")
+        said.append("The model's test result is not at hand, so we cannot say how good it is.")
         return said, [], []
     tested = read_run(folder)
-    said.append("The figures below are from its test after training, and not from this data:")
+    said.append("The figures below are from the model's own test, and not from this data:")
     return said, _of_test(tested.final()), tested.results["warnings"]
 
 
