@@ -72,7 +72,7 @@ def test_the_report_fits_a_phone_and_prints_whole(predicted, tab):
     pages = subprocess.check_output(["pdftotext", "p.pdf", "-"], text=True).split("\f")
     for number in range(8):  # its name, grade, reason and both pictures are on one page
         (sheet,) = (sheet for sheet in pages if f"visit_{number}.mp4" in sheet.splitlines())
-        assert sheet.count("Grade ") == sheet.count("Worst frame") == sheet.count("A bar marks")
+        assert sheet.count("Grade ") == sheet.count("Worst frame") == sheet.count("Bars mark")
     assert "Needs a person" in "".join(pages) and "skip_unreadable" in "".join(pages)  # was folded
 
 
