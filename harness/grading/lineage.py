@@ -57,7 +57,7 @@ def _seen_by(
 
 def _videos(frames: Iterable[data.Frame]) -> dict[str, int]:
     """The fingerprints of the frames' videos, by path."""
-    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
+    clips = videos.videos_of(frames)
     return {clip: digest for clip in clips if (digest := videos.fingerprint(clip))}
 
 

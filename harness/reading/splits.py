@@ -115,7 +115,7 @@ def loose_id(name: str) -> str:
 
 def ties(frames: Sequence[data.Frame], split_by: str = "patient") -> list[dict[str, Any]]:
     """For each frame, what ties it to others. Frames with an equal entry belong together."""
-    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
+    clips = videos.videos_of(frames)
     marks = {clip: videos.fingerprint(clip) or clip for clip in clips}  # a copy has the same one
     found = []
     for frame in frames:

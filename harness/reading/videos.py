@@ -65,6 +65,11 @@ def video_of(path: str) -> str | None:
     return file if is_video(file) else None
 
 
+def videos_of(frames: Iterable[data.Frame]) -> list[str]:
+    """The videos that the frames name, each once, in order."""
+    return list(dict.fromkeys(filter(None, (video_of(frame.path) for frame in frames))))
+
+
 def as_procedures(frames: Sequence[data.Frame]) -> list[data.Frame]:
     """Copies of the frames, in which a video with no other procedure is its own."""
     return [replace(f, procedure=f.procedure or video_of(f.path)) for f in frames]

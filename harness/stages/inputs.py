@@ -60,14 +60,13 @@ def table_scores(table: Path, frames: list[data.Frame], args: Settings) -> list[
 
 def look_at_sample(frames: list[data.Frame], args: Settings) -> None:
     """Stop before the long work, if a few of the frames show that it would be in vain."""
-    clips = dict.fromkeys(filter(None, (videos.video_of(frame.path) for frame in frames)))
     stills = decoding.evenly([f.path for f in frames if not videos.video_of(f.path)], 32)
     decoded = list(zip(stills, decoding.decode_all(stills, args.image_size), strict=True))
     shallow = {path: got for path, got in decoded if isinstance(got, str) and "12 bits" in got}
     checks.report_unreadable({} if args.skip_unreadable else shallow, skip=False)
     if not args.refuses_screens:
         return
-    for clip in decoding.evenly(list(clips), 4):
+    for clip in decoding.evenly(videos.videos_of(frames), 4):
         with suppress(ValueError):  # damage is reported when the video is read in full
             start = itertools.islice(videos.read_video(clip, fps=1), 4)
             decoded += [(clip, decoding.decode(picture, args.image_size)) for _, picture in start]
