@@ -1,5 +1,6 @@
 """The end of training: calibrating a run's models, and scoring them as `eval` would."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .. import data, files, models, terminal
 from ..grading import calibration, grader, lineage, procedures, scoring, unfamiliar
-from ..networks import checkpoints
+from ..networks import checkpoints, frozen
 from ..reading import checks, decoding, videos
 from ..runs import formats, records, run_tables
 from ..runs.records import Results, Row
@@ -100,7 +101,10 @@ def held_out(run: Run) -> list[Row]:
         return []
     model = grader.Grader(run.folder, device=run.args.device)
     checks.check_labels(run.listed, model.classes, "the model")
-    store = stores.open_store(model.networks[0], run)
+    network = model.networks[0]
+    if run.procedure_labels:  # each is cached by itself, so take only these, as `eval` sees them
+        run = replace(run, listed=frames, backbone_digest=frozen.backbone_digest(network))
+    store = stores.open_store(network, run)
     unreadable = {f.path: store.unreadable[f.path] for f in frames if f.path in store.unreadable}
     frames = checks.drop_unreadable(frames, unreadable, run.args.skip_unreadable)
     frames = lineage.of_parent(run.args).new_among(frames, store.facts, run.args.allow_overlap)
