@@ -38,7 +38,7 @@ if TYPE_CHECKING or not __package__:
     from harness.flags import parse_args
     from harness.grading import grader
     from harness.networks import backbones, cuda_graph
-    from harness.reading import decoding, folders
+    from harness.reading import decoding, folders, tables
     from harness.runs.run import Run
     from harness.settings import Settings
     from harness.stages import stores
@@ -48,7 +48,7 @@ else:
     from .harness.flags import parse_args
     from .harness.grading import grader
     from .harness.networks import backbones, cuda_graph
-    from .harness.reading import decoding, folders
+    from .harness.reading import decoding, folders, tables
     from .harness.runs.run import Run
     from .harness.settings import Settings
     from .harness.stages import stores
@@ -140,7 +140,7 @@ def our_parts(model: nn.Module, args: Settings) -> tuple[Any, Any, Any]:
 def ours(model: nn.Module, args: Settings) -> Epoch:
     parts = our_parts(model, args)
     with redirect_stdout(io.StringIO()):  # it would announce the dummy patients
-        frames = folders.find_frames(args.data)
+        frames = folders.find_frames(tables.Reading(args))
     run = replace(Run.of(args, args.data), mean=MEAN, std=STD, listed=frames)
     store = stores.open_store(model, run)
     store.select(frames)
@@ -340,7 +340,8 @@ def link_frames(source: Path | None, count: int, scratch: Path) -> Path:
         source, rng = scratch / "synthetic", np.random.default_rng(0)
         for i in range(32):
             demo.save(demo.draw_frame(rng, i % GRADES, side=576), source / f"{i}.jpg")
-    paths = [Path(frame.path) for frame in folders.find_frames(source, labelled=False)]
+    found = folders.find_frames(tables.Reading(Settings(stage="predict", data=source)))
+    paths = [Path(frame.path) for frame in found]
     for i in range(count):
         path = paths[i % len(paths)]
         link = scratch / "frames" / str(i % GRADES) / f"patient_{i // 20}_{i}{path.suffix}"

@@ -159,9 +159,10 @@ def _write_videos(out: Path, seed: int) -> None:
 def write_soiled(args: argparse.Namespace) -> None:
     """OUT/mes is the soiled copy, listed in OUT/frames.csv. OUT/quality has other frames."""
     rng = np.random.default_rng(args.seed)
-    frames = folders.find_frames(args.data, None, args.patient_pattern)
+    flags = Settings(data=args.data, patient_pattern=args.patient_pattern, split_by=args.split_by)
+    frames = folders.find_frames(reading := tables.Reading(flags))
     grades: list[Any] = sorted({frame.label or 0 for frame in frames})
-    checks.require_patients(frames, tables.Reading(Settings(split_by=args.split_by)))
+    checks.require_patients(frames, reading)
     data.draw_splits(frames, splits.units(frames, args.split_by))
     checks.check_splits(frames, grades)
 

@@ -12,10 +12,9 @@ import torch
 
 from . import InputError, data, models, settings, terminal, train
 from .networks import checkpoints
-from .reading import tables, videos
+from .reading import splits, tables, videos
 from .runs import run_folder
 from .settings import Settings
-from .stages import inputs
 
 EXAMPLES = """examples:
   python train.py --stage quality --data datasets/hyperkvasir
@@ -66,7 +65,7 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         typed = Settings(**given, given=tuple(given))
         _check_paths(typed)
         if typed.folds and typed.folds.is_file() and typed.fold is None:
-            names = inputs.fold_names(typed.folds, typed)
+            names = splits.fold_names(typed.folds, typed)
             typed = replace(typed, fold_names=names, fold_count=len(names))
         _check(typed)
         return replace(typed, **_defaults(typed, given, demo) | given)

@@ -187,6 +187,11 @@ class Settings(train.Config):
         return self.stage in TRAINING_STAGES
 
     @property
+    def labelled(self) -> bool:
+        """Whether every frame needs a label."""
+        return self.stage not in ("predict", "review")
+
+    @property
     def refuses_screens(self) -> bool:
         """Whether nobody has said what to do with a recorder's screen."""
         return not (self.trim or self.no_trim)

@@ -23,7 +23,9 @@ import data  # noqa: E402
 import models  # noqa: E402
 import train  # noqa: E402
 from harness.networks import backbones  # noqa: E402
+from harness.reading import folders, tables  # noqa: E402
 from harness.runs.run import Run  # noqa: E402
+from harness.settings import Settings  # noqa: E402
 
 SHARED = ROOT.parent / "shared"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -70,6 +72,13 @@ def graded(root, sizes=(20, 20, 20), names=None):
             path = picture(Path(root, name, f"{grade}-{i:02}.png"), 40 + 70 * grade)
             rows.append(f"{path},{name},{(0.2, 0.7, 0.9)[i % 3]}")
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
+
+
+def find_frames(path, classes=None, labelled=True, **flags):
+    """What a command with these flags lists."""
+    stage, given = "mes" if labelled else "predict", ("classes",) if classes else ()
+    args = Settings(stage=stage, data=Path(path), classes=classes, given=given, **flags)
+    return folders.find_frames(tables.Reading(args))
 
 
 def unpack(release):

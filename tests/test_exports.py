@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import SMALL, checkpoint, cli, graded, picture, read_json, refusal, rows
+from support import SMALL, checkpoint, cli, find_frames, graded, picture, read_json, refusal, rows
 
 import ablate
 import data
 from harness.pages import report
-from harness.reading import folders, splits
+from harness.reading import splits
 from harness.runs import run_tables
+from harness.settings import Settings
 
 PLAIN = f"--stage mes {SMALL} --protocol std-a --epochs 1"
 
@@ -41,16 +42,16 @@ def warned(flags):
 
 def test_every_header_is_accounted_for_and_can_be_named(capsys):
     table("path,label,phase,quality", ["a.png,0,train,3", "b.png,1,test,5"])
-    assert column(folders.find_frames("t.csv", columns={"quality": "", "split": ""}), "split") == [
+    assert column(find_frames("t.csv", columns={"quality": "", "split": ""}), "split") == [
         None,
         None,
     ]
     shown = capsys.readouterr().out
     assert "path from 'path'" in shown and "Not used: 'phase', 'quality'" in shown
-    frames = folders.find_frames("t.csv", columns={"split": "Phase", "quality": ""})
+    frames = find_frames("t.csv", columns={"split": "Phase", "quality": ""})
     assert column(frames, "split") == ["train", "test"]
     with pytest.raises(ValueError, match="stage, but its headers are 'path', 'label', 'phase'"):
-        folders.find_frames("t.csv", columns={"split": "stage"})
+        find_frames("t.csv", columns={"split": "stage"})
 
 
 def test_ids_find_their_images_and_rows_without_a_label_can_be_skipped(tiny, capsys):
@@ -76,31 +77,33 @@ def test_a_tables_paths_give_splits_and_patients_below_its_own_folder_only():
     names = ["train/patient_1/a.png", "test/patient_2/b.png", "c.png"]
     os.mkdir("test")
     path = table("path,label", [f"{name},1" for name in names], name="test/patient_9/t.csv")
-    got = [(frame.split, frame.patient) for frame in folders.find_frames(path)]
+    got = [(frame.split, frame.patient) for frame in find_frames(path)]
     assert got == [(None, None), ("test", "2"), ("train", "1")]
-    frames = folders.find_frames(path, columns={"split": "", "patient": ""})
+    frames = find_frames(path, columns={"split": "", "patient": ""})
     assert {(frame.split, frame.patient) for frame in frames} == {(None, None)}
 
 
 @pytest.mark.parametrize("missing", ["NA", "n/a", "#N/A", "NaN", "NULL", "None", "-", "?", "\\N"])
 def test_the_usual_spellings_of_a_missing_value(missing):
     table("path,label,patient,quality", [f"a.png,1,{missing},{missing}", "b.png,0,Nan1,0.5"])
-    frames = folders.find_frames("t.csv")
+    frames = find_frames("t.csv")
     assert (column(frames, "patient"), column(frames, "quality")) == ([None, "Nan1"], [None, 0.5])
 
 
 def test_folds_match_by_path_and_by_name_only_where_that_is_unique():
     files = [f"p{i // 2}/frame_{i % 2}.png" for i in range(6)] + ["p3/only.png"]
-    frames = folders.find_frames(table("path,label", [f"{file},1" for file in files], files))
+    frames = find_frames(table("path,label", [f"{file},1" for file in files], files))
     want = ["train", "train", "test", "test", "train", "train", "test"]
     for name, prefix in (("f.csv", ""), ("lists/f.csv", "old/root/")):
         lines = [f"{prefix}{file},{i // 2 % 2}" for i, file in enumerate(files[:6])] + [
             "only.jpg,1"
         ]
-        splits.apply_fold(frames, table("path,fold", lines, name=name), 1)
+        splits.apply_fold(frames, table("path,fold", lines, name=name), 1, Settings())
         assert column(frames, "split") == want
     with pytest.raises(ValueError, match="another frame has the same name"):
-        splits.apply_fold(frames, table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1)
+        splits.apply_fold(
+            frames, table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1, Settings()
+        )
 
 
 def test_predict_ignores_quality_codes_and_training_doubts_them(tiny, capsys):
@@ -114,7 +117,7 @@ def test_predict_ignores_quality_codes_and_training_doubts_them(tiny, capsys):
 
 def test_a_separator_that_is_not_read_is_named():
     with pytest.raises(ValueError, match="(?s)'path label'.*separator"):
-        folders.find_frames(table("path label", ["a.png 1"], name="list.txt"))
+        find_frames(table("path label", ["a.png 1"], name="list.txt"))
 
 
 def test_missing_files_are_found_before_decoding_and_listed_briefly(tiny, capsys):
@@ -141,7 +144,7 @@ def test_missing_files_are_found_before_decoding_and_listed_briefly(tiny, capsys
 def test_patients_are_not_merged_unannounced(form, merged, recwarn):
     for i in (1, 2):
         picture(f"set/0/{form.format(i)}")
-    folders.find_frames("set")
+    find_frames("set")
     assert any("read as one patient" in str(warning.message) for warning in recwarn) == merged
 
 
@@ -161,25 +164,25 @@ def test_patients_are_not_merged_unannounced(form, merged, recwarn):
 def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(names, doubted):
     table("id,grade", [], [f"set/{folder}/a.png" for folder in names.split()], "set/grades.csv")
     classes = sorted({int(Path(folder).name) for folder in names.split()})
-    assert folders.find_frames("set", classes)[0].label == classes[0]
-    assert (folders.find_frames("set", labelled=False)[0].label is None) == doubted
+    assert find_frames("set", classes)[0].label == classes[0]
+    assert (find_frames("set", labelled=False)[0].label is None) == doubted
     with pytest.raises(ValueError, match="like patients.*grades.csv") if doubted else nullcontext():
-        folders.find_frames("set")
+        find_frames("set")
 
 
 def test_a_folder_beside_the_splits_is_left_out():
     for name in ("train/0/a", "train/1/b", "test/0/c", "auto_test/0/d", "auto_test/1/e"):
         picture(f"set/{name}.png")
     with pytest.warns(match=r"left out: auto_test \(2\)"):
-        assert column(folders.find_frames("set"), "split") == ["test", "train", "train"]
+        assert column(find_frames("set"), "split") == ["test", "train", "train"]
 
 
 def test_frames_that_miss_their_split_are_named():
     files = ["img/train/patient_1/a.png", "img/test/patient_2/b.png"]
     path = table("path,label", [f"../{file},1" for file in files], files, "lists/t.csv")
     with pytest.warns(match="give no split or patient.*--images .*img,"):
-        assert column(folders.find_frames(path), "split") == [None, None]
-    assert column(folders.find_frames(path, images=Path("img")), "split") == ["test", "train"]
+        assert column(find_frames(path), "split") == [None, None]
+    assert column(find_frames(path, images=Path("img")), "split") == ["test", "train"]
     with pytest.warns(match="1 frame.s. are in no named split, so they are used for training: b"):
         data.draw_splits([data.Frame("a", 0, "train"), data.Frame("b", 1)])
 
@@ -187,18 +190,18 @@ def test_frames_that_miss_their_split_are_named():
 def test_a_refusal_shows_the_folders_and_the_table_that_are_there():
     table("file,label", [], [f"set/A/{name}/a.png" for name in ("0Calm", "1Mild")], "set/A/m.csv")
     with pytest.raises(ValueError, match="(?s)--classes 0Calm,1Mild.*set/A/m.csv"):
-        folders.find_frames("set")
+        find_frames("set")
 
 
 def test_bowel_scores_become_clean_and_noisy():
     graded("bbps", (1, 1, 1, 1))
     Path("t.csv").write_text(Path("bbps.csv").read_text().replace("label", "Boston"))
     for source, columns in (("bbps", None), ("t.csv", {"label": "Boston"})):
-        frames = folders.find_frames(source, data.QUALITY_CLASSES, columns=columns)
+        frames = find_frames(source, data.QUALITY_CLASSES, columns=columns)
         assert column(frames, "label") == ["noisy", "noisy", "clean", "clean"]
     picture("bbps/7/a.png")  # a total over three segments is another scale
     with pytest.raises(ValueError, match="no folders named noisy, clean"):
-        folders.find_frames("bbps", data.QUALITY_CLASSES)
+        find_frames("bbps", data.QUALITY_CLASSES)
 
 
 def test_doubtful_data_is_named_and_ordinary_data_is_not(tiny):
@@ -226,7 +229,7 @@ def test_our_own_tables_read_back_whatever_the_names(tiny):
     run = Path("grid/convnext_tiny-std-a-resizemix-seed0")
     assert "line break" in read_json(run / "metrics.json")["warnings"][0]
     written = run_tables.frames_of(run_tables.read_rows(run / "frames.csv", [0, 1, 2]))
-    assert column(written, "path") == column(folders.find_frames("set"), "path")
+    assert column(written, "path") == column(find_frames("set"), "path")
     assert 'alt="t-SNE' in report.write_report(run).read_text(encoding="utf-8")
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import picture
+from support import find_frames, picture
 
 import data
-from harness.reading import cache, checks, decoding, folders, tables
+from harness.reading import cache, checks, decoding, tables
 from harness.runs import run_tables
 from harness.settings import Settings
 
@@ -40,7 +40,7 @@ RED = (200, 40, 40)
 )
 def test_every_kind_of_image_gives_its_colour(name, mode, colour, expected):
     Image.new(mode, (60, 30), colour).save(name)
-    (frame,) = folders.find_frames(".", labelled=False)
+    (frame,) = find_frames(".", labelled=False)
     pixels, facts = decoding.decode(frame.path, 32)
     assert pixels.shape == (37, 37, 3) and facts.aspect == 2
     assert abs(pixels.astype(int) - expected).max() <= 4  # JPEG and WebP are lossy
@@ -175,7 +175,7 @@ def test_too_little_disk_is_an_error_up_front(monkeypatch):
 
 
 def found(root="set", **options):
-    return {Path(f.path).stem: (f.label, f.split) for f in folders.find_frames(root, **options)}
+    return {Path(f.path).stem: (f.label, f.split) for f in find_frames(root, **options)}
 
 
 @pytest.mark.filterwarnings("error")
@@ -287,13 +287,10 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
     Path("table.csv").write_bytes(text.getvalue().encode(encoding))
 
-    reading = tables.Reading(Settings(encoding="cp1252" if encoding == "cp1252" else None))
-    assert folders.find_frames("table.csv", reading=reading) == sorted(
-        want, key=lambda frame: frame.path
-    )
-    assert tables.read_scores(Path("table.csv").resolve(), want, reading) == [
-        f.quality for f in want
-    ]
+    named = "cp1252" if encoding == "cp1252" else None
+    assert find_frames("table.csv", encoding=named) == sorted(want, key=lambda frame: frame.path)
+    scores = tables.read_scores(Path("table.csv").resolve(), want, Settings(encoding=named))
+    assert scores == [frame.quality for frame in want]
 
 
 @pytest.mark.parametrize(
@@ -312,41 +309,39 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
 def test_a_bad_row_is_an_error_that_gives_its_line(row, problem):
     Path("table.csv").write_text(f"path,label,quality,split\na.png,0,0.5,train\n\n{row}\n")
     with pytest.raises(ValueError, match=f"table.csv, line 4: .*{problem}"):
-        folders.find_frames("table.csv")
+        find_frames("table.csv")
 
 
 @pytest.mark.parametrize("first, second", [('"deep ulcer', "fine"), ('"', '"')])
 def test_a_stray_quote_in_a_note_swallows_no_row(first, second):
     Path("table.csv").write_text(f"path,label,notes\na.png,1,{first}\nb.png,2,{second}\nc.png,0,\n")
     with pytest.raises(ValueError, match="close every quote"):
-        folders.find_frames("table.csv")
+        find_frames("table.csv")
 
 
 def test_a_column_that_looks_meant_for_us_is_used_or_named():
     Path("table.csv").write_text("File,Mayo,Patient No.,Train/Test,Mayo (2nd)\na.png,1,07,Test,2\n")
     with pytest.warns(match=r"'Mayo \(2nd\)' is not used"):
-        assert folders.find_frames("table.csv") == [
-            data.Frame(os.path.abspath("a.png"), 1, "test", "07")
-        ]
+        assert find_frames("table.csv") == [data.Frame(os.path.abspath("a.png"), 1, "test", "07")]
 
 
 def test_two_columns_that_could_be_the_label_are_an_error():
     Path("table.csv").write_text("file,grade,mayo\na.png,0,1\n")
     with pytest.raises(ValueError, match="grade and mayo"):
-        folders.find_frames("table.csv")
+        find_frames("table.csv")
 
 
 def test_scores_match_by_path_and_by_name_only_where_that_is_certain():
     for name in ("0/a", "1/a", "1/b"):
         picture(f"set/{name}.png")
-    frames, table = folders.find_frames("set"), Path("scores.csv")
+    frames, table = find_frames("set"), Path("scores.csv")
     table.write_text("path,quality\nset/0/a.png,0.1\n1/a.png,0.2\nb.png,0.3\n")
-    assert tables.read_scores(table, frames) == [0.1, 0.2, 0.3]
+    assert tables.read_scores(table, frames, Settings()) == [0.1, 0.2, 0.3]
     table.write_text("path,quality\nother/b.png,0.3\n")
-    assert tables.read_scores(table, frames) == [None] * 3
+    assert tables.read_scores(table, frames, Settings()) == [None] * 3
     table.write_text("path,quality\na.png,0.1\n")
     with pytest.raises(ValueError, match="line 2: a.png could be"):
-        tables.read_scores(table, frames)
+        tables.read_scores(table, frames, Settings())
 
 
 @pytest.mark.parametrize("on_disk, written", [("e\u0301", "\u00e9"), ("\u00e9", "e\u0301")])
@@ -354,10 +349,10 @@ def test_accents_match_in_either_unicode_form(on_disk, written):
     picture(f"set/{on_disk}/{on_disk}.png")
     Path("table.csv").write_bytes(f"path,label\nset/{written}/{written}.png,1".encode())
     Path("scores.csv").write_bytes(f"path,quality\n{written}/{written}.png,0.5".encode())
-    frames = folders.find_frames("table.csv")
-    assert os.path.exists(frames[0].path) and tables.read_scores(Path("scores.csv"), frames) == [
-        0.5
-    ]
+    frames = find_frames("table.csv")
+    assert os.path.exists(frames[0].path) and tables.read_scores(
+        Path("scores.csv"), frames, Settings()
+    ) == [0.5]
     assert found(classes=["other", written]) == {on_disk: (written, None)}
 
 
@@ -366,4 +361,4 @@ def test_a_formula_stays_text_and_reads_back(name):
     text = run_tables.format_table([{"path": name, "label": 1, "patient": name}])
     assert all(cell[0] not in "=+-@" for cell in np.ravel(list(csv.reader(io.StringIO(text)))))
     Path("table.csv").write_text(text)
-    assert folders.find_frames("table.csv") == [data.Frame(os.path.abspath(name), 1, None, name)]
+    assert find_frames("table.csv") == [data.Frame(os.path.abspath(name), 1, None, name)]

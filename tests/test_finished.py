@@ -14,6 +14,7 @@ from support import (
     checkpoint,
     cli,
     contents,
+    find_frames,
     interrupted,
     picture,
     read_json,
@@ -26,7 +27,7 @@ from test_videos import drawn
 from grader import Grader
 from harness import terminal
 from harness.networks import frozen
-from harness.reading import decoding, folders, videos
+from harness.reading import decoding, videos
 from harness.runs import run_tables
 
 PLAIN = f"--stage mes {SMALL} --protocol std-a --lr 0.03"
@@ -64,7 +65,7 @@ def test_one_missing_file_is_not_given_another_sites_picture():
     picture("site2/b.png")
     Path("t.csv").write_text("\n".join(["path,label", *(f"{path},1" for path in paths)]))
     with pytest.warns(match="--images is not used"):
-        found = folders.find_frames("t.csv", images=Path("site2"))
+        found = find_frames("t.csv", images=Path("site2"))
     assert [Path(frame.path) for frame in found] == paths
 
 

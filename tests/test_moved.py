@@ -5,11 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import SMALL, checkpoint, cli, picture, refusal, rows
+from support import SMALL, checkpoint, cli, find_frames, picture, refusal, rows
 from test_videos import drawn, film
 
 from grader import Grader
-from harness.reading import folders
 
 MES = f"--stage mes {SMALL} --protocol std-a --epochs 1"
 
@@ -20,7 +19,7 @@ def table(name, *lines):
 
 
 def found(*args, **options):
-    return [os.path.relpath(frame.path) for frame in folders.find_frames(*args, **options)]
+    return [os.path.relpath(frame.path) for frame in find_frames(*args, **options)]
 
 
 @pytest.mark.parametrize("old", ["/data/upload/", "C:\\Study\\", "\\\\server\\share\\", "/"])
@@ -67,7 +66,7 @@ def test_a_moved_study_joins_its_readers_and_its_scores_again(tiny):
 def test_a_moved_video_stays_its_frames_procedure():
     film("here/v.mp4", drawn(3))
     t = table("t.csv", "path,label,procedure", "/old/v.mp4#t=0.1,1,/old/v.mp4")
-    (frame,) = folders.find_frames(t, images=Path("here"))
+    (frame,) = find_frames(t, images=Path("here"))
     assert frame.path == f"{frame.procedure}#t=0.1" == os.path.abspath("here/v.mp4#t=0.1")
 
 
@@ -104,10 +103,10 @@ def test_a_rater_is_the_same_in_a_later_file_whatever_the_case(capsys):
     first = table("1.csv", "path,label,rater", "a.png,3,Anna B")
     later = [table("2.csv", "path,label,rater", "a.png,0,annab")]
     with pytest.warns(match="1 grade.s. replace"):
-        assert folders.find_frames(first, grades=later)[0].grades == {"Anna B": 0}
+        assert find_frames(first, grades=later)[0].grades == {"Anna B": 0}
     assert "'annab' is taken to be 'Anna B'" in capsys.readouterr().out
     same = table("t.csv", "path,label,rater", "a.png,3,Anna", "a.png,3,anna", "b.png,0,ANNA")
-    assert [frame.grades for frame in folders.find_frames(same)] == [{"Anna": 3}, {"Anna": 0}]
+    assert [frame.grades for frame in find_frames(same)] == [{"Anna": 3}, {"Anna": 0}]
 
 
 def test_each_mistake_is_named_by_its_cause(tiny, capsys):

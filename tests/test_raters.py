@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
-from support import SMALL, cli, picture, read_json, refusal, rows
+from support import SMALL, cli, find_frames, picture, read_json, refusal, rows
 
 import data
 from harness.pages import report
-from harness.reading import checks, folders
+from harness.reading import checks
 
 MES = f"--stage mes {SMALL} --protocol std-a --mix none --lr 0.1"
 
@@ -77,8 +77,8 @@ def test_a_tie_goes_to_the_worse_and_views_are_never_taken_for_scores(four):
     lines = ["a.png,0,clean,x", "a.png,3,noisy,y", "b.png,,noisy,x", "c.png,0,clean,x"]
     grades = table("t.csv", "path,label,view,rater", *lines)
     with pytest.warns(match="1 frame.s. that nobody graded"):
-        assert labels(folders.find_frames(grades)) == {"a": 3, "c": 0}
-    views = folders.find_frames(grades, data.QUALITY_CLASSES)
+        assert labels(find_frames(grades)) == {"a": 3, "c": 0}
+    views = find_frames(grades, data.QUALITY_CLASSES)
     assert labels(views) == {"a": "noisy", "b": "noisy", "c": "clean"}
 
 
@@ -89,7 +89,7 @@ def test_one_rater_with_two_grades_is_an_error_in_one_file_and_a_change_in_two(f
     first = table("1.csv", header, "a.png,3,x,p,train", "b.png,1,x,q,test")
     later = table("2.csv", header, "a.png,0,x,other,test", "c.png,2,y,q,train")
     with pytest.warns(match="1 grade.s. replace"):
-        frames = folders.find_frames(first, grades=[later])
+        frames = find_frames(first, grades=[later])
     got = [(frame.label, frame.patient, frame.split) for frame in frames]
     assert got == [(0, "p", "train"), (1, "q", "test"), (2, "q", "train")]
     assert "1 patient(s)" in checks.overlap(frames)

@@ -9,13 +9,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SHARED, SMALL, cli, needs_shared, read_json, read_log, rows, tiny_model
+from support import (
+    SHARED,
+    SMALL,
+    cli,
+    find_frames,
+    needs_shared,
+    read_json,
+    read_log,
+    rows,
+    tiny_model,
+)
 
 import data
 import models
 import train
 from harness.networks import weights
-from harness.reading import checks, folders, splits
+from harness.reading import checks, splits
+from harness.settings import Settings
 
 pytestmark = [
     pytest.mark.strict,
@@ -38,14 +49,14 @@ def counts(frames, split):
 
 
 def test_hyperkvasir(trees):
-    views = folders.find_frames(trees / "hyperkvasir", data.QUALITY_CLASSES)
+    views = find_frames(trees / "hyperkvasir", data.QUALITY_CLASSES)
     assert Counter(frame.label for frame in views) == {"clean": 1148, "noisy": 777}
-    frames = folders.find_frames(trees / "hyperkvasir")
+    frames = find_frames(trees / "hyperkvasir")
     assert Counter(frame.label for frame in frames) == {1: 201, 2: 443, 3: 133}
     data.draw_splits(frames)
     assert counts(frames, "test") == [40, 88, 26]
 
-    splits.apply_fold(frames, LISTS / "hyperkvasir-5_fold_split.csv", 3)
+    splits.apply_fold(frames, LISTS / "hyperkvasir-5_fold_split.csv", 3, Settings())
     with open(LISTS / "hyperkvasir-5_fold_split.csv") as file:
         fold = {name for name, _, index in csv.reader(file, delimiter=";") if index == "3"}
     assert all((frame.split == "test") == (Path(frame.path).name in fold) for frame in frames)
@@ -57,11 +68,11 @@ def test_the_reference_lists_both_trees_as_the_harness_does(trees):
         ("hyperkvasir", None),
         ("hyperkvasir", data.QUALITY_CLASSES),
     ):
-        assert data.list_frames(trees / tree, classes) == folders.find_frames(trees / tree, classes)
+        assert data.list_frames(trees / tree, classes) == find_frames(trees / tree, classes)
 
 
 def test_limuc(trees):
-    frames = folders.find_frames(trees / "limuc")
+    frames = find_frames(trees / "limuc")
     data.draw_splits(frames)
     assert len(frames) == 11_276 and counts(frames, "test") == [925, 464, 177, 120]
     assert counts(frames, "val") == pytest.approx([518, 258, 107, 74], abs=3)
@@ -72,14 +83,14 @@ def test_limuc(trees):
 
 
 def test_limuc_by_fold_and_by_image(trees):
-    frames = folders.find_frames(trees / "limuc")
-    splits.apply_fold(frames, LISTS / "limuc-folds", 1)
+    frames = find_frames(trees / "limuc")
+    splits.apply_fold(frames, LISTS / "limuc-folds", 1, Settings())
     fold = json.loads((LISTS / "limuc-folds/fold_1/val.json").read_text())
     val = {(f"Mayo {f.label}", Path(f.path).name) for f in frames if f.split == "val"}
     assert val == {(grade, name) for grade, names in fold.items() for name in names}
     assert counts(frames, "test") == [925, 464, 177, 120]
 
-    frames = folders.find_frames(trees / "limuc")
+    frames = find_frames(trees / "limuc")
     data.draw_splits(frames, [frame.path for frame in frames])
     with pytest.warns() as caught:
         checks.report_doubles(frames, {})

@@ -52,9 +52,14 @@ def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
     return file
 
 
-def read(path, fps=2, skip=0):
+def seek(path, seconds):
+    time, picture = videos.Reader().frame_at(path, seconds)
+    return time, number(picture)
+
+
+def read(path, fps=2):
     """Each frame's time and number."""
-    frames = videos.read_video(path, fps, skip)
+    frames = videos.read_video(path, fps)
     return [(t, number(picture)) for t, picture in frames]
 
 
@@ -70,7 +75,7 @@ def read(path, fps=2, skip=0):
 )
 def test_containers_are_known_by_their_contents(name, form, codec):
     want = [(t, 10 * t) for t in EVEN]
-    assert read(record(name, form, codec)) == want and read(name, skip=4) == want[8:]
+    assert read(record(name, form, codec)) == want and seek(name, 4) == want[8]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_containers_are_known_by_their_contents(name, form, codec):
 def test_no_jump_of_the_clock_costs_a_frame(form, stamp, times):
     got = read(record("v.mkv", form, stamp=stamp))
     assert got == list(zip(times, range(0, 60, 5), strict=True))
-    assert read("v.mkv", skip=times[9]) == got[9:]
+    assert seek("v.mkv", times[9]) == got[9]
     assert [shown for _, shown in read("v.mkv", 1000)] == list(range(60))
 
 
@@ -198,8 +203,8 @@ def test_a_table_of_frames_in_any_order_decodes_their_video_once(tiny, monkeypat
     record("v.mp4", "mp4", "libx264")
     times = np.random.default_rng(0).permutation(60) / 10
     Path("t.csv").write_text("\n".join(["path", *(f"v.mp4#t={time}" for time in times)]))
-    passes, real = [], videos._every_frame
-    monkeypatch.setattr(videos, "_every_frame", lambda *args: passes.append(1) or real(*args))
+    passes, real = [], playback.frames_from
+    monkeypatch.setattr(playback, "frames_from", lambda *args: passes.append(1) or real(*args))
     cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --out run")
     assert len(rows("run/predictions.csv")) == 60 and len(passes) == 1
 
@@ -239,7 +244,8 @@ CODINGS = {
 def test_a_time_names_the_frame_that_decoding_from_the_start_gives(name, all_keyframes):
     encode(name, *CODINGS[name[:-4]], all_keyframes)
     whole, path = list(videos.read_video(name, 3)), os.path.abspath(name)
-    assert len(whole) == 15 and videos.readable_length(path) == (4.96, "")
+    times, damage = videos.frame_times(path)
+    assert (len(whole), round(times[-1], 3), damage) == (15, 4.96, "")
     for time, want in whole:
         playback._index.cache_clear()  # so that every time tries its own seek
         assert decoding.read_image(f"{path}#t={time}").tobytes() == want.tobytes(), time

@@ -16,11 +16,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import SMALL, checkpoint, cli, picture, read_json, refusal, rows, screen, unpack
+from support import (
+    SMALL,
+    checkpoint,
+    cli,
+    find_frames,
+    picture,
+    read_json,
+    refusal,
+    rows,
+    screen,
+    unpack,
+)
 from test_videos import drawn, film
 
 import data
-from harness.reading import folders
 
 
 def enter(tab, name, folder="runs/review"):
@@ -141,9 +151,9 @@ def test_text_stays_text_and_a_browser_without_storage_says_so(tab, capsys):
             tab.click("#change")
     file = download(tab)
     assert (rows(file)[0]["label"], rows(file)[0]["rater"]) == ("'=SUM(1)", f"'{reader}")
-    (frame,) = folders.find_frames(file, classes)
+    (frame,) = find_frames(file, classes)
     assert (frame.path, frame.grades) == (str(path), {reader: "=SUM(1)"})
-    assert folders.find_frames(file, data.QUALITY_CLASSES)[0].label == "clean"
+    assert find_frames(file, data.QUALITY_CLASSES)[0].label == "clean"
 
 
 def test_pictures_are_trimmed_and_small_and_unreadable_ones_are_named(capsys):

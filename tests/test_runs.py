@@ -21,6 +21,7 @@ from support import (
     checkpoint,
     cli,
     contents,
+    find_frames,
     graded,
     interrupted,
     picture,
@@ -38,7 +39,6 @@ import train
 from grader import Grader
 from harness import files
 from harness.networks import backbones
-from harness.reading import folders
 from harness.runs import run_tables
 from harness.runs.run_tables import probabilities
 
@@ -499,7 +499,7 @@ def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):
 @pytest.mark.parametrize("noisy", [3, 9])  # too few to share, and an uneven share
 def test_two_processes_train_one_run(noisy, tiny):
     graded("set", (70, 70, 70))
-    frames = folders.find_frames("set")
+    frames = find_frames("set")
     data.draw_splits(frames)
     for i, frame in enumerate(sorted(frames, key=lambda frame: frame.split != "train")):
         frame.quality = float(i >= noisy)

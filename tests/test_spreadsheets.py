@@ -13,6 +13,7 @@ from support import (
     assert_refused,
     checkpoint,
     cli,
+    find_frames,
     needs_shared,
     read_json,
     rows,
@@ -22,7 +23,6 @@ from support import (
 import models
 import train
 from harness.networks import weights
-from harness.reading import folders
 from harness.runs import run_tables
 
 pytestmark = [needs_shared, pytest.mark.strict]
@@ -169,7 +169,7 @@ def test_a_table_for_each_split(sheet):
 
 def test_a_long_cell_and_other_bytes_do_no_harm_where_they_are_not_read():
     Path("t.csv").write_bytes(b"path,label,n\xf6te\na.png,1," + b"\xe9" * 200_000)
-    assert [frame.label for frame in folders.find_frames("t.csv")] == [1]
+    assert [frame.label for frame in find_frames("t.csv")] == [1]
 
 
 def test_any_separator_in_a_cell_is_quoted():

@@ -142,7 +142,7 @@ def test_frames_are_taken_by_time(suffix):
     assert times == (0, 0.5, 1, 1.5, 2, 2.5)
     assert [p.getpixel((9, 9))[0] for p in pictures] == pytest.approx(range(0, 240, 40), abs=8)
     assert len(list(videos.read_video(path, 100))) == 30
-    time, picture = next(videos.read_video(path, 2, skip=2.5))
+    time, picture = videos.Reader().frame_at(str(path), 2.5)
     assert time == 2.5 and picture.tobytes() == pictures[-1].tobytes()
 
 

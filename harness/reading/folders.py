@@ -3,80 +3,52 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from warnings import warn
 
 from .. import InputError, data
 from ..settings import Settings
-from . import labels, locating, raters, rows, tables, videos
+from . import labels, locating, raters, rows, splits, tables, videos
 
 examples = data.examples
 
 
-def find_frames(
-    path: str | Path,
-    classes: Sequence[data.Label] | None = None,
-    patient_pattern: str | None = None,
-    labelled: bool = True,
-    *,
-    columns: tables.Columns | None = None,
-    images: Path | None = None,
-    suffixes: Iterable[str] = (),
-    grades: Iterable[Path] = (),
-    reading: tables.Reading | None = None,
-) -> list[data.Frame]:
-    """The frames of a folder, a table or one image, sorted by path.
-
-    `classes` is needed only for labels that are names. Unless `labelled`, a frame may lack one.
-    Files with other `suffixes`, such as videos, are listed like images. `grades` are further
-    raters' tables. `columns` and `images` describe the table at `path`, or else those tables.
-    """
-    path, grades, reading = Path(path), list(grades), reading or tables.Reading()
-    kinds = data.IMAGE_SUFFIXES.union(suffixes)
-
-    def listing(source: Path) -> list[data.Frame]:
-        own = (columns, images) if source == path or not tables.is_table(path) else (None, None)
-        found = _list_source(
-            source, classes, patient_pattern, labelled, kinds, bool(grades), reading, *own
-        )
-        for frame in found if grades else ():  # as in train.csv and test.csv
-            frame.split = frame.split or data.parse_split(source.stem)
-        return found
-
-    frames = listing(path)
-    if grades:
-        frames = raters.join(frames, path, list(map(listing, grades)))
-    return raters.settle(frames, classes, labelled, reading.args.combine)
+def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data.Frame]:
+    """The frames of --data, a folder, a table or one image, and of --grades, sorted by path."""
+    args = reading.args
+    # Grades that are names must be known to be found. Numbers count as confirmed only by --classes.
+    named = args.classes and isinstance(args.classes[0], str)
+    classes = args.classes if named or "classes" in args.given else None
+    suffixes = data.IMAGE_SUFFIXES.union(videos.VIDEO_SUFFIXES if with_videos else ())
+    frames, *further = (
+        _list_source(source, classes, suffixes, reading)
+        for source in (args.data, *(args.grades or ()))
+    )
+    if further:
+        frames = raters.join(frames, args.data, further)
+    frames = raters.settle(frames, classes, args.labelled, args.combine)
+    if args.folds and args.fold is not None:
+        splits.apply_fold(frames, args.folds, args.fold, args)
+    return frames
 
 
 def _list_source(
-    path: Path,
-    classes: labels.Classes,
-    patient_pattern: str | None,
-    labelled: bool,
-    suffixes: set[str],
-    rated: bool,
-    reading: tables.Reading,
-    columns: tables.Columns | None,
-    images: Path | None,
+    path: Path, classes: labels.Classes, suffixes: set[str], reading: tables.Reading
 ) -> list[data.Frame]:
-    quality_stage = classes == data.QUALITY_CLASSES
-    root = path if path.is_dir() else images or path.parent
-    columns = {} if path.is_dir() else columns or {}
     if not videos.exists(path):
         raise FileNotFoundError(f"--data {path}: no such file or folder. Check the path.")
+    args, columns, root = reading.args, reading.flags(path)[0], reading.root(path)
+    of_views = args.labelled and classes == data.QUALITY_CLASSES
 
-    def read(classes: Sequence[data.Label] | None) -> list[data.Frame]:
+    def read(classes: labels.Classes) -> list[data.Frame]:
         if path.is_dir():
-            return _frames_in_folder(path, classes, labelled, suffixes, reading.args)
-        if data.suffix(path) in tables.PAPERWORK_SUFFIXES:
-            need = ("view" if quality_stage else "label") if labelled else "path"
-            table = tables.read_table(path, need, reading, columns, images)
-            return rows.frames_in_table(
-                path, table, classes, labelled, columns, root, rated, reading.args
-            )
-        if (data.suffix(path) in suffixes or videos.timed(str(path))) and not labelled:
+            return _frames_in_folder(path, classes, suffixes, args)
+        if tables.is_table(path):
+            need = "view" if of_views else "label" if args.labelled else "path"
+            return rows.frames_in_table(path, need, classes, reading)
+        if (data.suffix(path) in suffixes or videos.timed(str(path))) and not args.labelled:
             return [data.Frame(os.path.abspath(path))]
         raise InputError(
             f"--data {path} is unsupported: pass a folder of frames or a .csv table, or one image "
@@ -84,17 +56,19 @@ def _list_source(
             "convert other files."
         )
 
-    frames = _clean_or_noisy(read, path, reading) if labelled and quality_stage else read(classes)
+    frames = _clean_or_noisy(read, path, reading) if of_views else read(classes)
     if not frames:
         remedy = "Pass JPEG, PNG, BMP, TIFF or WebP files" if path.is_dir() else "Add its rows"
         raise InputError(f"--data {path} holds no images. {remedy}.")
-    if patient_pattern or columns.get("patient") != "":
-        _find_patients(frames, root, patient_pattern)
-    if labelled:
+    if args.patient_pattern or columns.get("patient") != "":
+        _find_patients(frames, root, args.patient_pattern)
+    if args.labelled:
         _warn_of_unread_folders(frames, root, columns)
     for frame in frames:
         if timed := videos.timed(frame.path):
             frame.procedure = frame.procedure or timed[0]
+        if args.grades:  # as in train.csv and test.csv
+            frame.split = frame.split or data.parse_split(path.stem)
     return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
 
 
@@ -156,13 +130,9 @@ def _files_in_folder(
 
 
 def _frames_in_folder(
-    root: Path,
-    classes: Sequence[data.Label] | None,
-    labelled: bool,
-    suffixes: set[str],
-    args: Settings,
+    root: Path, classes: labels.Classes, suffixes: set[str], args: Settings
 ) -> list[data.Frame]:
-    found, hint = _files_in_folder(root, suffixes)
+    labelled, (found, hint) = args.labelled, _files_in_folder(root, suffixes)
     images: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for parts, paths in found.items():  # a folder that --recode empties keeps its name, in brackets
         images[tuple(labels.recoded(name, args) or f"({name})" for name in parts)] += paths
@@ -230,9 +200,7 @@ def _unlikely_grades(names: list[str], parents: set[str], root: Path) -> bool:
     )
 
 
-def _no_class_folders(
-    root: Path, levels: dict[tuple[str, ...], list[str]], classes: Sequence[data.Label] | None
-) -> str:
+def _no_class_folders(root: Path, levels: dict[Any, list[str]], classes: labels.Classes) -> str:
     seen = examples((os.path.join(root, *parts) for parts in levels), 5)
     if classes and isinstance(classes[0], str):
         return (
@@ -305,10 +273,8 @@ def _longer_id(found: re.Match[str]) -> str:
     """A patient's id with the numbers that follow it, which may be part of it."""
     numbers = re.match(r"([_-]\d+)*", found.string[found.end() :])
     assert numbers
-    rest, is_year = (
-        found.string[found.end() + numbers.end() :],
-        re.search(r"\D20[0-3]\d$", found[0]),
-    )
+    rest = found.string[found.end() + numbers.end() :]
+    is_year = re.search(r"\D20[0-3]\d$", found[0])
     if re.fullmatch(r"\.\w+", rest) and not is_year:  # a name's last number counts the frames
         return found[0] + numbers[0].removesuffix(numbers[1] or "")
     return found[0] + numbers[0]

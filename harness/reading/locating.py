@@ -116,14 +116,8 @@ def _spelling(root: Path, written: str) -> str:
     plain = written.replace("\\", "/")
     usual = normalize("NFC", plain)
     stem, suffix = os.path.splitext(usual)
-    forms = [
-        written,
-        plain,
-        usual,
-        normalize("NFD", plain),
-        stem + suffix.upper(),
-        stem + suffix.lower(),
-    ]
+    cases = (stem + suffix.upper(), stem + suffix.lower())
+    forms = [written, plain, usual, normalize("NFD", plain), *cases]
     return next((form for form in forms if os.path.exists(locate(root, form))), usual)
 
 

@@ -12,7 +12,7 @@ from unicodedata import normalize
 from warnings import warn
 
 from .. import InputError, data, metrics
-from . import videos
+from . import labels, videos
 
 Grades = dict[str, data.Label]  # by rater
 _SEGMENTS = r"(?i)re[ck]t(um|al|o)|sigm(a\b|oid)|scend(ing|ens)|transvers|"
@@ -115,14 +115,14 @@ def _follow_splits(added: Sequence[data.Frame], own: Sequence[data.Frame]) -> No
         frame.split = frame.split or named.get(unit)
 
 
-def rising(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> list[Any]:
+def rising(grades: Iterable[Any], classes: labels.Classes) -> list[Any]:
     """From the mildest to the worst. Noisy is worse than clean."""
     if classes and isinstance(classes[0], str):
         return sorted(grades, key=classes.index, reverse=list(classes) == data.QUALITY_CLASSES)
     return sorted(grades)
 
 
-def median(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> Any:
+def median(grades: Iterable[Any], classes: labels.Classes) -> Any:
     """The worse of the middle two, if their number is even."""
     ordered = rising(grades, classes)
     return ordered[len(ordered) // 2] if ordered else None
@@ -130,7 +130,7 @@ def median(grades: Iterable[Any], classes: Sequence[data.Label] | None) -> Any:
 
 def settle(
     frames: list[data.Frame],
-    classes: Sequence[data.Label] | None,
+    classes: labels.Classes,
     labelled: bool,
     combine: str | None,
 ) -> list[data.Frame]:

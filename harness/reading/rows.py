@@ -11,22 +11,17 @@ from . import labels, locating, raters, tables
 
 
 def frames_in_table(
-    path: Path,
-    table: tables.Rows,
-    classes: labels.Classes,
-    labelled: bool,
-    columns: tables.Columns,
-    root: Path,
-    rated: bool,
-    args: Settings,
+    path: Path, need: str, classes: labels.Classes, reading: tables.Reading
 ) -> list[data.Frame]:
-    """The table's frames. If it has raters, or `rated` is set, each keeps all its `grades`."""
-    rows, not_given = _recoded(path, table, args)
+    """The table's frames. With raters, or with --grades, each keeps all its `grades`."""
+    args, labelled = reading.args, reading.args.labelled
+    columns, root = reading.flags(path)[0], reading.root(path)
+    rows, not_given = _recoded(path, tables.read_table(path, need, reading), args)
     if labelled:
         _check_labels(path, rows, classes)
     _refuse_merged_cells(path, rows)
     filled = {column for _, row in rows for column, cell in row.items() if cell}
-    rated = rated or any(row.keys() & {"rater", "label 2"} for _, row in rows)
+    rated = args.grades or any(row.keys() & {"rater", "label 2"} for _, row in rows)
     scores = (tables.parse_quality(row.get("quality") or "0") for _, row in rows)
     if not labelled and None in scores:
         warn(f"{path}: the quality column is not from 0 to 1, so it is not used")

@@ -4,8 +4,10 @@ import json
 import os
 import random
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -13,46 +15,45 @@ from unicodedata import normalize
 import numpy as np
 
 from .. import InputError, data
+from ..settings import Settings
 from . import locating, tables, videos
 
 
-def apply_fold(
-    frames: Sequence[data.Frame],
-    folds: Path,
-    fold: int,
-    reading: tables.Reading | None = None,
-    columns: tables.Columns | None = None,
-    images: Path | None = None,
-) -> None:
+def apply_fold(frames: Sequence[data.Frame], folds: Path, fold: int, args: Settings) -> None:
     """Apply an official fold: LIMUC's is the validation split, and a table's the test split."""
     if folds.is_dir():
         frames = [frame for frame in frames if frame.split != "test"]
         splits = _limuc_splits(frames, folds / f"fold_{fold}")
     else:
-        listed = read_folds(folds, reading or tables.Reading(), columns, images)
+        listed = read_folds(folds, args)
         sides = {path: "test" if name == str(fold) else "train" for path, name in listed.items()}
         if "test" not in sides.values():
             raise InputError(
                 f"--fold {fold} is not in {folds}. To run all its folds, leave out --fold."
             )
-        splits = _match_paths([frame.path for frame in frames], sides)
+        splits = _match_paths(frames, sides)
     for frame, split in zip(frames, _single(frames, splits, folds), strict=True):
         frame.split = split
 
 
-def read_folds(
-    table: Path, reading: tables.Reading, columns: tables.Columns | None, images: Path | None
-) -> dict[str, str]:
+def read_folds(table: Path, args: Settings) -> dict[str, str]:
     """The name of each listed path's fold."""
-    listed = {}
-    for line, row in tables.read_table(table, "fold", reading, columns, images):
+    listed, root = {}, tables.Reading(args).root(table)
+    for line, row in tables.read_table(table, "fold", tables.Reading(args)):
         name = tables.cell(f"{table}, line {line}", row, "fold", lambda c: c or None, "a name")
-        listed[locating.locate(images or table.parent, row["path"])] = re.sub(r"\.0$", "", name)
+        listed[locating.locate(root, row["path"])] = re.sub(r"\.0$", "", name)
     return listed
 
 
-def named_folds(frames: Sequence[data.Frame], listed: dict[str, str], table: Path) -> list[str]:
-    return _single(frames, _match_paths([frame.path for frame in frames], listed), table)
+def fold_names(table: Path, args: Settings) -> tuple[str, ...]:
+    with warnings.catch_warnings(), redirect_stdout(None):  # it is read again with the frames
+        warnings.simplefilter("ignore")
+        names = set(read_folds(table, args).values())
+    return tuple(sorted(names, key=lambda name: (name.zfill(9) * name.isdigit(), name)))
+
+
+def named_folds(frames: Sequence[data.Frame], table: Path, args: Settings) -> list[str]:
+    return _single(frames, _match_paths(frames, read_folds(table, args)), table)
 
 
 def _single(frames: Sequence[data.Frame], matches: list[set[str | None]], folds: Path) -> list[Any]:
@@ -83,8 +84,8 @@ def _limuc_splits(frames: Sequence[data.Frame], folder: Path) -> list[set[str | 
     return [set(listed[frame.label, Path(frame.path).stem]) for frame in frames]
 
 
-def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | None]]:
-    """For each path, the values of the listed paths that share its longest ending.
+def _match_paths(frames: Sequence[data.Frame], listed: dict[str, str]) -> list[set[str | None]]:
+    """For each frame, the values of the listed paths that share its longest ending.
 
     Suffixes are ignored. If that ending fits more frames than rows, None is added to the values.
     """
@@ -92,15 +93,15 @@ def _match_paths(paths: list[str], listed: dict[str, str]) -> list[set[str | Non
     def stem(path: str) -> str:
         return os.path.splitext(path)[0] if data.suffix(path) in data.IMAGE_SUFFIXES else path
 
-    values = defaultdict(set)
+    paths, values = [frame.path for frame in frames], defaultdict(set)
     for path, value in listed.items():
         values[stem(path)].add(value)
-    rows, frames = locating.by_ending(map(stem, listed)), locating.by_ending(map(stem, paths))
+    rows, ours = locating.by_ending(map(stem, listed)), locating.by_ending(map(stem, paths))
 
     def match(path: str) -> set[str | None]:
         for ending in locating.endings(stem(path)):
             if fitting := rows.get(ending):
-                unsure = {None} if len(frames[ending]) > len(fitting) else set()
+                unsure = {None} if len(ours[ending]) > len(fitting) else set()
                 return unsure.union(*(values[row] for row in fitting))
         return set()
 

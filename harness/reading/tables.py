@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,31 +35,34 @@ def is_table(path: Path | None) -> bool:
 
 @dataclass
 class Reading:
-    """The flags that hold for all of a command's tables, and what reading those has shown."""
+    """The flags that say how to read a command's data, and what reading it has shown."""
 
-    args: Settings = field(default_factory=Settings)
+    args: Settings
     label_headers: list[str] = field(default_factory=list)
     possible_patients: list[str] = field(default_factory=list)  # the headers of unused columns
     lines: dict[str, str] = field(default_factory=dict)  # by path: where a table lists that frame
 
+    def flags(self, table: Path) -> tuple[Columns, Path | None]:
+        """--columns and --images describe the --data table. With no such table, all others."""
+        args = self.args
+        is_other = table.is_dir() or (is_table(args.data) and not table.samefile(args.data))
+        return ({}, None) if is_other else (args.columns or {}, args.images)
 
-def read_table(
-    path: Path,
-    need: str,
-    reading: Reading,
-    columns: Columns | None = None,
-    images: Path | None = None,
-) -> Rows:
+    def root(self, source: Path) -> Path:
+        """The folder in which the relative paths of a table or a folder start."""
+        return source if source.is_dir() else self.flags(source)[1] or source.parent
+
+
+def read_table(path: Path, need: str, reading: Reading) -> Rows:
     """A row for each frame of a CSV that has `path` and `need`. Keys are from COLUMNS.
 
-    Relative paths start from `images`, or else from the table's folder. Absolute ones that lead
-    nowhere are sought in --images. With a `rater`, a frame may have several rows. Further raters'
-    columns have the keys `label 2` and so on.
+    Absolute paths that lead nowhere are sought in --images. With a `rater`, a frame may have
+    several rows. Further raters' columns have the keys `label 2` and so on.
     """
-    args, given = reading.args, columns or {}
-    encoding = None if need == "id" else args.encoding  # we wrote the key ourselves
-    (line, header), *lines = headers.from_header(path, _decode(path, encoding), need, given)
-    places = headers.find_columns(header, need, given, f"{path}, line {line}")
+    args, given, root = reading.args, reading.flags(path)[0], reading.root(path)
+    (line, header), *lines = headers.from_header(path, _decode(path, args.encoding), need, given)
+    where = f"{path}, line {line}"
+    places = headers.find_columns(header, need, given, where)
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
     rows = _read_rows(path, lines, places, len(header))
@@ -69,9 +72,7 @@ def read_table(
         for i, name in enumerate(header)
         if name.strip() and i not in places.values() and name != "view"  # that is the other stage's
     }
-    headers.describe(
-        f"{path}, line {line}", {k: header[i] for k, i in places.items()}, unused, given
-    )
+    headers.describe(where, {k: header[i] for k, i in places.items()}, unused, given)
 
     if need in _MATCHED:  # rows that differ only in their labels or raters say the same here
         rows = [(number, {"path": row["path"], need: row[need]}) for number, row in rows]
@@ -79,8 +80,7 @@ def read_table(
         hidden_names.check_key(path, rows)
     elif ids := hidden_names.ids(rows):
         hidden_names.restore(path, rows, _read_keys(args.key or hidden_names.find_keys(ids), args))
-    root = images or path.parent
-    locating.find_files(path, rows, root, images or args.images, need not in _MATCHED)
+    locating.find_files(path, rows, root, args.images, need not in _MATCHED)
     if need in ("label", "view"):
         if not args.procedure_labels:
             _refuse_stretches(path, rows, unused)
@@ -214,8 +214,9 @@ def cell(
 def _read_keys(found: Iterable[Path], args: Settings) -> hidden_names.Key:
     key = {}
     for file in found:
+        as_written = replace(args, data=file, columns={"id": "id"}, encoding=None)
         try:
-            rows = read_table(file, "id", Reading(args), {"id": "id"})
+            rows = read_table(file, "id", Reading(as_written))
         except headers.MissingColumns as error:
             raise InputError(
                 f"--key {file} is not the key.csv of a review page. Pass that file."
@@ -225,22 +226,17 @@ def _read_keys(found: Iterable[Path], args: Settings) -> hidden_names.Key:
     return key
 
 
-def read_scores(
-    table: Path,
-    frames: Sequence[data.Frame],
-    reading: Reading | None = None,
-    columns: Columns | None = None,
-    images: Path | None = None,
-) -> list[float | None]:
+def read_scores(table: Path, frames: Sequence[data.Frame], args: Settings) -> list[float | None]:
     """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
     ending_in = locating.by_ending(frame.path for frame in frames)
     scores: dict[tuple[str, float], tuple[int, float]] = {}
-    for line, row in read_table(table, "quality", reading or Reading(), columns, images):
+    root = Reading(args).root(table)
+    for line, row in read_table(table, "quality", Reading(args)):
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"
         score = cell(where, row, "quality", parse_quality, "from 0 to 1")
-        paths = [locating.locate(images or table.parent, row["path"])]
+        paths = [locating.locate(root, row["path"])]
         if not videos.exists(paths[0]):
             paths = ending_in.get(os.path.normpath(row["path"]), [])
         if len(paths) > 1:

@@ -3,9 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -89,16 +88,16 @@ def fingerprint(path: str) -> int:
     return files.digest(str(size).encode() + b"".join(parts))
 
 
-def read_video(path: str, fps: float, skip: float = 0) -> Iterator[tuple[float, Image.Image]]:
+def read_video(path: str, fps: float) -> Iterator[tuple[float, Image.Image]]:
     """Stream the first frame of every 1 / `fps` seconds, with its time, as a player shows it.
 
-    It starts `skip` seconds in. Damage is an InputError, raised when it is reached.
+    Damage is an InputError, raised when it is reached.
     """
 
     def sample() -> Iterator[tuple[float, Image.Image]]:
         taken = -1
-        for seconds, frame, aspect in playback.frames_from(path, skip):
-            if _slot(seconds, fps) > taken and round(seconds, 3) >= skip:
+        for seconds, frame, aspect in playback.frames_from(path, 0):
+            if _slot(seconds, fps) > taken:
                 taken = _slot(seconds, fps)
                 yield round(seconds, 3), playback.picture(frame, aspect)
 
@@ -115,7 +114,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.path, self.asked, self.reached = "", 0.0, -1.0
-        self.frames: Iterator[tuple[float, Callable[[], Image.Image]]] = iter(())
+        self.frames: Iterator[Any] = iter(())
         self.error = ""
 
     def frame_at(self, path: str, seconds: float) -> tuple[float, Image.Image]:
@@ -124,24 +123,19 @@ class Reader:
         far_ahead = key and key.seconds > max(self.reached, 0) + 1  # so a seek is worth its cost
         if path != self.path or seconds < self.asked or far_ahead:
             self.path, self.reached, self.error = path, -1.0, ""
-            self.frames = _every_frame(path, seconds)
+            self.frames = playback.frames_from(path, seconds)
         self.asked = seconds
         while self.reached < seconds and not self.error:
             try:
-                self.reached, self.picture = next(self.frames)
+                time, self.frame, self.aspect = next(self.frames)
+                self.reached = round(time, 3)
             except StopIteration:
                 self.error = f"that time is past the end: the last frame is at {self.reached} s"
             except ValueError as error:
                 self.error = str(error)
         if self.reached < seconds:
             raise InputError(self.error)
-        return self.reached, self.picture()
-
-
-def _every_frame(path: str, start: float) -> Iterator[tuple[float, Callable[[], Image.Image]]]:
-    """Each frame's time, and a function that makes its picture, since most are not wanted."""
-    for seconds, frame, aspect in playback.frames_from(path, start):
-        yield round(seconds, 3), partial(playback.picture, frame, aspect)
+        return self.reached, playback.picture(self.frame, self.aspect)
 
 
 def frame_times(path: str) -> tuple[list[float], str]:
@@ -149,29 +143,17 @@ def frame_times(path: str) -> tuple[list[float], str]:
 
     With a steady clock, only the video's end is decoded. Otherwise all of it is.
     """
-    times = []
+    listed, decoded, damage = [], [], ""
     try:
-        if listed := os.path.exists(path) and playback.index(path).times:
-            end, damage = readable_length(path)
-            return [time for time in listed if round(time, 3) <= end], damage
-        for seconds, *_ in playback.frames_from(path, 0):
-            times.append(seconds)
+        listed = playback.index(path).times if os.path.exists(path) else []
+        for seconds, *_ in playback.frames_from(path, math.inf if listed else 0):
+            decoded.append(seconds)
     except ValueError as error:
-        return times, str(error)
-    return times, ""
+        damage = str(error)
+    end = round(max(decoded, default=-1), 3)
+    return [time for time in listed or decoded if round(time, 3) <= end], damage
 
 
 def sampled(times: Sequence[float], fps: float) -> list[float]:
     """Of all of a video's times, those that `read_video` takes."""
     return [round(next(slot), 3) for _, slot in groupby(times, lambda time: _slot(time, fps))]
-
-
-def readable_length(path: str) -> tuple[float, str]:
-    """The time of the last frame that can be reached, or -1, and the damage that ends it there."""
-    reached = -1.0
-    try:
-        for seconds, _ in _every_frame(path, math.inf):
-            reached = seconds
-    except ValueError as error:
-        return reached, str(error)
-    return reached, ""

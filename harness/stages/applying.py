@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import InputError, data, files, terminal
 from ..grading import grader, lineage, procedures, scoring, unfamiliar
-from ..reading import cache, checks, playback, procedure_labels, tables, videos
+from ..reading import cache, checks, folders, playback, procedure_labels, tables, videos
 from ..runs import run_folder, run_tables, same_run, saving
 from ..runs.records import ProcedureRow, Results, Row
 from ..runs.run import Run
@@ -52,7 +52,7 @@ def _load(args: Settings) -> grader.Grader:
 
 def _find_frames(model: grader.Grader, run: Run) -> list[data.Frame]:
     args = run.args
-    frames = inputs.find_frames(tables.Reading(args), with_videos=True)
+    frames = folders.find_frames(tables.Reading(args), with_videos=True)
     stills = [frame for frame in frames if not videos.is_video(frame.path)]
     mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
     if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +11,12 @@ from torch import nn
 from .. import InputError, cloe, data, devices, models, train
 from ..grading import grader
 from ..networks import checkpoints, frozen, weights
-from ..reading import checks, decoding, folders, procedure_labels, splits, tables, videos
+from ..reading import checks, decoding, folders, procedure_labels, tables, videos
 from ..runs import run_folder
 from ..runs.run import Run
 from ..settings import Settings
 
 MAX_CLASSES = 500
-
-
-def table_flags(table: Path, args: Settings) -> tuple[tables.Columns | None, Path | None]:
-    """--columns and --images describe the --data table. If there is none, they describe others."""
-    other = tables.is_table(args.data) and not table.samefile(args.data)
-    return (None, None) if other else (args.columns, args.images)
-
-
-def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data.Frame]:
-    args = reading.args
-    # Grades that are names must be known to be found. Numbers count as confirmed only by --classes.
-    named = args.classes and isinstance(args.classes[0], str)
-    frames = folders.find_frames(
-        args.data,
-        args.classes if named or "classes" in args.given else None,
-        args.patient_pattern,
-        labelled=args.stage not in ("predict", "review"),
-        columns=args.columns,
-        images=args.images,
-        suffixes=videos.VIDEO_SUFFIXES if with_videos else (),
-        grades=args.grades or (),
-        reading=reading,
-    )
-    if args.folds and args.fold is not None:
-        splits.apply_fold(frames, args.folds, args.fold, reading, *table_flags(args.folds, args))
-    return frames
-
-
-def fold_names(table: Path, args: Settings) -> tuple[str, ...]:
-    with warnings.catch_warnings(), redirect_stdout(None):  # it is read again with the frames
-        warnings.simplefilter("ignore")
-        listed = splits.read_folds(table, tables.Reading(args), *table_flags(table, args))
-    return tuple(
-        sorted(set(listed.values()), key=lambda name: (name.zfill(9) * name.isdigit(), name))
-    )
-
-
-def table_scores(table: Path, frames: list[data.Frame], args: Settings) -> list[float | None]:
-    return tables.read_scores(table, frames, tables.Reading(args), *table_flags(table, args))
 
 
 def look_at_sample(frames: list[data.Frame], args: Settings) -> None:
@@ -85,9 +46,8 @@ def list_training_frames(reading: tables.Reading, run: Run) -> None:
     """Fill in the run's `listed` frames and its classes."""
     args = run.args
     with_videos = args.procedure_labels or procedure_labels.only_videos(args.data)
-    run.listed = procedure_labels.settle(
-        find_frames(reading, with_videos and args.stage == "mes"), run
-    )
+    found = folders.find_frames(reading, with_videos and args.stage == "mes")
+    run.listed = procedure_labels.settle(found, run)
     if not (frames := own_part(run)):
         raise InputError("--folds has no frames to divide, since all are in the test split.")
     if len(frames) < len(run.listed):
@@ -187,7 +147,7 @@ def add_quality(frames: list[data.Frame], run: Run, from_model: Any = None) -> N
     if run.quality and frames:
         print(f"Quality scores: {run.quality}")
         scores = (
-            table_scores(run.quality, frames, run.args)
+            tables.read_scores(run.quality, frames, run.args)
             if from_table
             else devices.on_rank_zero(lambda: from_model(frames))
         )

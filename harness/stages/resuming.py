@@ -74,7 +74,7 @@ def _as_then(
     drawn = ["train", *(unnamed if run.drawn is None else run.drawn)]
     from_table = run.quality and tables.is_table(run.quality)
     if run.quality and from_table:
-        scores = inputs.table_scores(run.quality, listed, run.args)
+        scores = tables.read_scores(run.quality, listed, run.args)
         for frame, score in zip(listed, scores, strict=True):
             frame.quality = score
     for frame in (frame for frame in listed if frame.path in earlier):

@@ -12,12 +12,11 @@ from typing import Any
 from .. import InputError, data, terminal
 from ..grading import procedures
 from ..pages import results, review
-from ..reading import decoding, hidden_names, locating, tables, videos
+from ..reading import decoding, folders, hidden_names, locating, tables, videos
 from ..runs import run_folder, run_tables, saving
 from ..runs.records import Row
 from ..runs.run import Run
 from ..settings import Settings
-from . import inputs
 
 
 def make_page(run: Run) -> None:
@@ -132,7 +131,7 @@ def _from_run(page: Run) -> list[Row]:
 def _from_frames(args: Settings) -> list[Row]:
     """An even sample of images, and of the frames that `predict` would take from videos."""
     rows: list[Any] = []
-    frames = inputs.find_frames(tables.Reading(args), with_videos=True)
+    frames = folders.find_frames(tables.Reading(args), with_videos=True)
     for frame in data.progress(frames, len(frames), "listing"):
         row = {"path": frame.path, "split": frame.split, **run_tables.known(frame)}
         if not videos.is_video(frame.path):
@@ -153,14 +152,13 @@ def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
     """The rows whose frames no table in --skip-graded has a grade for."""
     if not args.skip_graded:
         return rows
-    graded = set()
+    graded, reading = set(), tables.Reading(args)
     for table in args.skip_graded:
-        columns, images = inputs.table_flags(table, args)
-        for _, row in tables.read_table(table, "view", tables.Reading(args), columns, images):
+        for _, row in tables.read_table(table, "view", reading):
             cells = [cell for column, cell in row.items() if column.startswith("label")]
             given = any(c.lower() == "none" or not re.fullmatch(tables.MISSING, c) for c in cells)
             if given or row.get("view") == "noisy":  # the reader has found it too poor to grade
-                graded.add(videos.real_frame(locating.locate(images or table.parent, row["path"])))
+                graded.add(videos.real_frame(locating.locate(reading.root(table), row["path"])))
     listed = [videos.real_frame(row["path"]) for row in rows]
     # Two times can name one frame, so those of a video with other graded times are made exact.
     unsure = {file for file, time in graded - set(listed) if time >= 0} & {f for f, _ in listed}

@@ -15,8 +15,7 @@ def check_listed(reading: tables.Reading, run: Run) -> None:
     args, frames = run.args, inputs.own_part(run)
     tests = [run.listed]
     if args.folds and args.fold_names:
-        listed = splits.read_folds(args.folds, reading, *inputs.table_flags(args.folds, args))
-        names = splits.named_folds(frames, listed, args.folds)
+        names = splits.named_folds(frames, args.folds, args)
         if empty := set(args.fold_names) - set(names):
             raise InputError(f"--data has no frames of the fold {min(empty)} in {args.folds}.")
         run.folds = {f.path: args.fold_names.index(n) for f, n in zip(frames, names, strict=True)}
