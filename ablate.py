@@ -55,24 +55,16 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
     add("--decide", "tabulate each of these rules", ["argmax"], choices=metrics.DECISIONS)
     add("--epochs", "for each phase: N for all protocols, and PROTOCOL=N for one", [])
     parser.add_argument("--split", choices=["val", "test"], default="test", help="(default: test)")
-    parser.add_argument(
-        "--compare",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="compare finished runs, or studies, with the first",
-    )
+    compare = "compare finished runs, or studies, with the first"
+    parser.add_argument("--compare", nargs="+", type=Path, metavar="RUN", help=compare)
     parser.add_argument(
         "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate or runs/compare)"
     )
     own, others = parser.parse_known_args(argv)
     if own.compare:
-        unused = [k for k, v in vars(own).items() if v != parser.get_default(k)]
-        if (
-            others
-            or set(unused) - {"compare", "out"}
-            or (len(own.compare) < 2 and not studies.is_study(own.compare[0]))
-        ):
+        changed = {name for name, value in vars(own).items() if value != parser.get_default(name)}
+        too_few = len(own.compare) < 2 and not studies.is_study(own.compare[0])
+        if others or changed - {"compare", "out"} or too_few:
             parser.error("--compare takes two or more runs, and no other flag than --out")
         if own.out and (own.out / "compare.csv").exists():
             parser.error(f"--out {own.out} already holds a comparison. Choose another folder.")
@@ -93,9 +85,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
         parser.error("--epochs takes whole numbers, as N or PROTOCOL=N")
 
     planned = {}
-    for backbone, entry, mix, seed in itertools.product(
-        own.backbones, own.protocols, own.mixes, own.seeds
-    ):
+    grid = itertools.product(own.backbones, own.protocols, own.mixes, own.seeds)
+    for backbone, entry, mix, seed in grid:
         protocol, _, fixed = entry.partition(":")
         words = ["--stage", "mes", "--backbone", backbone, "--protocol", protocol, "--resume"]
         if limit := epochs.get(protocol, epochs.get("")):
@@ -125,10 +116,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if own.compare:
         with terminal.plain_errors():
             kind = studies if any(map(studies.is_study, own.compare)) else comparing
-            return kind.compare(
-                own.compare,
-                own.out or run_folder.default_folder(Path("runs/compare"), resume=False),
-            )
+            out = own.out or run_folder.default_folder(Path("runs/compare"), resume=False)
+            return kind.compare(own.compare, out)
     devices.tune_process(not planned[0].no_malloc_tuning)
     with terminal.plain_errors(terminal.memory_advice(planned[0])):
         for backbone in {run.backbone for run in planned}:

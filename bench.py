@@ -36,9 +36,10 @@ if TYPE_CHECKING or not __package__:
     import demo
     from harness import cli, data, devices, files, models, terminal, train
     from harness.flags import parse_args
-    from harness.grading import grader
+    from harness.grading import export, grader
     from harness.networks import backbones, cuda_graph
     from harness.reading import decoding, folders, tables
+    from harness.runs import records
     from harness.runs.run import Run
     from harness.settings import Settings
     from harness.stages import stores
@@ -46,9 +47,10 @@ else:
     from . import demo
     from .harness import cli, data, devices, files, models, terminal, train
     from .harness.flags import parse_args
-    from .harness.grading import grader
+    from .harness.grading import export, grader
     from .harness.networks import backbones, cuda_graph
     from .harness.reading import decoding, folders, tables
+    from .harness.runs import records
     from .harness.runs.run import Run
     from .harness.settings import Settings
     from .harness.stages import stores
@@ -64,9 +66,8 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 
 def _autocast(args: Settings) -> torch.autocast:
     """The peers get the same precision as ours."""
-    return torch.autocast(
-        args.device.type, models.DTYPES[args.precision], enabled=args.precision != "fp32"
-    )
+    half = args.precision != "fp32"
+    return torch.autocast(args.device.type, models.DTYPES[args.precision], enabled=half)
 
 
 def plain_epoch(model: nn.Module, args: Settings, tuned: bool) -> Callable[[Iterable[Any]], None]:
@@ -155,10 +156,8 @@ def ceiling(model: nn.Module, args: Settings) -> Epoch:
     images = images.to(args.device, memory_format=torch.channels_last)
     targets = torch.rand(args.batch_size, GRADES).softmax(dim=1).to(args.device)
     steps = range(args.frames // args.batch_size)
-    step = partial(
-        train.step, *parts, train.choose_loss(args), images, targets, models.DTYPES[args.precision]
-    )
-    return lambda: [step() for _ in steps][-1].item()
+    criterion, dtype = train.choose_loss(args), models.DTYPES[args.precision]
+    return lambda: [train.step(*parts, criterion, images, targets, dtype) for _ in steps][-1].item()
 
 
 def conventional_predict(model: nn.Module, args: Settings) -> Epoch:
@@ -174,19 +173,18 @@ def conventional_predict(model: nn.Module, args: Settings) -> Epoch:
     return epoch
 
 
-def as_checkpoint(model: nn.Module, path: Path, **entries: Any) -> Path:
+def as_checkpoint(model: nn.Module, args: Settings, classes: list[Any]) -> Path:
     """Random weights cost as much to run as trained ones."""
-    about = {"mean": MEAN, "std": STD, "tau": 0.5, "demo": False, **entries}
-    with files.atomic(path) as file:
-        models.save_checkpoint(file, {**about, "state_dict": model.state_dict()})
+    about = vars(args) | {"classes": classes, "mean": MEAN, "std": STD}
+    entries = {key: about[key] for key in records.ABOUT}
+    with files.atomic(path := args.data.with_name("model.pt")) as file:
+        models.save_checkpoint(file, {**entries, "state_dict": model.state_dict()})
     return path
 
 
 def grader_for(model: nn.Module, args: Settings) -> grader.Grader:
     devices.tune_process(not args.no_malloc_tuning)
-    about: dict[str, Any] = {"stage": "mes", "classes": list(range(GRADES))}
-    about |= {"backbone": args.backbone, "image_size": args.image_size}
-    checkpoint = as_checkpoint(model, args.data.with_name("model.pt"), **about)
+    checkpoint = as_checkpoint(model, args, list(range(GRADES)))
     return grader.Grader(checkpoint, None, args.device, precision=args.precision)
 
 
@@ -203,7 +201,7 @@ def onnx_predict(model: nn.Module, args: Settings) -> Epoch:
     """One frame at a time, since their sizes differ. JPEGs are decoded as Grader decodes them."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(grader_for(model, args).to_onnx())
+    session = onnxruntime.InferenceSession(export.to_onnx(grader_for(model, args)))
 
     def grade(path: Path) -> Any:
         image = decoding.read_image(str(path), data.stored_side(args.image_size))
@@ -215,12 +213,6 @@ def onnx_predict(model: nn.Module, args: Settings) -> Epoch:
 # The race
 
 
-def seconds(work: Epoch) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def contend(set_up: Callable[..., Epoch], args: Settings, pipe: Any) -> None:
     """In a process of its own: report the start-up time, then time an epoch on each request."""
     start = time.perf_counter()
@@ -229,7 +221,9 @@ def contend(set_up: Callable[..., Epoch], args: Settings, pipe: Any) -> None:
     epoch = set_up(model, args)
     pipe.send(time.perf_counter() - start)
     while pipe.recv():
-        pipe.send(seconds(epoch))
+        start = time.perf_counter()
+        epoch()
+        pipe.send(time.perf_counter() - start)
     pipe.send(_peak_memory())
 
 
@@ -279,11 +273,21 @@ def race(contenders: dict[str, Callable[..., Epoch]], args: Settings, rounds: in
             process.terminate()
 
 
-def _race_in_both(contenders: dict[str, Callable[..., Epoch]], args: Settings, rounds: int) -> None:
-    """In fp32, and then in any half precision that --precision or the device chooses."""
-    for precision in dict.fromkeys(["fp32", args.precision]):
-        print(f"\nIn {precision}:\n")
-        race(contenders, replace(args, precision=precision), rounds)
+def contenders_for(task: str, args: Settings) -> dict[str, Callable[..., Epoch]]:
+    found: dict[str, Callable[..., Epoch]] = {"conventional": conventional}
+    if task == "predict":
+        found["conventional"] = conventional_predict
+        found["Grader, imported"] = partial(_untuned, our_predict)
+        found["Grader, as in the commands"] = our_predict
+        if importlib.util.find_spec("onnxruntime") and args.device.type == "cpu":
+            found["onnxruntime, fp32"] = partial(_untuned, onnx_predict)
+        return found
+    if importlib.util.find_spec("timm"):
+        for n in sorted({0 if CORES <= 4 else CORES // 2, CORES}):
+            found[f"timm, {n} workers"] = partial(timm_loader, workers=n)
+    else:
+        print("timm's loader is left out. It needs the hub extra: pip install '.[hub]'\n")
+    return found | {"ours": ours, "ceiling": ceiling}
 
 
 class _TrainingBegan(Exception):
@@ -313,11 +317,8 @@ def until_training(flags: list[str]) -> str:
 
 
 def scale(flags: list[str], args: Settings, scratch: Path) -> None:
-    about: dict[str, Any] = {"stage": "quality", "classes": data.QUALITY_CLASSES}
-    about |= {"backbone": "mobilenet_v2", "image_size": args.image_size}
-    checkpoint = as_checkpoint(
-        backbones.build("mobilenet_v2", 2, 32), scratch / "quality.pt", **about
-    )
+    judge = replace(args, stage="quality", backbone="mobilenet_v2")
+    checkpoint = as_checkpoint(models.build(judge.backbone, 2), judge, data.QUALITY_CLASSES)
     training = [*flags, "--split-by", "image", "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
     scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
@@ -377,39 +378,22 @@ def main() -> None:
         args = replace(parse_args(flags), frames=own.frames)
         backbones.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
         if own.task == "train" and own.frames % args.batch_size:
-            raise data.InputError(
-                f"--frames must be a multiple of the batch size, {args.batch_size}"
-            )
+            parser.error(f"--frames must be a multiple of the batch size, {args.batch_size}")
         if own.task == "scale" and own.frames < 200:
-            raise data.InputError("--task scale needs --frames 200 or more, to make three splits")
+            parser.error("--task scale needs --frames 200 or more, to make three splits")
         if args.optimizer == "lars":
-            raise data.InputError(
-                "the conventional loop has no LARS: pass --optimizer adamw or sgd"
-            )
+            parser.error("the conventional loop has no LARS: pass --optimizer adamw or sgd")
         print(
             f"{args.backbone}, {args.image_size} px, batch {args.batch_size}, {own.frames} frames "
             f"of {own.data or 'synthetic data'}; {args.device}, {CORES} {platform.machine()} "
             f"cores, torch {torch.__version__}"
         )
         if own.task == "scale":
-            scale(flags, args, Path(scratch))
-        elif own.task == "predict":
-            predictors: dict[str, Callable[..., Epoch]] = {
-                "conventional": conventional_predict,
-                "Grader, imported": partial(_untuned, our_predict),
-                "Grader, as in the commands": our_predict,
-            }
-            if importlib.util.find_spec("onnxruntime") and args.device.type == "cpu":
-                predictors["onnxruntime, fp32"] = partial(_untuned, onnx_predict)
-            _race_in_both(predictors, args, own.rounds)
-        else:
-            contenders: dict[str, Callable[..., Epoch]] = {"conventional": conventional}
-            if importlib.util.find_spec("timm"):
-                for n in sorted({0 if CORES <= 4 else CORES // 2, CORES}):
-                    contenders[f"timm, {n} workers"] = partial(timm_loader, workers=n)
-            else:
-                print("timm's loader is left out. It needs the hub extra: pip install '.[hub]'\n")
-            _race_in_both({**contenders, "ours": ours, "ceiling": ceiling}, args, own.rounds)
+            return scale(flags, args, Path(scratch))
+        contenders = contenders_for(own.task, args)
+        for precision in dict.fromkeys(["fp32", args.precision]):
+            print(f"\nIn {precision}:\n")
+            race(contenders, replace(args, precision=precision), own.rounds)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from unicodedata import normalize
@@ -118,6 +119,7 @@ def parse_label(name: str, classes: Sequence[Label] | None = None) -> Label | No
     return int(found[1]) if found and not negative else None
 
 
+@cache
 def parse_split(name: str) -> str | None:
     words = re.sub(r" ?(sets?|data|images)$", "", plain_words(name)) or name
     return next((split for split, form in SPLITS.items() if re.fullmatch(form, words)), None)
@@ -234,17 +236,6 @@ def is_image(name: str) -> bool:
 # Splitting
 
 
-def patients(frames: Sequence[Frame]) -> list[str]:
-    """For each frame, the unit that a split keeps together: its patient, procedure or itself."""
-
-    def unit(i: int, frame: Frame) -> str:
-        if frame.patient:
-            return f"patient {frame.patient}"
-        return f"procedure {frame.procedure}" if frame.procedure else f"frame {i}"
-
-    return [unit(i, frame) for i, frame in enumerate(frames)]
-
-
 def positions(frames: Sequence[Frame], split: str) -> Tensor:
     return torch.tensor([i for i, frame in enumerate(frames) if frame.split == split])
 
@@ -278,7 +269,7 @@ def draw_splits(
 
     Frames of one unit, by default a patient, stay together. `untested` units stay out of the test.
     """
-    units = units or patients(frames)
+    units = units or [frame.patient or frame.procedure or frame.path for frame in frames]
     totals = Counter(frame.label for frame in frames)
     loose = [frame.path for frame in frames if not frame.split]
     if loose and any(frame.split == "train" for frame in frames):

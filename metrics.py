@@ -88,7 +88,7 @@ def quadratic_weighted_kappa(y_true: Any, y_pred: Any, num_classes: int) -> floa
     return float(overall(confusion_matrix(y_true, y_pred, num_classes))["qwk"])
 
 
-def top_k_accuracy(y_true: Any, scores: Any, k: int) -> float:
+def top_k_accuracy(y_true: Any, scores: Any, k: int = 2) -> float:
     """The share of frames whose class is among the k highest `scores` (N, K)."""
     ranked = np.argsort(-_array(scores), axis=1, kind="stable")  # ties fall as argmax's do
     true = _indices(y_true, ranked.shape[1])
@@ -131,13 +131,8 @@ def is_mayo(classes: Sequence[Any]) -> bool:
     return list(classes) in ([0, 1, 2, 3], [1, 2, 3])
 
 
-def remission(confusion: Array, grades: Sequence[int]) -> dict[str, float]:
-    """Mayo 0-1 against 2-3, with remission as the positive class."""
-    return {name: float(value) for name, value in _remission(confusion, grades).items()}
-
-
-def _remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> dict[str, Array]:
-    """Metrics (...) of matrices (..., K, K). `positive` is 0 for remission, and else 1."""
+def remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> dict[str, Array]:
+    """Mayo 0-1 against 2-3, of matrices (..., K, K). `positive` is 0 for remission, and else 1."""
     sides = np.eye(2)[[int(grade >= 2) for grade in grades]]  # (K, 2)
     table = sides.T @ confusion @ sides
     hit, rejected = table[..., positive, positive], table[..., 1 - positive, 1 - positive]
@@ -195,39 +190,20 @@ def calibration_error(y_true: Any, probs: Any) -> float:
 # Confidence intervals, and everything together
 
 
-def resamples(groups: Any, frames: int, width: int) -> Iterator[Array]:
+def resamples(groups: Any, width: int) -> Iterator[Array]:
     """How often each frame is drawn (some rounds, N), in pieces that bound the caller's memory."""
-    names, member = np.unique(
-        np.arange(frames) if groups is None else _array(groups), return_inverse=True
-    )
+    names, member = np.unique(_array(groups), return_inverse=True)
     rng, count = np.random.default_rng(0), len(names)
-    piece = max(1, 2**18 // max(frames, width))
+    piece = max(1, 2**18 // max(len(member), width))
     for start in range(0, ROUNDS, piece):
         draws = [rng.integers(count, size=count) for _ in range(min(piece, ROUNDS - start))]
         yield np.array([np.bincount(drawn, minlength=count)[member] for drawn in draws])
 
 
-def _tables(true: Array, pred: Array, k: int, weights: Array) -> Array:
+def weighted_tables(true: Array, pred: Array, k: int, weights: Array) -> Array:
     """A confusion matrix for each row of `weights`."""
     cells = true * k + pred
     return np.array([np.bincount(cells, row, k * k) for row in weights]).reshape(-1, k, k)
-
-
-def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def bootstrap(
-    y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any = None
-) -> dict[str, Array]:
-    """The `overall` metrics (ROUNDS,) after resampling whole groups, such as patients.
-
-    The draws depend on `groups` alone, so two models' metrics are paired round by round.
-    """
-    k = len(classes)
-    true, pred = _indices(y_true, k), _indices(y_pred, k)
-    pieces = resamples(groups, len(true), k * k)
-    return _joined([overall(_tables(true, pred, k, weights), classes) for weights in pieces])
 
 
 def interval(draws: Array) -> list[float] | None:
@@ -242,18 +218,18 @@ def _intervals(
 ) -> dict[str, list[float] | None]:
     k, errors = len(classes), brier(true, probs)
     parts = []
-    for weights in resamples(groups, len(true), k * k):
-        tables = _tables(true, pred, k, weights)
+    for weights in resamples(groups, k * k):
+        tables = weighted_tables(true, pred, k, weights)
         figures = overall(tables, classes)
         part = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
         part["brier"] = weights @ errors / weights.sum(axis=1)
         for grade in range(1, k) if k <= 20 else ():  # more would take minutes
             part[f"auroc_{classes[grade]}"] = auroc(true, probs, grade, weights)
         if is_mayo(classes):
-            part |= {f"remission_{name}": v for name, v in _remission(tables, classes).items()}
-            part["active_f1"] = _remission(tables, classes, positive=1)["f1"]
+            part |= {f"remission_{name}": v for name, v in remission(tables, classes).items()}
+            part["active_f1"] = remission(tables, classes, positive=1)["f1"]
         parts.append(part)
-    found = {name: interval(draws) for name, draws in _joined(parts).items()}
+    found = {name: interval(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
     # A proportion of 0 or 1 gets the exact binomial bound, over the groups that it counts.
     shares = {"accuracy": (true == pred, groups)}
@@ -296,7 +272,8 @@ def summarize(
     if len(np.unique(groups)) > 1:  # one group has no spread
         figures["intervals"] = _intervals(true, pred, probs, classes, groups)
     if is_mayo(classes):
-        figures["remission"] = remission(confusion, classes)
+        figures["remission"] = {name: float(v) for name, v in remission(confusion, classes).items()}
+        figures["active_f1"] = float(remission(confusion, classes, positive=1)["f1"])
     if clean is not None:
         is_clean = _array(clean).astype(bool)
         for name, chosen in (("clean", is_clean), ("noisy", ~is_clean)):
@@ -306,8 +283,6 @@ def summarize(
                 "accuracy": float(part["accuracy"]),
                 "qwk": float(part["qwk"]),
             }
-    if is_mayo(classes):
-        figures["active_f1"] = float(_remission(confusion, classes, positive=1)["f1"])
     figures["auroc"] = {str(classes[g]): float(auroc(true, probs, g)) for g in range(1, k)}
     figures["ece"] = calibration_error(true, probs)
     figures["brier"] = float(brier(true, probs).mean())

@@ -192,30 +192,6 @@ def test_clinical_figures_by_hand():
     assert "remission" not in metrics.summarize([0, 4], np.eye(5)[[0, 4]], range(5))
 
 
-def test_intervals_cover_the_truth_when_frames_cluster_by_patient(monkeypatch):
-    monkeypatch.setattr(metrics, "ROUNDS", 400)
-    rng = np.random.default_rng(0)
-
-    def sample(patients):
-        groups = np.arange(patients).repeat(8)
-        true = rng.choice(4, patients, p=[0.4, 0.3, 0.2, 0.1])[groups]
-        error = rng.normal(0, 0.6, patients)[groups] + rng.normal(0, 0.4, len(groups))
-        return true, (true + error).round().clip(0, 3), groups
-
-    truth = metrics.overall(metrics.confusion_matrix(*sample(200_000)[:2], 4))
-    covered = Counter()
-    for _ in range(300):
-        true, pred, groups = sample(120)
-        draws = metrics.bootstrap(true, pred, range(4), groups)
-        for name in ("accuracy", "macro_f1", "qwk"):
-            low, high = metrics.interval(draws[name])
-            covered[name] += (low <= truth[name] <= high) / 300
-        low, high = metrics.interval(metrics.bootstrap(true, pred, range(4))["accuracy"])
-        covered["by frame"] += (low <= truth["accuracy"] <= high) / 300
-    assert covered.pop("by frame") < 0.8
-    assert all(0.91 <= share <= 0.98 for share in covered.values()), covered
-
-
 # models.py
 
 MILLIONS = {

@@ -96,6 +96,7 @@ class Config:
 DATASETS = {"quality": Path("datasets/hyperkvasir"), "mes": Path("datasets/limuc")}
 QUALITY_STAGE = {"backbone": "mobilenet_v2", "protocol": "std-a", "mix": "none"}
 EVAL_BATCH = 32  # fixed, so that scoring a model again repeats its arithmetic exactly
+NEEDS_TOOLS = "needs the whole project (a clone, or installed), and no --plain."
 OUT_OF_MEMORY = "out of memory|CPUAllocator"  # how torch words it on a GPU, and on a CPU
 # These end a command with one line. Any other is a fault in the code, and keeps its traceback.
 INPUT_ERRORS = (data.InputError, models.InputError, OSError, FloatingPointError)
@@ -182,9 +183,7 @@ def score_quality(frames: list[data.Frame], path: Path, device: torch.device) ->
     if path.suffix == ".csv":  # your own scores
         return data.read_scores(path, frames)
     if path.suffix != ".pt" or models.read_file(path).get("stage") != "quality":
-        raise data.InputError(
-            f"{path} is not a quality model. Run --stage quality, or pass --quality."
-        )
+        raise data.InputError(f"{path} is not a quality model. Train one with --stage quality.")
     print(f"Scoring the frames with the quality model {path}")
     probs = grade(path, [frame.path for frame in frames], device)
     for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
@@ -201,7 +200,7 @@ def start_model(num_classes: int, args: Config) -> nn.Module:
         else:
             weights = models.read_file(args.weights)
         if "state_dict" in weights:
-            raise needs_tools(f"--weights {args.weights} is not a plain state dict. A checkpoint")
+            raise data.InputError(f"{args.weights} is not a plain state dict, so it {NEEDS_TOOLS}")
         models.fill_body(model, weights, args.weights)
         models.freeze_early_blocks(model, args.train_blocks)
     models.place(model, args.device)
@@ -237,10 +236,7 @@ def write_model(
 
 def print_test(labels: Tensor, probs: Tensor, classes: list[data.Label], rule: str) -> None:
     confusion = metrics.confusion_matrix(labels, metrics.decide(probs, rule), len(classes))
-    results = {
-        **metrics.overall(confusion, classes),
-        "top2": metrics.top_k_accuracy(labels, probs, 2),
-    }
+    results = {**metrics.overall(confusion, classes), "top2": metrics.top_k_accuracy(labels, probs)}
     print(f"Test metrics on {len(labels)} frames")
     for name, value in results.items():
         if len(classes) > 2 or name not in ("qwk", "top2"):
@@ -256,7 +252,7 @@ def grade(checkpoint: str | Path, paths: Iterable[str | Path], device: Any = Non
     if "classes" not in saved or not 1 <= saved.get("version", 0) <= models.FORMAT_VERSION:
         raise data.InputError(f"{checkpoint} is not a model.pt that this version of CLoE can read.")
     if saved.get("trim"):
-        raise needs_tools(f"{checkpoint} was trained with --trim, so it")
+        raise data.InputError(f"{checkpoint} was trained with --trim, so it {NEEDS_TOOLS}")
     size, device = saved["image_size"], models.find_device(device)
     model = models.build(saved["backbone"], len(saved["classes"]), size).eval()
     model.load_state_dict(saved["state_dict"])
@@ -661,20 +657,16 @@ def read_flags(argv: Sequence[str]) -> Config:
         add_flag(parser, entry)
     parsed, unknown = parser.parse_known_args([word for word in argv if word != "--plain"])
     if unknown:
-        raise needs_tools(f"{unknown[0]} is unknown here (see --help). Unless it is a typo, it")
+        raise data.InputError(
+            f"{unknown[0]} is unknown here. Unless it is a typo, it {NEEDS_TOOLS}"
+        )
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise needs_tools("torchrun")
+        raise data.InputError(f"torchrun {NEEDS_TOOLS}")
     given = settle(parsed, argv)
     values = defaults(given) | given
     name = "quality" if parsed.stage == "quality" else f"mes-{values['backbone']}"
     values.setdefault("out", Path("runs/plain", name))
     return Config(**values)
-
-
-def needs_tools(what: str) -> data.InputError:
-    return data.InputError(
-        f"{what} needs the whole project (a clone, or installed), and no --plain."
-    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -685,9 +677,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         args = read_flags(words)
         if args.out and (args.out / "model.pt").exists():
-            raise data.InputError(
-                f"{args.out / 'model.pt'} exists. Move it, or choose another --out."
-            )
+            raise data.InputError(f"{args.out / 'model.pt'} exists. Choose another --out.")
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             (train_quality if args.stage == "quality" else train_grader)(args)

@@ -50,9 +50,7 @@ def memory_advice(args: Settings) -> str:
     if not args.training:  # the checkpoint fixes the size, and batches are fixed too
         return _MORE_MEMORY + (" Or pass --device cpu." if args.device.type != "cpu" else "")
     replayed = args.device.type == "cuda" and not args.no_cuda_graph
-    return "Lower --batch-size or --image-size" + (
-        ", or pass --no-cuda-graph." if replayed else "."
-    )
+    return f"Lower --batch-size or --image-size{', or pass --no-cuda-graph' * replayed}."
 
 
 def flag(name: str) -> str:

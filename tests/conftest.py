@@ -1,11 +1,26 @@
+import gc
 import importlib
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
-from support import SHARED, graded, tiny_model
+from support import (
+    CURRICULUM,
+    FOLDS,
+    ORDINARY,
+    SHARED,
+    cli,
+    copy_here,
+    graded,
+    record_procedure,
+    rows,
+    tiny_model,
+)
 
 import data
 import metrics
@@ -16,7 +31,15 @@ import models
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLOE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(metrics, "ROUNDS", 200)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick():
+    gc.freeze()  # or every collection would search all that the tests have imported
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metrics, "ROUNDS", 200)
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +69,42 @@ def tiny(isolated, monkeypatch):
     """A tiny model for every backbone, and 60 frames in set/ and set.csv."""
     monkeypatch.setattr(models, "build", tiny_model)
     graded("set")
+
+
+@pytest.fixture
+def reports(tiny):
+    """A video for each row of reports.csv, and weights to freeze."""
+    torch.manual_seed(0)
+    torch.save(models.build("any", 3).state_dict(), "start.pth")
+    paths = [record_procedure(f"videos/{i % 3}/{i}.mp4", i % 3, i) for i in range(36)]
+    splits = ["test"] * 6 + ["train"] * 30
+    lines = [f"{paths[i]},{i % 3},p{i // 2},{splits[i]}" for i in range(36)]
+    Path("reports.csv").write_text("\n".join(["path,label,patient,split", *lines]))
+
+
+@pytest.fixture(scope="session")
+def shared_runs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("runs"))
+        patch.setenv("CLOE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(models, "build", tiny_model)
+        graded("set")
+        table = [
+            f"{row['path']},{row['label']},{'train' if i % 5 else 'test'}"
+            for i, row in enumerate(rows("set.csv"))
+        ]
+        Path("t.csv").write_text("\n".join(["path,label,split", *table]))
+        patch.setattr(data, "lack_patients", lambda frames: [])
+        for name, flags in {"run": ORDINARY, "curriculum": CURRICULUM, "cv": FOLDS}.items():
+            cli(f"{flags} --out {name}")
+    return folder
+
+
+@pytest.fixture
+def finished(shared_runs, monkeypatch):
+    """`tiny`, with copies of three finished runs: run/, curriculum/, and cv/ on t.csv."""
+    monkeypatch.setattr(models, "build", tiny_model)
+    copy_here(shared_runs, str(shared_runs))
 
 
 @pytest.fixture(autouse=True)

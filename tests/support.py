@@ -1,15 +1,16 @@
 """Helpers for the tests. As a script, it is train.py with a tiny model."""
 
 import csv
-import io
 import json
-import multiprocessing
 import os
 import shutil
 import signal
 import sys
+from fractions import Fraction
 from pathlib import Path
 
+import av
+import fresh
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import data  # noqa: E402
+import demo  # noqa: E402
 import models  # noqa: E402
 import train  # noqa: E402
 from harness.networks import backbones  # noqa: E402
@@ -33,6 +35,11 @@ needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="the real data in ../shared is absent"
 )
 SMALL = "--weights none --image-size 32 --batch-size 8 --epochs 2 --device cpu"
+CURRICULUM = f"--stage mes --data set.csv {SMALL} --lr 0.03"
+ORDINARY = f"{CURRICULUM} --protocol std-a"
+FOLDS = f"{ORDINARY} --epochs 1 --data t.csv --folds 2"
+FROZEN = "--stage mes --freeze --weights start.pth --image-size 32"
+FROM_REPORTS = f"{FROZEN} --data reports.csv --epochs 8"
 RELEASED_CV = f"--stage mes --data visits.csv {SMALL} --protocol std-a --lr 0.03 --folds 2"
 
 
@@ -81,12 +88,17 @@ def find_frames(path, classes=None, labelled=True, **flags):
     return folders.find_frames(tables.Reading(args))
 
 
+def copy_here(folder, root):
+    """Copy runs into the current folder, as if they had been made here and not in `root`."""
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    for file in [*Path().rglob("*.csv"), *Path().rglob("*.json*")]:
+        file.write_text(file.read_text().replace(root, os.getcwd()))
+
+
 def unpack(release):
     """Copy the run folders that a release wrote into the current folder."""
     name = {1: "version1", 2: "version2"}.get(release, release)
-    shutil.copytree(ROOT / "tests" / name, ".", dirs_exist_ok=True)
-    for file in [*Path().rglob("*.csv"), *Path().rglob("*.json*")]:
-        file.write_text(file.read_text().replace("{root}", os.getcwd()))
+    copy_here(ROOT / "tests" / name, "{root}")
 
 
 LAYOUTS = {  # the panel's colour, the picture's box, the text's left edge, a second picture
@@ -112,6 +124,46 @@ def screen(image, layout="right", second=None):
     return whole
 
 
+CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "libx264", ".mkv": "libx264"}
+
+
+def film(path, pictures, times=None, rotation=0, pixel_shape=1, sound=0, **options):
+    """Save pictures as a video, at ten a second unless their `times` are given."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=options) as file:
+        stream = file.add_stream(CODECS[Path(path).suffix.lower()], rate=10)
+        stream.width, stream.height = pictures[0].size
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        stream.set_display_rotation(rotation)
+        audio = sound and file.add_stream("aac", rate=8000, layout="mono")
+        for i, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_image(picture)
+            frame.pts, frame.time_base = round(10 * times[i]) if times else i, Fraction(1, 10)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), "f4"), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            file.mux([*audio.encode(silence), *audio.encode()])
+    return str(path)
+
+
+def drawn(count, grade=1):
+    rng = np.random.default_rng(grade)
+    return [demo.draw_frame(rng, grade) for _ in range(count)]
+
+
+def _shown(grade, seed):
+    noise = np.random.default_rng(seed).integers(-25, 25, (4, 4, 3))
+    return Image.fromarray((50 + 70 * grade + noise).astype(np.uint8)).resize((32, 32))
+
+
+def record_procedure(path, grade, seed):
+    """Ten frames at two a second. Three in a row have the video's grade, and the others 0."""
+    pictures = [_shown(grade * (3 <= i < 6), [seed, i]) for i in range(10)]
+    return film(path, pictures, times=[i / 2 for i in range(10)])
+
+
 def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entries):
     """Save an untrained model.pt whose outputs still depend clearly on the frame."""
     torch.manual_seed(0)
@@ -121,6 +173,7 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
     )
     about = {"stage": "mes", "backbone": backbone, "classes": list(classes), "image_size": size}
     about |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3], "tau": 0.5, "demo": False}
+    about["seen"] = dict.fromkeys(("train", "val"), torch.tensor([], dtype=torch.int64))
     with open(path, "wb") as file:
         models.save_checkpoint(file, {**about, "state_dict": model.state_dict(), **entries})
     return str(path)
@@ -210,7 +263,7 @@ def arrange(mishap):
             if event == "FULL":
                 import resource
 
-                return resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+                return resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
             os.kill(os.getpid(), getattr(signal, event))
 
     def before(module, name, what):
@@ -231,11 +284,7 @@ def arrange(mishap):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 
-def _train_until(mishap, flags, folder, cache):
-    os.chdir(folder)
-    os.environ["CLOE_CACHE"] = cache
-    sys.stdout = io.StringIO()
-    sys.stderr = open("stderr", "w", buffering=1)  # noqa: SIM115
+def _train_until(mishap, flags):
     models.build = tiny_model
     data.lack_patients = lambda frames: []
     arrange(mishap)
@@ -243,14 +292,8 @@ def _train_until(mishap, flags, folder, cache):
 
 
 def broken_run(flags, mishap):
-    """Train in another process until the mishap. Returns its exit code and its error output."""
-    context = multiprocessing.get_context("forkserver")  # which imports torch only once
-    context.set_forkserver_preload(["torchvision"])
-    where = os.getcwd(), os.environ["CLOE_CACHE"]
-    process = context.Process(target=_train_until, args=(mishap, flags, *where))
-    process.start()
-    process.join()
-    return process.exitcode, Path("stderr").read_text()
+    """Train in another process until the mishap. Returns its exit code and its output."""
+    return fresh.process(_train_until, mishap, flags)
 
 
 if __name__ == "__main__":

@@ -13,51 +13,19 @@ from support import (
     assert_refused,
     checkpoint,
     cli,
-    contents,
+    drawn,
     find_frames,
-    interrupted,
     picture,
     read_json,
     rows,
 )
-from test_procedure_labels import MES, record, reports  # noqa: F401
-from test_review import on_page
-from test_videos import drawn
 
 from grader import Grader
 from harness import terminal
-from harness.networks import frozen
 from harness.reading import decoding, videos
 from harness.runs import run_tables
 
 PLAIN = f"--stage mes {SMALL} --protocol std-a --lr 0.03"
-
-
-def test_a_finished_cross_validation_keeps_its_held_out_result(reports, capsys):  # noqa: F811
-    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
-    cli(line := f"{MES} --quality {judge} --tau 0 --folds 2 --out cv --resume")
-    before, table, video = contents("cv"), Path("reports.csv").read_text(), Path("videos/0/0.mp4")
-    Path("reports.csv").write_text(table.replace("0.mp4,0,p0", "0.mp4,2,p0"))
-    assert_refused(line, capsys, "another label")
-    Path("reports.csv").write_text(table)
-    kept = video.read_bytes()
-    record(video, 2, 77)
-    assert_refused(line, capsys, "named test split", "0.mp4")
-    video.write_bytes(kept)
-    cli(line)
-    checkpoint(judge, classes=["noisy", "clean"], stage="quality", temperature=2.0)
-    assert_refused(line, capsys, "--quality")
-    assert contents("cv") == before
-
-
-def test_timed_rows_of_a_procedure_have_real_digests(reports, monkeypatch, capsys):  # noqa: F811
-    Path("reports.csv").write_text(Path("reports.csv").read_text().replace(".mp4", ".mp4#t=2"))
-    monkeypatch.setattr(frozen, "_WARM_UP_FRAMES", 0)
-    line = f"{MES} --procedure-labels --out run --resume"
-    interrupted(line, monkeypatch, capsys)
-    assert min(map(abs, read_json("run/digests.json"))) > 2**32
-    record("videos/0/9.mp4", 0, 77)
-    assert_refused(line, capsys, "pixels differ", "9.mp4")
 
 
 def test_one_missing_file_is_not_given_another_sites_picture():
@@ -104,23 +72,6 @@ def test_a_timecode_track_hides_no_cut():
     Path("v.mov").write_bytes(Path("v.mov").read_bytes()[: ends[29]])
     with pytest.raises(ValueError, match="cut short"):
         list(videos.read_video("v.mov", 2))
-
-
-@pytest.mark.parametrize("more", ["", "--folds 2"])
-def test_a_run_resumes_and_is_reviewed_after_its_files_have_moved(more, tiny, monkeypatch, capsys):
-    cli(f"{PLAIN} --data set {more} --out whole")
-    interrupted(
-        f"{PLAIN} --data set {more} --out run", monkeypatch, capsys, epoch=2 + 2 * bool(more)
-    )
-    shutil.move("set", "moved")
-    cli(f"{PLAIN} --data moved {more} --out run --resume --images moved")
-    want = [
-        row | {"path": row["path"].replace("/set/", "/moved/")}
-        for row in rows("whole/predictions.csv")
-    ]
-    assert rows("run/predictions.csv") == want
-    cli("--stage review --data whole --images moved --no-hide-names")
-    assert {frame["path"] for frame in on_page()} <= {row["path"] for row in want}
 
 
 def test_large_pictures_are_reduced_as_they_arrive(tiny, monkeypatch):

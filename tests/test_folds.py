@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from sklearn import metrics as sk
 from sklearn.model_selection import StratifiedGroupKFold
-from support import SMALL, cli, contents, interrupted, read_json, refusal, rows, unpack
+from support import SMALL, cli, contents, read_json, refusal, rows, unpack
 
 import ablate
 import data
@@ -88,16 +88,12 @@ def test_two_commands_give_a_pooled_report(study):
     assert "suspects.csv ranks all" in html and "mean ± SD" in html and "Left out" not in html
 
 
-def test_folds_side_by_side_or_resumed_pool_to_the_same(study, monkeypatch, capsys):
+def test_folds_side_by_side_pool_to_the_same(study):
     cli(f"{CV} --out whole")
     for fold in (2, 0, 1):
         assert not Path("apart/metrics.json").exists()
         cli(f"{CV} --out apart --fold {fold}")
-    interrupted(f"{CV} --out broken", monkeypatch, capsys, epoch=4)
-    assert "--resume" in refusal(f"{CV} --out broken", capsys)
-    assert "--folds 3" in refusal(f"{CV.removesuffix('--folds 3')} --out broken --resume", capsys)
-    cli(f"{CV} --out broken --resume")
-    assert rows("whole/suspects.csv") == rows("apart/suspects.csv") == rows("broken/suspects.csv")
+    assert rows("whole/suspects.csv") == rows("apart/suspects.csv")
     cli(f"{CV} --out seeded --seed 1 --fold 1")
     assert rows("seeded/fold-1/frames.csv") == rows("whole/fold-1/frames.csv")
 

@@ -8,17 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import (
-    checkpoint,
-    cli,
-    interrupted,
-    picture,
-    read_json,
-    read_log,
-    refusal,
-    rows,
-    unpack,
-)
+from support import checkpoint, cli, picture, read_json, read_log, refusal, rows, unpack
 
 import ablate
 import models
@@ -92,19 +82,6 @@ def test_features_serve_other_seeds_and_folds_unless_damaged_or_stale(start, cap
     assert computations() == computations("--trim") == 1
     picture("set/0/0-00.png", 60)
     assert computations() == 1
-
-
-def test_a_frozen_run_resumes_exactly_but_not_on_other_weights(start, monkeypatch, capsys):
-    monkeypatch.setattr(frozen, "_WARM_UP_FRAMES", 0)
-    cli(f"{FROZEN} --out whole")
-    interrupted(f"{FROZEN} --out run", monkeypatch, capsys, epoch=6)
-    original = Path("start.pth").read_bytes()
-    torch.save(models.build("any", 3).state_dict(), "start.pth")
-    assert "weights" in refusal(f"{FROZEN} --out run --resume", capsys)
-    Path("start.pth").write_bytes(original)
-    cli(f"{FROZEN} --out run --resume")
-    assert read_log("run") == read_log("whole")
-    assert rows("run/predictions.csv") == rows("whole/predictions.csv")
 
 
 def test_what_a_frozen_run_cannot_do_is_refused(start, capsys):

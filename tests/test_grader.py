@@ -13,6 +13,7 @@ from support import checkpoint, cli, picture, rows
 import demo
 import models
 from grader import Grader
+from harness.grading import ensemble
 from harness.networks import backbones, checkpoints, onednn
 from harness.runs.run_tables import probabilities
 
@@ -93,9 +94,10 @@ def test_onednn_gives_the_probabilities_of_torchs_linear_layers(freeze, linear_c
             torch.nn.init.ones_(parameter)
     with torch.no_grad():
         want = model(images).softmax(dim=1)
-    about = torch.load(checkpoint("model.pt", freeze=freeze))
+    about = checkpoints.read_model(checkpoint("model.pt", freeze=freeze))
+    monkeypatch.setattr(ensemble, "load", lambda _: (model, about))
     with torch.profiler.profile() as profile:
-        got = torch.tensor(Grader((model, about), device="cpu").forward(images))
+        got = torch.tensor(Grader("model.pt", device="cpu").forward(images))
     torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
     assert [event.name for event in profile.events()].count("aten::linear") == linear_calls
 

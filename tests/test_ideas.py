@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fresh import python
 from sklearn.metrics import cohen_kappa_score
 from support import (
     ROOT,
@@ -23,7 +24,7 @@ from support import (
     same_weights,
 )
 from test_docs import blocks, commands
-from test_reference import FIVE, copy, edit, python
+from test_reference import FIVE, copy, edit
 
 import ablate
 import cloe
@@ -149,7 +150,7 @@ for line in ({first}, {second}, {both[:3]}):
 {use}
 print("graded", len(grades))
 """
-    assert "graded 2" in python("-c", script)
+    assert "graded 2" in python(script)
     assert same_weights("runs/plain/mes-convnext_tiny/model.pt", "runs/mes-convnext_tiny/model.pt")
     table = rows("runs/compare/compare.csv")
     assert [(row["run"][5:], row["protocol"]) for row in table] == [

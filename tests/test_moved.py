@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import SMALL, checkpoint, cli, find_frames, picture, refusal, rows
-from test_videos import drawn, film
+from support import SMALL, checkpoint, cli, drawn, film, find_frames, picture, refusal, rows
 
 from grader import Grader
 

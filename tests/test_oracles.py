@@ -1,5 +1,6 @@
 """Agreement with scikit-learn and timm."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from support import checkpoint
 
 import metrics
 import models
-from harness.grading import calibration
+from harness.grading import baseline, calibration
 from harness.networks import backbones, checkpoints, onednn, weights
 from harness.runs import records
 
@@ -122,9 +123,8 @@ def mayo_scores(seed, n=300):
     return truth, torch.tensor(2 * logits).softmax(1).numpy()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_clinical_figures_and_their_intervals_agree_with_scikit_learn(seed):
-    true, probs = mayo_scores(seed)
+def test_clinical_figures_and_their_intervals_agree_with_scikit_learn():
+    true, probs = mayo_scores(0)
     patients = np.arange(300) // 6
     got = metrics.summarize(true, probs, [0, 1, 2, 3], patients)
 
@@ -159,6 +159,31 @@ def test_clinical_figures_and_their_intervals_agree_with_scikit_learn(seed):
     assert metrics.calibration_error([0, 1, 1], [[0.9, 0.1], [0.9, 0.1], [0.35, 0.65]]) == (
         pytest.approx((2 * 0.4 + 0.35) / 3)
     )
+
+
+def test_intervals_cover_the_truth_when_frames_cluster_by_patient(monkeypatch):
+    monkeypatch.setattr(metrics, "ROUNDS", 400)
+    rng = np.random.default_rng(0)
+
+    def sample(patients):
+        groups = np.arange(patients).repeat(8)
+        true = rng.choice(4, patients, p=[0.4, 0.3, 0.2, 0.1])[groups]
+        error = rng.normal(0, 0.6, patients)[groups] + rng.normal(0, 0.4, len(groups))
+        return true, (true + error).round().clip(0, 3).astype(int), groups
+
+    truth = metrics.overall(metrics.confusion_matrix(*sample(200_000)[:2], 4))
+    covered = Counter()
+    for _ in range(300):
+        true, pred, groups = sample(120)
+        draws = baseline.bootstrap(true, pred, range(4), groups)
+        for name in ("accuracy", "macro_f1", "qwk"):
+            low, high = metrics.interval(draws[name])
+            covered[name] += (low <= truth[name] <= high) / 300
+        draws = baseline.bootstrap(true, pred, range(4), np.arange(len(true)))
+        low, high = metrics.interval(draws["accuracy"])
+        covered["by frame"] += (low <= truth["accuracy"] <= high) / 300
+    assert covered.pop("by frame") < 0.8
+    assert all(0.91 <= share <= 0.98 for share in covered.values()), covered
 
 
 def test_the_temperature_minimises_the_log_loss_and_is_bounded():

@@ -3,43 +3,18 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score
-from support import checkpoint, cli, interrupted, read_json, refusal, rows
-from test_videos import film
+from support import FROM_REPORTS as MES
+from support import cli, film, read_json, record_procedure, refusal, rows
 
 import ablate
-import models
 from grader import Grader
 from harness.networks import frozen
 from harness.pages import report
 from harness.reading import videos
-
-MES = "--stage mes --data reports.csv --freeze --weights start.pth --image-size 32 --epochs 8"
-
-
-def shown(grade, seed):
-    noise = np.random.default_rng(seed).integers(-25, 25, (4, 4, 3))
-    return Image.fromarray((50 + 70 * grade + noise).astype(np.uint8)).resize((32, 32))
-
-
-def record(path, grade, seed):
-    """Ten frames at two a second. Three in a row have the video's grade, and the others 0."""
-    pictures = [shown(grade * (3 <= i < 6), [seed, i]) for i in range(10)]
-    return film(path, pictures, times=[i / 2 for i in range(10)])
-
-
-@pytest.fixture
-def reports(tiny):
-    torch.manual_seed(0)
-    torch.save(models.build("any", 3).state_dict(), "start.pth")
-    paths = [record(f"videos/{i % 3}/{i}.mp4", i % 3, i) for i in range(36)]
-    splits = ["test"] * 6 + ["train"] * 30
-    lines = [f"{paths[i]},{i % 3},p{i // 2},{splits[i]}" for i in range(36)]
-    Path("reports.csv").write_text("\n".join(["path,label,patient,split", *lines]))
 
 
 def test_pooling_by_hand():
@@ -90,20 +65,14 @@ def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, c
         assert "Left out" not in html
 
 
-def test_only_new_videos_are_decoded_and_only_where_they_are_sampled(reports, monkeypatch, capsys):
+def test_only_new_videos_are_decoded_and_only_where_they_are_sampled(reports, monkeypatch):
     taken, real = [], videos.Reader.frame_at
     monkeypatch.setattr(videos.Reader, "frame_at", lambda *a: taken.append(a[1:]) or real(*a))
-    monkeypatch.setattr(frozen, "_WARM_UP_FRAMES", 0)
     flags = f"{MES} --frames-per-procedure 3"
     cli(f"{flags} --out whole")
     assert len(taken) == 3 * 36 and [time for _, time in taken[:3]] == [0.5, 2.5, 4]
-    interrupted(f"{flags} --out run", monkeypatch, capsys, epoch=4)
-    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
-    assert "--quality was" in refusal(f"{flags} --out run --resume --quality {judge}", capsys)
-    cli(f"{flags} --out run --resume")
-    assert rows("run/predictions.csv") == rows("whole/predictions.csv")
     with open("reports.csv", "a") as file:
-        file.write(f"\n{record('more.mp4', 1, 99)},1,p99,train")
+        file.write(f"\n{record_procedure('more.mp4', 1, 99)},1,p99,train")
     cli(flags)
     assert len(taken) == 3 * 37
 
@@ -137,7 +106,7 @@ def test_stills_raters_and_grade_folders(reports, capsys):
 
     cli(f"{MES} --data videos --out folder")
     assert read_json("folder/config.json")["procedure_labels"]
-    record("set/0/stray.mp4", 0, 0)
+    record_procedure("set/0/stray.mp4", 0, 0)
     cli(f"{MES} --data set --protocol std-a --out stray")
     assert "accuracy" in read_json("stray/metrics.json")["test"]
 

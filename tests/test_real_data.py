@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from support import (
     SHARED,
     SMALL,
@@ -133,7 +134,10 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("backbone, flags", OPTIONS)
-def test_every_option_trains_on_real_frames(backbone, flags):
+def test_every_option_trains_on_real_frames(backbone, flags, monkeypatch):
+    vits = torchvision.models.vision_transformer  # two of the twelve blocks are enough here
+    whole = vits._vision_transformer
+    monkeypatch.setattr(vits, "_vision_transformer", lambda **k: whole(**k | {"num_layers": 2}))
     frames = SHARED / "data/limuc-frames"
     scores = [f"{path},{i % 3 / 2}" for i, path in enumerate(sorted(frames.rglob("*.png")))]
     Path("scores.csv").write_text("\n".join(["path,quality", *scores]))

@@ -205,7 +205,7 @@ def test_a_table_of_frames_in_any_order_decodes_their_video_once(tiny, monkeypat
     Path("t.csv").write_text("\n".join(["path", *(f"v.mp4#t={time}" for time in times)]))
     passes, real = [], playback.frames_from
     monkeypatch.setattr(playback, "frames_from", lambda *args: passes.append(1) or real(*args))
-    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --out run")
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv --no-trim --out run")
     assert len(rows("run/predictions.csv")) == 60 and len(passes) == 1
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fresh import python
 from support import ROOT, SMALL, cli, graded, read_log, rows, same_weights
 
 import models
@@ -22,12 +23,6 @@ def copy(names, folder):
         shutil.copy(ROOT / name, folder)
 
 
-def python(*words):
-    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
-
-
 def test_the_copied_files_run_alone_and_their_model_opens_in_the_tools():
     graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
     copy(FIVE, "alone")
@@ -35,7 +30,8 @@ def test_the_copied_files_run_alone_and_their_model_opens_in_the_tools():
     for name in ("__init__", "cli"):
         Path(f"alone/harness/{name}.py").write_text("raise SystemExit('not ours')")
     flags = f"{SMALL} --epochs 1 --backbone mobilenet_v2 --split-by image".split()
-    assert "Test metrics on 4 frames" in python("alone/train.py", "--stage", "quality", *flags)
+    command = [sys.executable, "alone/train.py", "--stage", "quality", *flags]
+    assert "Test metrics on 4 frames" in subprocess.check_output(command, text=True)
     paths = sorted(Path("datasets").rglob("*.png"))
     want = [row["quality"] for row in Grader("runs/plain/quality/model.pt", device="cpu")(paths)]
     got = train.grade("runs/plain/quality/model.pt", paths, "cpu")
@@ -79,7 +75,7 @@ def test_a_copy_in_a_package_takes_each_documented_edit():
     edit("mylab/uc/models.py", "nn.Module]] = {}", f"nn.Module]] = {OWN}")
     spy = "print('augmented', bool(0 <= images.min() <= images.max() <= 1), file=sys.stderr)"
     edit("mylab/uc/data.py", '"""\n    return images\n', f'"""\n    {spy}\n    return images\n')
-    said = python("-c", USE)
+    said = python(USE)
     for name, recipe in (("my_resnet", "convnext_tiny"), ("efficientnet_b0", "efficientnet_b4")):
         assert f"{name} is not in models.RECIPES, so it gets the recipe of {recipe}" in said
     assert "augmented True" in said and "augmented False" not in said
@@ -101,7 +97,6 @@ def test_each_other_file_works_alone():
     for name in FIVE[:4]:
         copy([name], name[:-3] + "_only")
     said = python(
-        "-c",
         """
 from cloe_only.cloe import *
 from data_only.data import *
@@ -148,4 +143,4 @@ def test_a_field_added_to_config_is_a_flag_of_the_tools_too():
     use = "import json, train; from harness.pages import report;"
     use += f"train.main({line.split()}); assert train.read_flags(['--stage=mes']).sigma == 1.5;"
     use += "print('sigma', report._applied(json.load(open('run/config.json')))['sigma'])"
-    assert "sigma 2.0" in python("-c", use)
+    assert "sigma 2.0" in python(use)

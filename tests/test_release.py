@@ -13,10 +13,27 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import RELEASED_CV, SMALL, cli, contents, read_json, read_log, refusal, rows, unpack
+from support import (
+    RELEASED_CV,
+    SMALL,
+    assert_refused,
+    cli,
+    contents,
+    graded,
+    interrupted,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+    unpack,
+)
 
+import ablate
+from harness import files
+from harness.networks import backbones
 from harness.pages import report
-from harness.stages import saved_grades
+from harness.runs import formats
+from harness.stages import saved_grades, studies
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 
@@ -65,10 +82,13 @@ def test_an_unfinished_run_resumes_to_the_released_result(version, tiny):
     torch.testing.assert_close(got["6.weight"], want["6.weight"], atol=1e-3, rtol=0)
 
 
-def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1):
+def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1, capsys):
     cli("--stage eval --checkpoint finished/model.pt --data set --out e")
     assert len(rows("e/predictions.csv")) == 12
-    cli(f"--stage eval --checkpoint {shutil.copy('finished/model.pt', '.')} --data set --out alone")
+    alone = f"--checkpoint {shutil.copy('finished/model.pt', '.')} --data set --out alone"
+    for line in (f"--stage eval {alone}", f"--stage mes --protocol std-a {alone}"):
+        assert_refused(line, capsys, "does not record", "--allow-overlap")
+    cli(f"--stage eval {alone} --allow-overlap")
     assert "does not record" in " ".join(read_json("alone/metrics.json")["warnings"])
 
 
@@ -138,3 +158,50 @@ def test_a_released_prediction_keeps_what_it_had_graded(third_release, monkeypat
     cli(f"{flags} --out whole")
     want = column("whole/predictions.csv")
     assert column("predict/predictions.csv") == pytest.approx(want, abs=1e-5)
+
+
+def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
+    graded("set", (6, 6))
+    backbone = "timm:deit_tiny_distilled_patch16_224"
+    torch.save(backbones.build(backbone, 2, 32).state_dict(), "weights.pth")
+    flags = f"{MES} --protocol std-a --backbone {backbone} --weights weights.pth --lr 1e-4"
+    as_released = "--train-blocks 12 --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"
+    cli(f"{flags} {as_released} --out whole")
+    interrupted(f"{flags} {as_released} --out run", monkeypatch, capsys)
+    config = read_json("run/config.json") | {"version": 1, "train_blocks": 2}
+    Path("run/config.json").write_text(files.to_json(config))
+    cli(f"{flags} --out run --resume")
+    assert read_log("run") == read_log("whole")
+    assert torch.load("run/model.pt")["std"] == [0.5] * 3
+
+
+def test_a_version_1_run_is_tabulated_and_compared_without_saved_probabilities(version_1):
+    assert not Path("finished/probabilities.npz").exists()
+    got = studies.score(Path("finished"), "test", "best", "argmax")
+    assert got["qwk"] == pytest.approx(read_json("finished/metrics.json")["test"]["qwk"])
+    ablate.main(["--compare", "finished", "scored"])
+    assert [row["accuracy_diff"] for row in rows("runs/compare/compare.csv")] == ["", "0.0"]
+
+
+def test_older_rows_and_metrics_are_converted():
+    assert formats.row({"usable": "3", "review": "focal"})["reasons"] == "focal"
+    assert formats.row({"protocol": "cl"})["decide"] == "argmax"
+    of_procedures = {"intervals": {"qwk": [1, 1], "mae": [0, 1]}}
+    test = {"n": 9, "labels": "procedures", "accuracy": 0.5, "procedures": of_procedures}
+    got = formats.results({"test": test, "val": {"raters": {"interval": [0, 0]}}})
+    assert got["test"] == {"n": 9, "procedures": {"intervals": {"qwk": None, "mae": [0, 1]}}}
+    assert got["val"]["raters"]["interval"] is None
+
+
+@pytest.mark.parametrize("rules, corrected", [(2, True), (3, False)])
+def test_a_head_on_features_that_were_since_corrected_trains_again(rules, corrected):
+    stored = {"rules": rules, "backbone": "timm:vit_small_patch14_dinov2", "weights": "meta.pth"}
+    config = formats.config(stored | {"freeze": True, "backbone_digest": 7})
+    assert ("backbone_digest" not in config) == corrected
+    assert ("resized" in formats.other_start(config)) == corrected
+    assert (formats.state({"log": []}, config) == {}) == corrected
+
+
+def test_an_older_quality_model_is_judged_by_its_runs_metrics():
+    test = {"confusion": [[3, 2], [2, 3]], "qwk": 0.2, "intervals": {"qwk": [-0.3, 0.7]}}
+    assert formats.checkpoint({}, {"stage": "quality"}, {"test": test})["near_chance"]

@@ -7,10 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SMALL, checkpoint, cli, graded, read_json, rows
-from test_procedure_labels import MES as FROM_REPORTS
-from test_procedure_labels import reports  # noqa: F401
-from test_videos import drawn, film
+from support import FROM_REPORTS, SMALL, checkpoint, cli, drawn, film, graded, read_json, rows
 
 from harness.grading import procedures
 from harness.pages import entries, figures, report, results
@@ -24,9 +21,8 @@ def page(run):
 
 
 @pytest.fixture
-def predicted(tiny):
+def predicted(finished):
     """Eight videos. The last is too short, and the model is uncertain of every frame."""
-    cli(f"{MES} --out run")
     for number in range(8):
         pictures = drawn(3 if number == 7 else 12, number % 4)
         film(f"{LONG}/visit_{number}.mp4", pictures, times=[i * 10 for i in range(12)])
@@ -129,7 +125,7 @@ def test_a_procedure_has_every_reason_that_applies():
 def test_a_focal_flag_shows_its_stretch_and_sparse_frames_are_named():
     frames = timed_rows([0] * 40 + [2] * 5 + [0] * 85 + [3] + [0] * 60)  # the worst is at 1:05
     (got,) = procedures.procedures(frames, [0, 1, 2, 3])
-    run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [], None, [])
+    run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [])
     shown = entries._pictures(run, entries.Entry("v", got, frames, []))
     assert (
         "from 0:20 to 0:22. Its worst frame has grade 2, at 0:20" in shown and "1:05" not in shown
@@ -137,7 +133,7 @@ def test_a_focal_flag_shows_its_stretch_and_sparse_frames_are_named():
     assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
 
 
-def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(reports):  # noqa: F811
+def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(reports):
     Path("reports.csv").write_text(Path("reports.csv").read_text().replace("/5.mp4,2", "/5.mp4,0"))
     cli(f"{FROM_REPORTS} --epochs 30 --lr 0.02 --folds 2 --out cv")
     html, table = page("cv"), rows("cv/held-out-procedures.csv")
@@ -149,8 +145,9 @@ def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(
     assert listed.count("Graded wrongly") == len(wrong) and listed.count("<h3>") == 6
 
 
-def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing(tiny, monkeypatch):
-    cli(f"{MES} --out run")
+def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing(
+    finished, monkeypatch
+):
     cut = Path(film("videos/cut.mkv", drawn(80), times=[i / 2 for i in range(80)]))
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
     judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
@@ -162,8 +159,7 @@ def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing
     assert re.search(r"cut.mkv could be read only up to 0:\d\d, so \d\d% of its 0:[34]\d is", html)
 
 
-def test_on_a_phone_galleries_wrap_and_tables_say_that_they_scroll(tiny, tab):
-    cli(f"{MES} --out run")
+def test_on_a_phone_galleries_wrap_and_tables_say_that_they_scroll(finished, tab):
     tab.set_viewport_size({"width": 390, "height": 800})
     tab.goto(report.write_report(Path("run")).resolve().as_uri())
     assert tab.locator(".gallery img").first.bounding_box()["width"] > 120

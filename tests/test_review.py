@@ -20,6 +20,8 @@ from support import (
     SMALL,
     checkpoint,
     cli,
+    drawn,
+    film,
     find_frames,
     picture,
     read_json,
@@ -28,7 +30,6 @@ from support import (
     screen,
     unpack,
 )
-from test_videos import drawn, film
 
 import data
 

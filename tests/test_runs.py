@@ -1,8 +1,7 @@
-"""train.py from its command line: the stages, the run's folder, mistakes and interruptions."""
+"""train.py from its command line: the stages, the run's folder and mistakes."""
 
 import errno
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -17,13 +16,11 @@ from PIL import Image
 from support import (
     ROOT,
     SMALL,
-    broken_run,
     checkpoint,
     cli,
     contents,
     find_frames,
     graded,
-    interrupted,
     picture,
     read_json,
     read_log,
@@ -38,7 +35,6 @@ import models
 import train
 from grader import Grader
 from harness import files
-from harness.networks import backbones
 from harness.runs import run_tables
 from harness.runs.run_tables import probabilities
 
@@ -100,8 +96,8 @@ def test_the_last_phases_best_is_kept_beside_a_better_one(select, epoch, tiny, m
     assert read_json("run/metrics.json")["selected"]["epoch"] == epoch
 
 
-def test_frames_csv_repeats_a_run_and_another_seed_shares_its_split(tiny):
-    cli(f"{MES} --out a")
+def test_frames_csv_repeats_a_run_and_another_seed_shares_its_split(finished):
+    os.rename("curriculum", "a")
     cli(f"{MES} --out b --data a/frames.csv")
     cli(f"{MES} --out c --data set --quality a/frames.csv --seed 1")
     assert rows("a/frames.csv") == rows("b/frames.csv") == rows("c/frames.csv")
@@ -109,8 +105,7 @@ def test_frames_csv_repeats_a_run_and_another_seed_shares_its_split(tiny):
     assert same_weights("a/model.pt", "b/model.pt")
 
 
-def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(tiny, capsys):
-    cli(f"{PLAIN} --out run")
+def test_eval_scores_fewer_grades_on_the_models_and_refuses_more(finished, capsys):
     shutil.rmtree("set/0")
     cli("--stage eval --checkpoint run/model.pt --data set --allow-overlap --out e")
     results = read_json("e/metrics.json")
@@ -137,9 +132,9 @@ def test_the_demo_trains_its_quality_model_and_never_lends_it_to_real_data(tiny,
     assert "needs quality scores" in refusal(f"{MES} --data set", capsys)
 
 
-def test_unreadable_images_stop_training_unless_skipped_and_predict_marks_them(tiny, capsys):
+def test_unreadable_images_stop_training_unless_skipped_and_predict_marks_them(finished, capsys):
     bad = [os.path.abspath(path) for path in ("set/0/0-03.png", "set/2/2-11.png")]
-    cli(f"{MES} --out intact")
+    os.rename("run", "intact")
     for path in bad:
         Path(path).write_bytes(b"broken")
     message = refusal(f"{MES} --out run", capsys)
@@ -267,8 +262,7 @@ MISTAKES = [
 ]
 
 
-def test_a_mistake_is_named_and_harms_no_earlier_run(tiny, capsys):
-    cli(f"{PLAIN} --out run --epochs 1")
+def test_a_mistake_is_named_and_harms_no_earlier_run(finished, capsys):
     before = contents("run")
     os.mkdir("empty")
     graded("one", (9,))
@@ -379,8 +373,8 @@ def said(run):
     return " ".join(read_json(f"{run}/metrics.json")["warnings"])
 
 
-def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny, capsys):
-    cli(f"{PLAIN} --out first")
+def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(finished, capsys):
+    os.rename("run", "first")
     trained = [row for row in rows("first/frames.csv") if row["split"] == "train"]
     for i, row in enumerate(trained[::5]):  # nine frames, in other files
         Path("copies/test", row["label"]).mkdir(parents=True, exist_ok=True)
@@ -399,87 +393,6 @@ def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(tiny, cap
     cli("--stage eval --checkpoint grandchild/model.pt --data set --out b")
     cli("--stage eval --checkpoint first/model.pt --data other --out c")
     assert (len(rows("b/predictions.csv")), len(rows("c/predictions.csv"))) == (12, 60)
-
-
-# Interruptions. An epoch has 3 steps in the clean phase, 5 in all, and 2 in the noisy one.
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize(
-    "mishap, epochs_kept",
-    [
-        ("SIGKILL:step:2", 0),
-        ("SIGINT:step:5", 1),
-        ("SIGKILL:log.jsonl:2", 2),  # at a phase change, between two of the epoch's files
-        ("SIGTERM:step:14", 3),
-        ("SIGKILL:writing:4", 3),
-        ("FULL:last.pt:4", 3),
-        ("SIGKILL:step:20", 5),
-        ("SIGKILL:metrics.json:1", 6),
-    ],
-)
-def test_resume_gives_exactly_the_unbroken_run(mishap, epochs_kept, tiny):
-    code, errors = broken_run(f"{MES} --out run --resume", mishap)
-    assert code and "Traceback" not in errors, errors
-    last = Path("run/last.pt")
-    kept = len(torch.load(last)["log"]) if last.exists() else 0
-    sudden = mishap.startswith(("SIGKILL:step", "SIGTERM"))  # it may cut a pending write short
-    assert epochs_kept - sudden <= kept <= epochs_kept
-
-    cli(f"{MES} --out run --resume")
-    cli(f"{MES} --out whole")
-    assert sorted(os.listdir("run")) == sorted(os.listdir("whole"))
-    assert read_log("run") == read_log("whole")
-    assert all(same_weights(path, f"whole/{path.name}") for path in Path("run").glob("*.pt"))
-    assert read_json("run/metrics.json") == read_json("whole/metrics.json")
-
-
-def test_resume_names_what_differs(tiny, monkeypatch, capsys):
-    interrupted(f"{MES} --out run", monkeypatch, capsys)
-    before, resume, table = (
-        contents("run"),
-        f"{MES} --out run --resume",
-        Path("set.csv").read_text(),
-    )
-    assert "lr was 0.03, and is now 0.1" in refusal(f"{resume} --lr 0.1", capsys)
-    picture("set/1/1-05.png", level=0)
-    assert "1-05.png" in refusal(resume, capsys)
-    for row, words in (("set/0/0-00.png,1,0.2", "another label"), ("", "are missing")):
-        Path("set.csv").write_text(table.replace("set/0/0-00.png,0,0.2", row))
-        assert re.search(f"{words}.*0-00.png", refusal(resume, capsys))
-    assert contents("run") == before
-    os.remove("run/last.pt")
-    assert "last.pt" in refusal(resume, capsys) and Path("run/model.pt").exists()
-
-
-def test_resume_keeps_its_own_scores_and_split(tiny, monkeypatch, capsys):
-    graded("views", (20, 20), ["noisy", "clean"])
-    quality = f"--stage quality --data views {SMALL} --epochs 6 --lr 0.1"
-    cli(quality)
-    cli(f"{MES} --data set --out whole")
-    interrupted(f"{MES} --data set --out run", monkeypatch, capsys)
-    cli(f"{quality} --seed 1")
-    added = picture("set/0/added.png")
-    assert "1 frame(s) were added" in refusal(f"{MES} --data set --out run --resume", capsys)
-    added.unlink()
-    cli(f"{MES} --data set --out run --resume")
-    assert same_weights("run/model.pt", "whole/model.pt")
-    assert rows("run/predictions.csv") == rows("whole/predictions.csv")
-
-
-def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
-    graded("set", (6, 6))
-    backbone = "timm:deit_tiny_distilled_patch16_224"
-    torch.save(backbones.build(backbone, 2, 32).state_dict(), "weights.pth")
-    flags = f"{PLAIN} --backbone {backbone} --weights weights.pth --lr 1e-4"
-    as_released = "--train-blocks 12 --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"
-    cli(f"{flags} {as_released} --out whole")
-    interrupted(f"{flags} {as_released} --out run", monkeypatch, capsys)
-    config = read_json("run/config.json") | {"version": 1, "train_blocks": 2}
-    Path("run/config.json").write_text(files.to_json(config))
-    cli(f"{flags} --out run --resume")
-    assert read_log("run") == read_log("whole")
-    assert torch.load("run/model.pt")["std"] == [0.5] * 3
 
 
 def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):

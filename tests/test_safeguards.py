@@ -35,7 +35,6 @@ from harness import files
 from harness.grading import calibration
 from harness.pages import report, results
 from harness.reading import decoding, splits
-from harness.stages import saved_grades
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
 
@@ -69,43 +68,6 @@ def test_overwriting_removes_no_input_and_no_running_jobs_files(tiny, capsys):
         cli(f"{MES} --folds 2 --fold 1 --out cv --overwrite")
     cli(f"{MES} --out cv --overwrite")
     assert sorted(os.listdir("cv")) == sorted(os.listdir("live"))
-
-
-def test_a_broken_prediction_resumes_to_the_same_tables(tiny, monkeypatch, capsys):
-    lines = [f"{row['path']},v{i // 7}" for i, row in enumerate(rows("set.csv"))]
-    Path("t.csv").write_text("\n".join(["path,procedure", *lines]))
-    flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data t.csv"
-    monkeypatch.setattr(saved_grades, "_PIECE", 16)
-    calls, real = [], Grader.stream
-
-    def stream(self, images, known):
-        calls.append(len(images))
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return real(self, images, known)
-
-    monkeypatch.setattr(Grader, "stream", stream)
-    with files.lock(Path("taken")):
-        assert "another run" in refusal(f"{flags} --out taken", capsys)
-    assert "cannot write" in refusal(f"{flags} --out t.csv/inside", capsys) and not calls
-    assert "--resume" in refusal(f"{flags} --out p", capsys)
-    with pytest.raises(ValueError, match="--resume finishes"):
-        results.read_run(Path("p"))
-    with open("p/unfinished.jsonl", "a") as file:
-        file.write('\n["half a li')
-    assert "fps was" in refusal(f"{flags} --out p --resume --fps 3", capsys)
-    shutil.copy("model.pt", "kept.pt")
-    checkpoint("model.pt", tau=0.5, temperature=2.0)
-    assert "contents of --checkpoint" in refusal(f"{flags} --out p --resume", capsys)
-    shutil.copy("kept.pt", "model.pt")
-
-    cli(f"{flags} --out p --resume")
-    assert calls == [16, 16, 16, 16, 12]
-    cli(f"{flags} --out whole")
-    assert sorted(os.listdir("p")) == sorted(os.listdir("whole"))
-    for name in ("predictions.csv", "procedures.csv"):
-        assert Path("p", name).read_bytes() == Path("whole", name).read_bytes()
-    assert "are missing" in refusal(f"{flags} --out p --resume --data set/0/0-00.png", capsys)
 
 
 def test_folds_with_other_scores_pixels_or_first_weights_are_refused(tiny, capsys):
@@ -281,12 +243,3 @@ def test_screens_are_refused_above_a_tenth_of_the_frames(framed, refused):
     facts = [decoding.Facts(dead=0.5 * (i < framed)) for i in range(20)]
     with pytest.raises(ValueError, match="--no-trim") if refused else nullcontext():
         decoding.refuse_screens(["a"] * 20, facts)
-
-
-def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tiny, capsys):
-    flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data set --out run --resume"
-    Path("set/0/0-00.png").write_text("cut")
-    for _ in range(2):
-        assert "0-00.png" in refusal(flags, capsys)
-    picture("set/0/0-00.png")
-    assert "have changed since they were graded" in refusal(flags, capsys)

@@ -1,88 +1,20 @@
 """Runs that differ are never mixed, and nothing finished is lost."""
 
-import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import SMALL, checkpoint, cli, contents, picture, read_json, refusal, rows
+from support import FOLDS, SMALL, checkpoint, cli, contents, picture, read_json, refusal, rows
 
 import ablate
 import data
 import models
-from harness.grading import scoring
 from harness.reading import cache
 from harness.runs import formats, same_run
-from harness.stages import saved_grades
 
 MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
-PREDICT = "--stage predict --checkpoint model.pt --data t.csv --out p"
-
-
-@pytest.fixture
-def models_and_table(tiny, monkeypatch):
-    checkpoint("model.pt")
-    checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
-    lines = [f"{row['path']},v{i // 7}" for i, row in enumerate(rows("set.csv"))]
-    Path("t.csv").write_text("\n".join(["path,procedure", *lines]))
-    monkeypatch.setattr(saved_grades, "_PIECE", 16)
-
-
-def break_off(flags, monkeypatch, capsys):
-    """Interrupt a prediction after its first piece."""
-    calls, real = [], scoring.grade
-
-    def grade(*args):
-        calls.append(1)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return real(*args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(scoring, "grade", grade)
-        refusal(flags, capsys)
-
-
-@pytest.mark.parametrize("first, then", [("--quality judge.pt", ""), ("", "--quality judge.pt")])
-def test_a_prediction_neither_gains_nor_loses_its_quality_model(
-    first, then, models_and_table, monkeypatch, capsys
-):
-    break_off(f"{PREDICT} {first}", monkeypatch, capsys)
-    assert "--quality was" in refusal(f"{PREDICT} {then} --resume", capsys)
-    cli(f"{PREDICT} {first} --resume")
-    assert {bool(row.get("quality")) for row in rows("p/predictions.csv")} == {bool(first)}
-    assert "--quality was" in refusal(f"{PREDICT} {then} --resume", capsys)
-
-
-def test_pieces_that_an_earlier_release_mixed_are_graded_again(
-    models_and_table, monkeypatch, capsys
-):
-    break_off(f"{PREDICT} --quality judge.pt", monkeypatch, capsys)
-    Path("p/config.json").write_text(json.dumps(read_json("p/config.json") | {"quality": None}))
-    cli(f"{PREDICT} --resume")
-    assert "quality" not in rows("p/predictions.csv")[0]
-
-
-def test_a_finished_prediction_is_finished_only_for_the_same_command(models_and_table, capsys):
-    cli(PREDICT)
-    cli(f"{PREDICT} --resume")
-    assert "already finished" in capsys.readouterr().out
-    assert "precision was" in refusal(f"{PREDICT} --resume --precision bf16", capsys)
-    Path("t.csv").write_text(Path("t.csv").read_text().replace(",v0", ",v1"))
-    assert "7 frame(s) have another procedure" in refusal(f"{PREDICT} --resume", capsys)
-
-
-def test_overwriting_a_prediction_needs_its_files(models_and_table, capsys):
-    cli(PREDICT)
-    before = contents("p")
-    shutil.rmtree("set/0")
-    assert "20 unreadable" in refusal(f"{PREDICT} --overwrite", capsys)
-    for path in Path("set").glob("*/*"):
-        path.write_text("no picture")
-    assert "60 unreadable" in refusal(f"{PREDICT} --overwrite --skip-unreadable", capsys)
-    assert contents("p") == before
 
 
 def test_a_study_pairs_only_runs_with_the_same_scores_and_pixels(tiny, capsys):
@@ -98,31 +30,10 @@ def test_a_study_pairs_only_runs_with_the_same_scores_and_pixels(tiny, capsys):
     assert not list(Path("grid").glob("*shuffled*"))
 
 
-@pytest.fixture
-def cv(tiny):
-    lines = [
-        f"{r['path']},{r['label']},{'train' if i % 5 else 'test'}"
-        for i, r in enumerate(rows("set.csv"))
-    ]
-    Path("t.csv").write_text("\n".join(["path,label,split", *lines]))
-    cli(flags := f"{MES} --data t.csv --folds 2 --out cv")
-    return flags
-
-
-def test_a_finished_cross_validation_keeps_its_named_test_split(cv, capsys):
-    before, table = contents("cv"), Path("t.csv").read_text()
-    Path("t.csv").write_text("\n".join(line for line in table.split() if "test" not in line))
-    assert "test split, 12 frame(s) are missing" in refusal(f"{cv} --resume", capsys)
-    Path("t.csv").write_text(table)
-    os.remove("set/0/0-00.png")
-    assert "0-00.png" in refusal(f"{cv} --resume", capsys)
-    assert contents("cv") == before
-
-
-def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(cv, capsys):
+def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(finished, capsys):
     shutil.copytree("cv/fold-0", "cv/fold-0-keep")
     kept = contents("cv/fold-0-keep")
-    cli(f"{cv} --overwrite --seed 1")
+    cli(f"{FOLDS} --out cv --overwrite --seed 1")
     assert contents("cv/fold-0-keep") == kept
     predict = "--stage predict --checkpoint cv --data set"
     cli(predict)
@@ -131,15 +42,14 @@ def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(cv, c
     table.write_text("\n".join(table.read_text().splitlines()[:-3]))
     assert "has 21 rows, and the fold tested 24" in refusal(predict, capsys)
     Path("cv/fold-1/metrics.json").write_text("")
-    for flags in (predict, f"{cv} --seed 1 --resume"):
+    for flags in (predict, f"{FOLDS} --out cv --seed 1 --resume"):
         assert "metrics.json is empty or damaged" in refusal(flags, capsys)
 
 
-def test_a_repeated_row_is_named_in_a_comparison(tiny, capsys):
-    cli(f"{MES} --out a")
-    table = Path(shutil.copytree("a", "b"), "predictions.csv")
+def test_a_repeated_row_is_named_in_a_comparison(finished, capsys):
+    table = Path(shutil.copytree("run", "b"), "predictions.csv")
     table.write_text(table.read_text() + table.read_text().splitlines()[1])
-    said = refusal("--compare a b", capsys, lambda words: ablate.main(words[2:]))
+    said = refusal("--compare run b", capsys, lambda words: ablate.main(words[2:]))
     assert "repeats the row of" in said
 
 

@@ -61,12 +61,15 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
     written = {path.relative_to("run").as_posix() for path in contents("run")}
     assert written - set(run_folder.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
 
+
+def test_a_report_says_what_has_moved_or_is_gone(finished):
     shutil.move("set", "moved")
-    html = page("run")
-    assert html.count("<img") == 5 and html.count("Left out") == 2  # t-SNE and occlusion
+    html = page("curriculum")
+    assert html.count("<img") == 5
+    assert len(re.findall("Left out[^<]* moved", html)) == 2  # t-SNE and occlusion
     assert re.search(r"<ol><li>score 0.90. It has moved or cannot be read. \S+png", html)
-    os.remove("run/model.pt")
-    assert page("run").count("model.pt: no such file") == 3
+    os.remove("curriculum/model.pt")
+    assert page("curriculum").count("model.pt: no such file") == 3
 
 
 def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):

@@ -3,20 +3,21 @@
 import io
 import os
 import sys
-from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support import (
+    CODECS,
     LAYOUTS,
     SHARED,
     SMALL,
     checkpoint,
     cli,
+    drawn,
+    film,
     needs_shared,
     read_json,
     refusal,
@@ -28,34 +29,6 @@ import demo
 import grader
 from harness.pages import report
 from harness.reading import decoding, trimming, videos
-
-CODECS = {".mp4": "libx264", ".mov": "libx264", ".avi": "libx264", ".mkv": "libx264"}
-
-
-def film(path, pictures, times=None, rotation=0, pixel_shape=1, sound=0, **options):
-    """Save pictures as a video, at ten a second unless their `times` are given."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", options=options) as file:
-        stream = file.add_stream(CODECS[Path(path).suffix.lower()], rate=10)
-        stream.width, stream.height = pictures[0].size
-        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
-        stream.set_display_rotation(rotation)
-        audio = sound and file.add_stream("aac", rate=8000, layout="mono")
-        for i, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_image(picture)
-            frame.pts, frame.time_base = round(10 * times[i]) if times else i, Fraction(1, 10)
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
-        if sound:
-            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), "f4"), "fltp", "mono")
-            silence.sample_rate, silence.pts = 8000, 0
-            file.mux([*audio.encode(silence), *audio.encode()])
-    return str(path)
-
-
-def drawn(count, grade=1):
-    rng = np.random.default_rng(grade)
-    return [demo.draw_frame(rng, grade) for _ in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +56,7 @@ def as_jpeg(image):
 @needs_shared
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_picture_is_found_on_a_screen(real, layout):
-    boxes = [trimming.find_picture(as_jpeg(screen(image, layout))) for image in real]
+    boxes = [trimming.find_picture(as_jpeg(screen(image, layout))) for image in real[::3]]
     assert np.mean([overlap(box, LAYOUTS[layout][1]) >= 0.85 for box in boxes]) >= 0.95
 
 

@@ -13,10 +13,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .. import InputError, data
+from .grader import Grader
 
 
-def to_onnx(grader: Any) -> bytes:
-    """`grader` is a Grader, whose method of this name calls this."""
+def to_onnx(grader: Grader) -> bytes:
+    """From uint8 RGB `frames` (N, H, W, 3) to `probabilities` (N, K)."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("this needs onnxscript, from the export extra: pip install '.[export]'")
     if sum(param.nbytes for param in grader.model.parameters()) > 2e9:
@@ -49,7 +50,7 @@ def to_onnx(grader: Any) -> bytes:
 class _WithPreprocessing(nn.Module):
     """`data.squeeze`, `data.Preprocess` and the model, in operations that ONNX has."""
 
-    def __init__(self, grader: Any) -> None:
+    def __init__(self, grader: Grader) -> None:
         super().__init__()
         model: Any = deepcopy(grader.model)
         self.model = model.to("cpu", memory_format=torch.contiguous_format)

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from .. import InputError, data, metrics, models, train
 from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
-from ..runs import formats
 from ..runs.records import Row
-from . import calibration, ensemble, export, unfamiliar
+from . import calibration, ensemble, unfamiliar
 
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
@@ -42,14 +41,14 @@ class Grader:
         grader = Grader("runs/mes-convnext_tiny/model.pt")
         grader("frame.png")["prediction"]
 
-    `checkpoint` is a run's model.pt, what `load_model` returned for one, or a cross-validation's
-    folder. `quality` is a quality model, which adds each frame's score. The keyword arguments are
-    train.py's flags of those names, and None keeps the checkpoint's own value.
+    `checkpoint` is a run's model.pt, or a cross-validation's folder. `quality` is a quality model,
+    which adds each frame's score. The keyword arguments are train.py's flags of those names, and
+    None keeps the checkpoint's own value.
     """
 
     def __init__(
         self,
-        checkpoint: File | tuple[nn.Module, checkpoints.About],
+        checkpoint: File,
         quality: File | None = None,
         device: str | torch.device | None = None,
         *,
@@ -60,27 +59,22 @@ class Grader:
         fps: float = 2,
         precision: str = "fp32",
     ) -> None:
-        if isinstance(checkpoint, tuple):
-            self.name, (self.model, about) = "the model", checkpoint
-        else:
-            self.name = os.fspath(checkpoint)
-            self.model, about = ensemble.load(self.name)
-            if about["backbone"] in models.RECIPES:
-                checkpoints.fold_batch_norm(self.model)
+        self.name = os.fspath(checkpoint)
+        self.model, about = ensemble.load(self.name)
+        if about["backbone"] in models.RECIPES:
+            checkpoints.fold_batch_norm(self.model)
         given = {"trim": trim, "decide": decide, "coverage": coverage, "tau": tau}
         given = {name: value for name, value in given.items() if value is not None}
         checkpoints.check_entries("Grader", given, remedy="")
         if not fps > 0:
             raise InputError(f"fps must be above 0, not {fps}")
         if precision not in models.DTYPES:
-            raise InputError(
-                f"precision must be one of {', '.join(models.DTYPES)}, not {precision!r}"
-            )
+            raise InputError(f"precision must be fp32, bf16 or fp16, not {precision!r}")
         self._dtype = models.DTYPES[precision]
-        self.about = cast(checkpoints.About, {**formats.ADDED, **about, **given})
-        self.fps, self.share = fps, self.about.get("share", 0.1)
+        self.about = cast(checkpoints.About, {**about, **given})
+        self.fps, self.share = fps, about["share"]
         self.refuses_screens = trim is None and not (self.about["trim"] or about.get("no_trim"))
-        if self.about.get("freeze"):
+        if self.about["freeze"]:
             frozen.warn_of_precision(precision)
         if coverage and self.about["conformal"] is None:
             warnings.warn(f"{self.name} was never calibrated, so it gives no grade intervals")
@@ -118,7 +112,7 @@ class Grader:
 
         Several of them give a list of dicts, and so does a video.
         """
-        if self.about.get("demo"):
+        if self.about["demo"]:
             warnings.warn(f"{self.name} is a demo model, trained on synthetic frames")
         if _is_single(images) and not videos.is_video(images):
             return self._checked(images)[0]
@@ -180,15 +174,15 @@ class Grader:
 
         Pictures are reduced as they arrive, since a batch of whole 4K frames takes a gigabyte.
         """
-        size, trim, judge = self.preprocess.size, self.about["trim"], self.judge
         for chunk in decoding.in_chunks(sources):
             rows, pictures = zip(*chunk, strict=True)
-            own = theirs = list(decoding.decode_all(pictures, size, trim))
-            if judge and not judge.decodes_as(size, trim):
-                theirs = list(
-                    decoding.decode_all(pictures, judge.preprocess.size, judge.about["trim"])
-                )
+            own = theirs = self._decode(pictures)
+            if self.judge and not self.judge.decodes_as(self.preprocess.size, self.about["trim"]):
+                theirs = self.judge._decode(pictures)
             yield from zip(rows, own, theirs, strict=True)
+
+    def _decode(self, pictures: Sequence[decoding.Source]) -> list[decoding.Decoded | str]:
+        return list(decoding.decode_all(pictures, self.preprocess.size, self.about["trim"]))
 
     def _grade(self, known: list[Row], decoded: list[Any], for_judge: list[Any]) -> Iterator[Row]:
         """A frame that could not be decoded comes as the reason."""
@@ -224,7 +218,7 @@ class Grader:
     def infer(self, batches: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Logits (N, K), and the features (N, D) of each of the `networks`."""
         # The quick way changes the last digits, which a frozen head magnifies to over 1e-5.
-        quick = self.device.type == "cpu" and not self.about.get("freeze")
+        quick = self.device.type == "cpu" and not self.about["freeze"]
         size = max(2, _CPU_PIXELS // self.preprocess.size**2)
         parts = []
         for images in batches:
@@ -288,10 +282,6 @@ class Grader:
             row |= {name: None for name in row if name in answers or name.startswith("p_")}
         reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
         return cast(Row, row | {"review": next(filter(reasons.get, reasons), "")})
-
-    def to_onnx(self) -> bytes:
-        """The model with its preprocessing: uint8 RGB `frames` (N, H, W, 3) to `probabilities`."""
-        return export.to_onnx(self)
 
 
 def _is_single(images: Any) -> bool:

@@ -2,17 +2,16 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import InputError, cloe, data, files
+from .. import InputError, cloe, data
 from ..networks import checkpoints
 from ..reading import cache, decoding, splits, videos
-from ..runs import run_folder, run_tables
+from ..runs import formats, run_folder, run_tables
 from ..runs.run import Run
 from ..settings import Settings
 
@@ -34,27 +33,6 @@ def _run_frames(checkpoint: Path) -> list[data.Frame]:
     return frames
 
 
-def _seen_by(
-    checkpoint: Path, about: Mapping[str, Any], listed: list[data.Frame]
-) -> dict[str, set[int]]:
-    if about.get("seen"):
-        return {split: set(digests.tolist()) for split, digests in about["seen"].items()}
-    # A checkpoint may hold no digests, while its run still lists the files.
-    seen: dict[str, set[int]] = {"train": set(), "val": set()}
-    frames = [frame for frame in listed if frame.split in seen]
-    found = 0
-    for frame in frames:
-        with suppress(OSError):
-            seen[str(frame.split)].add(files.digest(Path(frame.path).read_bytes()))
-            found += 1
-    if not frames or found < len(frames):
-        warnings.warn(
-            f"{checkpoint} does not record its training frames, and its run's frames.csv and "
-            "images cannot all be found. Check for yourself that the test frames are new to it."
-        )
-    return seen
-
-
 def _videos(frames: Iterable[data.Frame]) -> dict[str, int]:
     """The fingerprints of the frames' videos, by path."""
     clips = videos.videos_of(frames)
@@ -68,9 +46,25 @@ class Past:
         listed = _run_frames(checkpoint) if checkpoint else []
         used = [frame for frame in listed if frame.split != "test"]
         self.name, self.own_test = checkpoint, {f.path for f in listed if f.split == "test"}
-        self.seen = _seen_by(checkpoint, about, used) if checkpoint else {}
+        seen = formats.seen(about, used) if checkpoint else {}
+        self.is_known, self.seen = seen is not None, seen or {}
         self.digests = set(_videos(used).values()).union(*self.seen.values())
         self.patients = {splits.loose_id(frame.patient) for frame in used if frame.patient}
+
+    def require_record(self, allow: bool) -> None:
+        """Stop, if nothing says which frames the checkpoint has seen."""
+        if self.is_known:
+            return
+        problem = (
+            f"{self.name} does not record its training frames, and its run's frames.csv and "
+            "images cannot all be found"
+        )
+        if not allow:
+            raise InputError(
+                f"{problem}, so the test frames may not be new to it.\nIf you know that they are "
+                "new, pass --allow-overlap."
+            )
+        warnings.warn(f"{problem}. If the test frames are not new, the metrics are optimistic.")
 
     def has_seen(self, frames: Sequence[data.Frame], facts: Facts) -> set[str]:
         """The paths of the frames whose file, video or, by their `facts`, pixels it knows."""
@@ -99,6 +93,11 @@ class Past:
             warnings.warn(f"{known}, so the metrics are optimistic: {data.examples(sorted(seen))}")
         elif seen:
             print(f"{known}. Those are left out, and {len(kept)} are scored.")
+        self._check_patients(kept, [frame for frame in test if frame.path in seen], allow)
+        return kept
+
+    def _check_patients(self, kept: list[data.Frame], seen: list[data.Frame], allow: bool) -> None:
+        """New frames are no test either, if they are of a patient whom it has seen."""
         unnamed = [f.path for f in kept if not (f.patient or f.path in self.own_test)]
         if seen and self.patients and unnamed and not allow:
             raise InputError(
@@ -107,22 +106,21 @@ class Past:
                 "patient=HEADER or --patient-pattern, or pass --allow-overlap."
             )
         # A model that was copied out of its run knows a patient only by that patient's files.
-        if not self.own_test:
-            self.patients |= {
-                splits.loose_id(f.patient) for f in test if f.patient and f.path in seen
-            }
-        if shared := sorted({str(frame.patient) for frame in kept if self.knows_patient(frame)}):
-            problem = (
-                f"{len(shared)} test patient(s) have the id of a patient whom {self.name} was "
-                f"trained or selected on: {data.examples(shared, 20)}"
+        by_file = {splits.loose_id(f.patient) for f in seen if f.patient and not self.own_test}
+        known = self.patients | by_file
+        shared = {f.patient for f in kept if f.patient and splits.loose_id(f.patient) in known}
+        if not shared:
+            return
+        problem = (
+            f"{len(shared)} test patient(s) have the id of a patient whom {self.name} was "
+            f"trained or selected on: {data.examples(sorted(shared), 20)}"
+        )
+        if not allow:
+            raise InputError(
+                f"{problem}.\nRemove their frames from --data. If they are other people, or to "
+                "score every frame anyway, pass --allow-overlap."
             )
-            if not allow:
-                raise InputError(
-                    f"{problem}.\nRemove their frames from --data. If they are other people, or to "
-                    "score every frame anyway, pass --allow-overlap."
-                )
-            warnings.warn(f"{problem}. If they are the same people, the metrics are optimistic.")
-        return kept
+        warnings.warn(f"{problem}. If they are the same people, the metrics are optimistic.")
 
 
 def of_parent(args: Settings) -> Past:

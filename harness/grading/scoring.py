@@ -59,7 +59,7 @@ def _of_frames(rows: list[Row], listed: Sequence[data.Frame], run: Run) -> Score
     by_path = {frame.path: raters.grades_of(frame) for frame in listed}
     grades = [by_path.get(frame.path, {}) for frame in frames]
     answers = [row["prediction"] for row in rows]
-    return found | _raters(grades, answers, groups, run)
+    return found | baseline.of_raters(grades, answers, groups, run.classes)
 
 
 def _of_grades(y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any) -> Scores:
@@ -94,11 +94,6 @@ def _of_procedures(by_procedure: list[ProcedureRow], run: Run) -> Scores:
     return {"procedures": baseline.add_to(found, truth, predicted, run.classes, _units(graded))}
 
 
-def _raters(grades: Any, answers: Any, units: Any, run: Run) -> Scores:
-    agreement = raters.agreement(grades, answers, units, run.classes)
-    return {"raters": agreement} if agreement else {}
-
-
 def _raters_of_procedures(
     by_procedure: list[ProcedureRow], listed: Sequence[data.Frame], run: Run
 ) -> Scores:
@@ -110,7 +105,8 @@ def _raters_of_procedures(
             own[rater] = raters.rising([grade, own.get(rater, grade)], run.classes)[-1]
     graded = _judged(by_procedure)
     grades = [given[row["procedure"], row["patient"]] for row in graded]
-    return _raters(grades, [row["prediction"] for row in graded], _units(graded), run)
+    answers = [row["prediction"] for row in graded]
+    return baseline.of_raters(grades, answers, _units(graded), run.classes)
 
 
 def per_procedure(rows: list[Row], run: Run) -> list[ProcedureRow]:

@@ -26,9 +26,8 @@ def build(
     try:
         config = timm.models.get_pretrained_cfg(name)
         sized = {"img_size": image_size} if config and config.fixed_input_size else {}
-        model = models.calm_head(
-            timm.create_model(name, pretrained, num_classes=num_classes, **sized)
-        )
+        model = timm.create_model(name, pretrained, num_classes=num_classes, **sized)
+        models.calm_head(model)
         model.eval()(torch.zeros(1, 3, image_size, image_size))  # some need a larger input
         return model.train()
     except Exception as error:  # timm and the hub raise many kinds

@@ -104,9 +104,7 @@ def read_model(path: str | Path) -> About:
     if about["stage"] == "quality" and about["classes"] != ["noisy", "clean"]:
         raise InputError(f"{path}: a quality model's classes are noisy, clean. Restore the file.")
     # The head is among the tensors. Without this check, a long list would take gigabytes to build.
-    if not any(
-        value.shape[:1] == (len(about["classes"]),) for value in about["state_dict"].values()
-    ):
+    if (len(about["classes"]),) not in (value.shape[:1] for value in about["state_dict"].values()):
         raise InputError(f"{path}: its tensors do not fit its classes. Restore the file.")
     return cast(About, about)
 
@@ -194,9 +192,8 @@ def _offline(backbone: str, path: str | Path) -> str:
 def load_model(path: str | Path) -> tuple[nn.Module, About]:
     """A run's model.pt as a model in evaluation mode, and the checkpoint's other entries."""
     about = read_model(path)
-    model = backbones.build(
-        _offline(about["backbone"], path), len(about["classes"]), about["image_size"]
-    )
+    name = _offline(about["backbone"], path)
+    model = backbones.build(name, len(about["classes"]), about["image_size"])
     try:
         model.load_state_dict(about.pop("state_dict"))
     except RuntimeError as error:

@@ -69,10 +69,10 @@ def pretrained(
         count = load_backbone(model, state, weights)
     except ValueError as error:
         if weights.startswith("hf:timm/") and not backbone.startswith("timm:"):
-            advice = (
-                f"Those are timm's weights: pass --backbone timm:{weights[8:]} and no --weights."
-            )
-            raise InputError(f"--weights {weights} does not fit {backbone}. {advice}") from error
+            raise InputError(
+                f"--weights {weights} does not fit {backbone}. Those are timm's weights: pass "
+                f"--backbone timm:{weights[8:]} and no --weights."
+            ) from error
         raise
     if not (normalised or "mean" in config):
         _refuse_unknown_normalisation(model, backbone, weights)
@@ -122,10 +122,8 @@ def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], d
     except Exception as error:
         # The cache records the hub's answer that there is no such file, as an object.
         cached = hub.try_to_load_from_cache(repo, "config.json")
-        absent = isinstance(error, hub.errors.RemoteEntryNotFoundError) or not isinstance(
-            cached, str | None
-        )
-        if not (absent or normalised):
+        absent = isinstance(error, hub.errors.RemoteEntryNotFoundError)
+        if isinstance(cached, str | None) and not (absent or normalised):
             raise OSError(
                 f"--weights hf:{repo}: could not get its config.json, which gives its "
                 f"normalisation: {backbones.reason(error)}\n"

@@ -42,8 +42,7 @@ class Entry:
 
     @property
     def reasons(self) -> list[str]:
-        listed = self.row.get("reasons") or self.row.get("review")
-        return listed.split("; ") if listed else []
+        return self.row["reasons"].split("; ") if self.row.get("reasons") else []
 
     @property
     def is_wrong(self) -> bool:
@@ -235,9 +234,8 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     for row, (name, colour, marked) in enumerate(lanes):
         top = _TOP + _ROW * row
         shapes += [label(name, _LEFT - 5, top + 11, "end"), bar(_LEFT, top, _WIDTH, 13, "#f1f1f1")]
-        for is_marked, stretch in itertools.groupby(
-            zip(marked, times, strict=True), lambda p: p[0]
-        ):
+        pairs = zip(marked, times, strict=True)
+        for is_marked, stretch in itertools.groupby(pairs, lambda pair: pair[0]):
             if is_marked:
                 first, *_, last = [time for _, time in stretch] * 2
                 width = max(x(last + step) - x(first), _NARROWEST)

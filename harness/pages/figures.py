@@ -96,10 +96,8 @@ def confusion(run: Finished) -> tuple[Figure, str]:
     ]
     header = ["label", test["unit"], *_PER_CLASS]
     if covered := test.get("coverage_by_grade"):
-        header, rows = (
-            [*header, "coverage"],
-            [[*row, terminal.show(covered[str(row[0])])] for row in rows],
-        )
+        header.append("coverage")
+        rows = [[*row, terminal.show(covered[str(row[0])])] for row in rows]
     caption = text(
         f"Each row holds the test {test['unit']} with one label, and each column those with one "
         "answer of the model. The diagonal is where the two agree."

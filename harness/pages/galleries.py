@@ -92,11 +92,8 @@ def _varied(rows: Iterable[Any], count: int) -> list[Any]:
 def frames(run: Finished) -> tuple[Figure, str]:
     scores, tau = quality_scores(run), run.config["tau"]
     rows = []
-    for name, key in (
-        ("cleanest", -scores),
-        ("borderline", abs(scores - tau)),
-        ("noisiest", scores),
-    ):
+    orders = {"cleanest": -scores, "borderline": abs(scores - tau), "noisiest": scores}
+    for name, key in orders.items():
         chosen = _varied((asdict(run.scored[i]) for i in key.argsort()), 6)
         rows.append((name, [(row["path"], f"score {row['quality']:.2f}") for row in chosen]))
     figure, files = gallery(rows, run.config)
@@ -158,13 +155,10 @@ def suspects(run: Finished) -> tuple[Figure, str]:
 
 
 def unfamiliar(run: Finished) -> tuple[Figure, str]:
-    if not (
-        far := sorted(
-            (row for row in run.rows if row.get("distance", 0) > 1),
-            key=lambda row: -row["distance"],
-        )
-    ):
+    far = [row for row in run.rows if row.get("distance", 0) > 1]
+    if not far:
         raise Inapplicable("no frame is unfamiliar")
+    far.sort(key=lambda row: -row["distance"])
     shown = [row for row in far if row.get("review") != "blank"] or far
     pictures = [
         (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in _varied(shown, 6)

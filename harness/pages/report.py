@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from .. import files, settings, terminal
-from ..grading import baseline
+from ..grading import baseline, ensemble
 from ..runs import records
 from ..runs.records import Scores
 from . import entries, figures, galleries, words
@@ -176,7 +176,7 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
 
 def model_size(run: Finished) -> str:
     try:
-        model, about = run.model()
+        model, about = ensemble.load(run.model())
     except (OSError, ValueError) as error:
         return text(f"Left out: {error}", kind="note")
     parameters = sum(param.numel() for param in model.parameters())

@@ -1,16 +1,11 @@
 """A finished run, read back from its folder."""
 
-import itertools
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import InputError, data, files, settings
-from ..grading import ensemble, grader, procedures
-from ..networks import checkpoints
-from ..runs import records, run_folder, run_tables
+from ..grading import grader, procedures
+from ..runs import formats, records, run_folder, run_tables
 from ..runs.records import Results, Row, Scores
 
 
@@ -18,21 +13,24 @@ class Inapplicable(ValueError):
     """This kind of run has no such plot, so the page does not mention it."""
 
 
-@dataclass
 class Finished:
-    folder: Path
-    config: dict[str, Any]
-    results: Results  # metrics.json. For `predict`, it has no metrics.
-    test: list[data.Frame]
-    probs: Any  # (test frames, K)
-    scored: list[data.Frame]  # the frames that have a quality score
-    rows: list[Row] = field(default_factory=list)  # of predictions.csv, as in `test`
-    ungraded: list[Row] = field(default_factory=list)  # its blank and unreadable frames
-    procedures_file: str = "procedures.csv"
+    """`results` is its metrics.json, with no metrics for `predict`. `every` has its predictions."""
 
-    @property
-    def classes(self) -> list[Any]:
-        return self.results["classes"]
+    def __init__(
+        self, folder: Path, config: dict[str, Any], results: Results, every: list[Row]
+    ) -> None:
+        self.folder, self.config, self.results = folder, config, results
+        self.classes, self.procedures_file = results["classes"], "procedures.csv"
+        self.is_quality = self.classes == data.QUALITY_CLASSES
+        self.rows = [row for row in every if self._is_graded(row)]
+        self.ungraded = [row for row in every if not self._is_graded(row)]  # blank or unreadable
+        named = (row | {"path": procedures.frame_name(row)} for row in self.rows)
+        self.test = run_tables.frames_of(named)
+        self.probs = run_tables.probabilities(self.rows, self.classes)  # (test frames, K)
+        self.scored = [frame for frame in self.test if frame.quality is not None]
+
+    def _is_graded(self, row: Row) -> bool:
+        return "prediction" in row and (self.is_quality or row.get("review") != "blank")
 
     @property
     def trainings(self) -> list[Path]:
@@ -40,10 +38,6 @@ class Finished:
         if "folds" in self.results:
             return run_folder.fold_folders(self.folder, len(self.results["folds"]))
         return [self.folder] if self.config["stage"] in settings.TRAINING_STAGES else []
-
-    @property
-    def is_quality(self) -> bool:
-        return self.classes == data.QUALITY_CLASSES
 
     @property
     def by_procedure(self) -> bool:
@@ -76,31 +70,28 @@ class Finished:
         if "held_out" not in self.results:
             return self
         results = self.results | {"test": self.results["held_out"]}
-        held_out = _with_rows(replace(self, results=results), self.table("held-out.csv"))
-        return replace(held_out, procedures_file="held-out-procedures.csv")
+        held_out = Finished(self.folder, self.config, results, self.table("held-out.csv"))
+        held_out.procedures_file = "held-out-procedures.csv"
+        return held_out
 
     def labels(self) -> Any:
         self.require_labels()
         return data.class_indices(self.test, self.classes).numpy()
 
-    def model(self) -> tuple[torch.nn.Module, checkpoints.About]:
+    def model(self) -> Path:
         """The model that graded the frames. For a cross-validation, it is fold 0's."""
         if self.trainings:
-            return checkpoints.load_model(self.trainings[0] / "model.pt")
+            return self.trainings[0] / "model.pt"
         path = self.checkpoint
-        loaded = ensemble.load(path)
-        if "checkpoint_digest" in self.config:
-            same = self.config["checkpoint_digest"] == files.files_digest(
-                run_folder.model_files(path)
-            )
-        else:  # with no digest, see whether the model repeats its answers
-            again = grader.Grader(path, trim=self.config["trim"])(
-                [frame.path for frame in self.test[:32]]
-            )
-            same = abs(run_tables.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
-        if not same:
+
+        def repeats_answers() -> bool:
+            again = grader.Grader(path, trim=self.config["trim"])([f.path for f in self.test[:32]])
+            return abs(run_tables.probabilities(again, self.classes) - self.probs[:32]).max() < 1e-3
+
+        digest = files.files_digest(run_folder.model_files(path))
+        if path.exists() and not formats.is_scored_model(self.config, digest, repeats_answers):
             raise InputError(f"{path} has been replaced since it was scored")
-        return loaded
+        return path
 
     def graded_by_model(self) -> list[int]:
         """The positions of the frames that `model` graded."""
@@ -123,9 +114,9 @@ def read_run(folder: Path) -> Finished:
         rows = run_tables.read_rows(folder / "predictions.csv", classes)
         if predicted:
             unread = [f"Unreadable: {path}: {why}" for path, why in grader.errors(rows).items()]
-            warnings = config.get("warnings", []) + unread
+            warnings = config["warnings"] + unread
             results = {"classes": classes, "demo": config["demo"], "warnings": warnings}
-        run = _with_rows(Finished(folder, config, results, [], None, []), rows)
+        run = Finished(folder, config, results, rows)
         if config["stage"] == "mes" and "folds" not in results:  # it scored its other frames too
             frames = run_tables.read_frames(folder / "frames.csv", classes)
             run.scored = [frame for frame in frames if frame.quality is not None]
@@ -134,14 +125,3 @@ def read_run(folder: Path) -> Finished:
             f"{folder} has changed since its run wrote it ({error}). Restore it."
         ) from error
     return run
-
-
-def _with_rows(run: Finished, every: list[Row]) -> Finished:
-    def is_graded(row: Row) -> bool:
-        return "prediction" in row and (run.is_quality or row.get("review") != "blank")
-
-    rows, ungraded = list(filter(is_graded, every)), list(itertools.filterfalse(is_graded, every))
-    test = run_tables.frames_of(row | {"path": procedures.frame_name(row)} for row in rows)
-    probs = run_tables.probabilities(rows, run.classes)
-    scored = [frame for frame in test if frame.quality is not None]
-    return replace(run, test=test, probs=probs, scored=scored, rows=rows, ungraded=ungraded)

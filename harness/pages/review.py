@@ -62,9 +62,8 @@ def _jpeg(picture: Image.Image) -> str:
     """At the best quality that fits. Only a picture that fits at none is made smaller."""
     while True:
         for quality in (92, 85, 75, 60, 45):
-            picture.save(
-                file := io.BytesIO(), "JPEG", quality=quality, optimize=True, **NO_METADATA
-            )
+            file = io.BytesIO()
+            picture.save(file, "JPEG", quality=quality, optimize=True, **NO_METADATA)
             if file.tell() <= _MOST_BYTES:
                 return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
         picture.thumbnail((0.8 * max(picture.size),) * 2)

@@ -74,9 +74,9 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
             "Rename them if you want to pass this run's tables as --data or --quality."
         )
     val = [frame for frame in frames if frame.split == "val"]
-    if (count := len(set(data.patients(val)))) < FEW_PATIENTS:
+    if (count := len(set(splits.patients(val)))) < FEW_PATIENTS:
         warn(
-            f"validation has only {count} {data.patients(val)[0].split()[0]}(s), too few "
+            f"validation has only {count} {splits.patients(val)[0].split()[0]}(s), too few "
             f"to choose an epoch or to calibrate. With fewer than {FEW_PATIENTS}, both "
             "depend largely on chance. Add patients if you can."
         )

@@ -48,9 +48,8 @@ def _find_file(
         return f"{_find_file(root, video, by_name, search, where)}#t={seconds}"
     folder, name = os.path.split(locate(root, path))
     has_suffix = data.is_image(name) or videos.is_video(name)
-    if os.path.isfile(os.path.join(folder, name)) or (
-        has_suffix and not (search and _is_bare(path))
-    ):
+    is_complete = has_suffix and not (search and _is_bare(path))
+    if is_complete or os.path.isfile(os.path.join(folder, name)):
         return path
     fitting = by_name(folder).get(name, [path])
     if len(fitting) > 1:

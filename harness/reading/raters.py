@@ -1,4 +1,4 @@
-"""Several grades for a frame: joining them, the label that they give, and how well they agree."""
+"""Several grades for a frame: joining them, and the label that they give."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from typing import Any
 from unicodedata import normalize
 from warnings import warn
 
-from .. import InputError, data, metrics
-from . import labels, videos
+from .. import InputError, data
+from . import labels, splits, videos
 
 Grades = dict[str, data.Label]  # by rater
 _SEGMENTS = r"(?i)re[ck]t(um|al|o)|sigm(a\b|oid)|scend(ing|ens)|transvers|"
@@ -109,7 +109,7 @@ def _follow_splits(added: Sequence[data.Frame], own: Sequence[data.Frame]) -> No
     for frame in added:
         if known := in_video.get(videos.real_frame(frame.path)[0]):
             frame.patient, frame.procedure = known.patient or frame.patient, known.procedure
-    pairs = list(zip(data.patients([*own, *added]), [*own, *added], strict=True))
+    pairs = list(zip(splits.patients([*own, *added]), [*own, *added], strict=True))
     named = {unit: frame.split for unit, frame in reversed(pairs) if frame.split}  # the first wins
     for unit, frame in pairs:
         frame.split = frame.split or named.get(unit)
@@ -170,31 +170,3 @@ def settle(
     if ungraded := [frame.path for frame in frames if frame.label is None]:
         warn(f"{len(ungraded)} frame(s) that nobody graded are left out: {data.examples(ungraded)}")
     return [frame for frame in frames if frame.label is not None]
-
-
-def agreement(
-    grades: Sequence[Grades], predicted: Sequence[Any], groups: Sequence[str], classes: list[Any]
-) -> dict[str, Any] | None:
-    """`raters` in metrics.json: each grade, and the model's, against the frame's other grades."""
-    cases = [
-        (median([g for other, g in given.items() if other != rater], classes), grade, model, group)
-        for given, model, group in zip(grades, predicted, groups, strict=True)
-        for rater, grade in given.items()
-        if len(given) > 1
-    ]
-    if not cases:
-        return None
-    *columns, units = zip(*cases, strict=True)
-    # One rater may give a grade that is no frame's median, and so is none of the model's classes.
-    scale = classes if set(columns[1]) <= set(classes) else sorted({*classes, *columns[1]})
-    reference, *graders = ([scale.index(grade) for grade in column] for column in columns)
-    matrices = (metrics.confusion_matrix(reference, own, len(scale)) for own in graders)
-    people, model = (float(metrics.overall(table, scale)["qwk"]) for table in matrices)
-    draws = [metrics.bootstrap(reference, own, scale, units)["qwk"] for own in graders]
-    return {
-        "n": sum(len(given) > 1 for given in grades),
-        "rater_qwk": people,
-        "model_qwk": model,
-        "difference": model - people,
-        "interval": metrics.interval(draws[1] - draws[0]),
-    }

@@ -108,6 +108,17 @@ def _match_paths(frames: Sequence[data.Frame], listed: dict[str, str]) -> list[s
     return [{listed[path]} if path in listed else match(path) for path in paths]
 
 
+def patients(frames: Sequence[data.Frame]) -> list[str]:
+    """For each frame, the unit that a split keeps together: its patient, procedure or itself."""
+
+    def unit(i: int, frame: data.Frame) -> str:
+        if frame.patient:
+            return f"patient {frame.patient}"
+        return f"procedure {frame.procedure}" if frame.procedure else f"frame {i}"
+
+    return [unit(i, frame) for i, frame in enumerate(frames)]
+
+
 def loose_id(name: str) -> str:
     """An id without what typing or a spreadsheet changes: case, spaces, leading zeros and .0"""
     joined = "".join(normalize("NFKC", name).casefold().split())
@@ -151,7 +162,7 @@ def units(
             earlier, later = sorted((root(first.setdefault(tie, i)), root(i)))
             leader[later] = earlier
     # The names decide the order in which folds are filled.
-    names = data.patients(frames)
+    names = patients(frames)
     if split_by == "image" or (split_by == "procedure" and any(f.patient for f in frames)):
         names = [f"frame {i}" for i in range(len(frames))]
     return [names[root(i)] for i in range(len(frames))]
@@ -161,7 +172,7 @@ def draw_folds(
     frames: Sequence[data.Frame], count: int, whole: Sequence[str] | None = None
 ) -> list[int]:
     """Each frame's fold. Patients, or the given units, stay whole, and grades are evened out."""
-    _, group = np.unique(whole or data.patients(frames), return_inverse=True)
+    _, group = np.unique(whole or patients(frames), return_inverse=True)
     _, grade = np.unique([str(frame.label) for frame in frames], return_inverse=True)
     sizes = np.zeros((group.max() + 1, grade.max() + 1))  # (groups, K)
     np.add.at(sizes, (group, grade), 1)

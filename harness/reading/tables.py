@@ -183,9 +183,8 @@ def _refuse_kinds(path: Path, rows: Rows, unused: headers.Unused) -> None:
         name, file = row["procedure"], videos.file_and_time(row["path"])[0]
         first, other = firsts.setdefault((row.get("patient"), name), (line, file))
         differ = [date for date in dates if unused[date][first][:10] != unused[date][line][:10]]
-        if file != other and (
-            differ or re.fullmatch(r"(?i)[^\d/\\]*s[ck]op(y|ie|ia|i)[^\d/\\]*", name)
-        ):
+        is_kind = re.fullmatch(r"(?i)[^\d/\\]*s[ck]op(y|ie|ia|i)[^\d/\\]*", name)
+        if file != other and (differ or is_kind):
             column = differ[0] if differ else "HEADER"
             raise InputError(
                 f"{path}, lines {first} and {line}: the procedure {name!r} seems to be a kind of "

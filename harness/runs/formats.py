@@ -12,17 +12,21 @@ A study kept the `rules` that it began under, so they say how a run behaved, who
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from .. import data
+import numpy as np
+from torch import nn
+
+from .. import data, files
 from ..settings import Settings
 from . import records
-from .records import Results
+from .records import Results, Row
 
 Config = dict[str, Any]
 # Entries that an older checkpoint lacks, with the values that leave its grades as they were.
-ADDED: Any = {
+_ADDED: Any = {
     "seen": None,
     "decide": "argmax",
     "trim": False,
@@ -39,9 +43,8 @@ def _rules(config: Config) -> int:
 def _had_other_positions(config: Config) -> bool:
     """Whether a ViT's position embeddings were resized in another way than today."""
     backbone = str(config["backbone"])
-    if _rules(config) > 3 or re.match(
-        r"imagenet$|none$|None$|hf:facebook/", str(config["weights"])
-    ):
+    unaffected = re.match(r"imagenet$|none$|None$|hf:facebook/", str(config["weights"]))
+    if _rules(config) > 3 or unaffected:
         return False
     if "dinov2" in backbone:
         return _rules(config) < 3 or "_reg" in backbone
@@ -85,7 +88,64 @@ def checkpoint(stored: dict[str, Any], config: Config, results: Results) -> dict
     from_run = {"freeze": config.get("freeze", False), "share": config.get("share", 0.1)}
     if config.get("stage") == "quality" and results and not config.get("code"):
         from_run["near_chance"] = records.near_chance(results["test"])
-    return ADDED | from_run | stored
+    return _ADDED | from_run | stored
+
+
+def seen(stored: Mapping[str, Any], used: Sequence[data.Frame]) -> dict[str, set[int]] | None:
+    """A checkpoint's `seen`, or else digests of the files that its run `used`. None if unknown."""
+    if stored.get("seen"):
+        return {split: set(digests.tolist()) for split, digests in stored["seen"].items()}
+    if not used or not all(Path(frame.path).is_file() for frame in used):
+        return None
+    return {
+        split: {files.files_digest([Path(frame.path)]) for frame in used if frame.split == split}
+        for split in ("train", "val")
+    }
+
+
+def row(stored: dict[str, Any]) -> dict[str, Any]:
+    """A row of a run's or a study's table."""
+    if "usable" in stored and "review" in stored:  # procedures.csv had only the first reason
+        return {"reasons": stored["review"]} | stored
+    return {"decide": "argmax"} | stored if "protocol" in stored else stored
+
+
+def with_patients(rows: list[Row], listed: Sequence[data.Frame]) -> list[Row]:
+    """The rows of a predictions.csv. Version 1 gave the patients only in frames.csv."""
+    patients = {frame.path: frame.patient for frame in listed}
+    return [Row(patient=patients.get(own["path"])) | own for own in rows]
+
+
+def probabilities(folder: Path, name: str, grade_again: Callable[[], Any]) -> Any:
+    """An array of probabilities.npz, which version 1 did not write."""
+    if not (folder / "probabilities.npz").exists():
+        return grade_again()
+    with np.load(folder / "probabilities.npz") as saved:
+        return saved[name]
+
+
+def is_scored_model(config: Config, digest: int, repeats_answers: Callable[[], bool]) -> bool:
+    """Whether the checkpoint with this `digest` is the one that `eval` or `predict` applied."""
+    recorded = config.get("checkpoint_digest")
+    return repeats_answers() if recorded is None else recorded == digest
+
+
+def other_judge(config: Config, judge: Path) -> list[str]:
+    """If a run kept no digest of its quality model, that must at least be the same file."""
+    same = "quality_digest" in config or Path(config["quality"] or "").resolve() == judge.resolve()
+    return [] if same else [f"--quality was {config['quality']}, and is now {judge}"]
+
+
+def drawn(config: Config, listed: Sequence[data.Frame]) -> list[str]:
+    """The splits that a run drew. If it did not say, they are those that the data does not name."""
+    unnamed = [name for name in ("val", "test") if not any(f.split == name for f in listed)]
+    return unnamed if config["drawn"] is None else config["drawn"]
+
+
+def thaw(learner: nn.Module, stored: Mapping[str, Any]) -> None:
+    """Version 1 trained all layers of some ViTs. By its last.pt, such a run goes on doing so."""
+    if len(stored["optimizer"]["param_groups"][0]["params"]) == len(list(learner.parameters())):
+        learner.requires_grad_(True)
 
 
 def state(stored: dict[str, Any], config: Config) -> dict[str, Any]:

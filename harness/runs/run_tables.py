@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import InputError, data
+from . import formats
 from .records import Row
 
 csv.field_size_limit(2**31 - 1)  # a report's text can fill one cell
@@ -74,7 +75,7 @@ def read_rows(path: Path, classes: Sequence[data.Label], key: str = "path") -> l
             raise InputError(
                 f"{path} has changed since its run wrote it ({error}). Restore it."
             ) from error
-    return rows
+    return list(map(formats.row, rows))
 
 
 def frames_of(rows: Iterable[Mapping[str, Any]]) -> list[data.Frame]:

@@ -6,7 +6,7 @@ two `Description`s. The caller names what may differ, and everything else must m
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,11 @@ def describe(config: dict[str, Any], frames: Sequence[data.Frame], pixels: Diges
     return Description(config, frames, {frame.path: set(digests) for frame, digests in pairs})
 
 
+def of_rows(rows: Iterable[Row]) -> Description:
+    """The frames in one of a run's tables."""
+    return Description(frames=run_tables.frames_of(rows))
+
+
 def read(folder: Path, with_pixels: bool = False) -> Description:
     """A training run that has begun."""
     config = run_folder.read_config(folder)
@@ -63,10 +68,9 @@ def differences(before: Description, now: Description, *may_differ: str) -> list
     `may_differ` names settings and columns of frames.csv. It may also hold "added", for frames that
     only `now` has, and "unscored", for quality scores that only one of the two has.
     """
-    if before.frames and not any(frame.patient for frame in before.frames):
-        may_differ += ("split_by",) * (
-            before.settings.get("split_by") == "patient"
-        )  # had no effect
+    no_patients = before.frames and not any(frame.patient for frame in before.frames)
+    if no_patients and before.settings.get("split_by") == "patient":
+        may_differ += ("split_by",)  # it had no effect
     changes = _of_settings(before.settings, now.settings, may_differ)
     if not changes and before.frames is not None and now.frames is not None:
         changes = _of_frames(before.frames, now.frames, may_differ)
@@ -183,10 +187,8 @@ def tested_rows(fold: Path) -> list[Row]:
     run, file = read(fold), fold / "predictions.csv"
     rows = run_tables.read_rows(file, run.settings["classes"])
     test = Description(frames=[frame for frame in run.frames or () if frame.split == "test"])
-    tested = Description(frames=run_tables.frames_of(rows))
-    changes = differences(test, tested, "split", "patient", "procedure", "quality")
-    if run.settings["procedure_labels"]:
-        # Its rows are sampled frames, so only their number is known.
+    changes = differences(test, of_rows(rows), "split", "patient", "procedure", "quality")
+    if run.settings["procedure_labels"]:  # the rows are sampled frames, so only their number counts
         changes = []
     graded = len(run_tables.graded(rows))
     if graded != (count := run_folder.read_metrics(fold)["test"]["n"]):

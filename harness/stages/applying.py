@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import InputError, data, files, terminal
-from ..grading import grader, lineage, procedures, scoring, unfamiliar
+from ..grading import export, grader, lineage, procedures, scoring, unfamiliar
 from ..reading import cache, checks, folders, playback, procedure_labels, tables, videos
 from ..runs import run_folder, run_tables, same_run, saving
 from ..runs.records import ProcedureRow, Results, Row
@@ -98,6 +98,7 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 
 def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
     past, allow = lineage.Past(Path(model.name), model.about), run.args.allow_overlap
+    past.require_record(allow)
     # Files and videos are recognised at once, and copies in another format once they are decoded.
     frames = frames if allow else past.new_among(frames, {}, allow)
     rows = scoring.grade(model, frames)
@@ -153,10 +154,9 @@ def _check_finished(
     """Say that a prediction is finished only if this command would give the same tables."""
     config = run_folder.read_config(run.folder)
     rows = run_tables.read_rows(run.folder / "predictions.csv", run.classes)
-    before = same_run.Description(frames=run_tables.frames_of(rows))
     now = same_run.Description(frames=videos.as_procedures(frames))
     from_model = ["quality"] if model.judge or run.is_quality else []
-    changes = same_run.differences(before, now, "split", *from_model)
+    changes = same_run.differences(same_run.of_rows(rows), now, "split", *from_model)
     if not changes and any(config.get(key, value) != value for key, value in marks.items()):
         changes = ["some of the files have changed since they were graded"]
     if config["precision"] not in (None, run.args.precision):
@@ -201,7 +201,7 @@ def _export(model: grader.Grader, run: Run) -> None:
             f"{model.name} was trained with --trim, and an ONNX file cannot trim. If you will cut "
             "each frame to the endoscope's picture yourself, say so with --no-trim."
         )
-    exported = model.to_onnx()
+    exported = export.to_onnx(model)
     saving.start(saving.full_config(run), run)
     with files.atomic(run.folder / "model.onnx") as file:
         file.write(exported)

@@ -11,29 +11,33 @@ from typing import Any
 import numpy as np
 
 from .. import InputError, data, files, metrics, terminal
-from ..grading import procedures
+from ..grading import baseline, procedures
 from ..reading import splits, videos
-from ..runs import run_folder, run_tables, same_run
+from ..runs import formats, run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 
 _ENDS = ("diff", "low", "high")
+_TABLES = {  # of a run's test split or its pooled folds, and of the split that the folds hold out
+    "frames": ("predictions.csv", "held-out.csv"),
+    "procedures": ("procedures.csv", "held-out-procedures.csv"),
+}
 
 
 def scored(truth: Any, predicted: Any, classes: list[Any], groups: list[str]) -> dict[str, Any]:
     """The metrics, and their bootstrap `draws` over patients."""
     figures = metrics.overall(metrics.confusion_matrix(truth, predicted, len(classes)), classes)
-    return {**figures, "draws": metrics.bootstrap(truth, predicted, classes, groups)}
+    return {**figures, "draws": baseline.bootstrap(truth, predicted, classes, groups)}
 
 
 def paired_difference(
-    row: Sequence[dict[str, Any]], baseline: Sequence[dict[str, Any]], figure: str
+    row: Sequence[dict[str, Any]], first: Sequence[dict[str, Any]], figure: str
 ) -> tuple[float, float | None, float | None]:
-    """The mean of row - baseline over seeds, and its 95% interval.
+    """The mean of row - first over seeds, and its 95% interval.
 
     Each draw resamples the patients, the same ones for every run, and adds the error of the mean
     over seeds. That error follows Student's t: resampling three seeds would understate it.
     """
-    pairs = list(zip(row, baseline, strict=True))
+    pairs = list(zip(row, first, strict=True))
     by_seed = np.array([a[figure] - b[figure] for a, b in pairs])
     draws = np.mean([a["draws"][figure] - b["draws"][figure] for a, b in pairs], axis=0)
     if len(pairs) > 1:
@@ -41,6 +45,12 @@ def paired_difference(
         draws = draws + error * np.random.default_rng(1).standard_t(len(pairs) - 1, len(draws))
     low, high = metrics.interval(draws) or (None, None)
     return float(by_seed.mean()), low, high
+
+
+def difference_columns(row: list[Any], first: list[Any], figure: str) -> dict[str, Any]:
+    """For the `first` row itself, they are empty."""
+    found = [None] * 3 if row is first else paired_difference(row, first, figure)
+    return {f"{figure}_{end}": value for end, value in zip(_ENDS, found, strict=True)}
 
 
 def format_difference(row: dict[str, Any], figure: str) -> str:
@@ -76,13 +86,12 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             )
     # A run that knows no frame labels can be compared only by its procedures.
     unit = "frames" if all("accuracy" in got["test"] for got in results) else "procedures"
-    offer = _tested if unit == "frames" else _graded_procedures
-    chosen = _matching(folders, list(map(offer, folders, results)), unit)
+    chosen = _matching(folders, [_test_sets(folder, unit) for folder in folders], unit)
     # Whichever run knows a frame's patient says it for all.
     units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
     truth, groups = data.class_indices(units, classes), splits.units(units)
     scores = [
-        scored(truth, [classes.index(row["prediction"]) for row in rows], classes, groups)
+        [scored(truth, [classes.index(row["prediction"]) for row in rows], classes, groups)]
         for _, rows in chosen
     ]
 
@@ -90,10 +99,8 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     for folder, (name, _), score in zip(folders, chosen, scores, strict=True):
         row: dict[str, Any] = {"run": str(folder), "n": len(units)}
         for figure in terminal.HEADLINE:
-            first = score is scores[0]
-            ends = [None] * 3 if first else paired_difference([score], scores[:1], figure)
-            row[figure] = float(score[figure])
-            row |= {f"{figure}_{end}": value for end, value in zip(_ENDS, ends, strict=True)}
+            row[figure] = float(score[0][figure])
+            row |= difference_columns(score, scores[0], figure)
         table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
     save(_format(table, unit), _caveats(folders, results), table, out / "compare")
 
@@ -106,52 +113,35 @@ def save(text: str, notes: list[str], rows: list[dict[str, Any]], stem: Path) ->
     print(f"Saved as {stem}.md and {stem}.csv")
 
 
-def _tested(folder: Path, results: Results) -> dict[str, list[Row]]:
-    """The sets of frames that a run offers, by name, each sorted by path and time."""
-    files = {"pooled" if "folds" in results else "test": "predictions.csv"}
-    if "held_out" in results:
-        files["held_out"] = "held-out.csv"
-    patients = {}
-    if (folder / "frames.csv").exists():  # version 1 gave the patients only there
-        listed = run_tables.read_frames(folder / "frames.csv", results["classes"])
-        patients = {frame.path: frame.patient for frame in listed}
-    sets: dict[str, list[Any]] = {}
-    for name, file in files.items():
-        rows = [
-            {"patient": patients.get(row["path"]), **row, "path": _name(row)}
-            for row in run_tables.graded(run_tables.read_rows(folder / file, results["classes"]))
-        ]
-        sets[name] = _sorted(rows, folder / file)
-    return sets
-
-
-def _graded_procedures(folder: Path, results: Results) -> dict[str, list[Row]]:
-    """`_tested`, with a row for each procedure that has a grade."""
-    files = {"pooled" if "folds" in results else "test": "procedures.csv"}
-    files["held_out"] = "held-out-procedures.csv"
-    sets = {}
-    for name, file in files.items():
-        if (folder / file).exists():
-            rows = run_tables.read_rows(folder / file, results["classes"], key="procedure")
-            for row in rows:
-                row["path"] = f"{row['procedure']} {row.get('patient', '')}".strip()
-            graded = (row for row in rows if "prediction" in row and "label" in row)
-            sets[name] = _sorted(list(graded), folder / file)
-    if not sets:
+def _test_sets(folder: Path, unit: str) -> dict[str, list[Row]]:
+    """The sets of graded frames or procedures that a run offers, by name, each sorted."""
+    results = run_folder.read_metrics(folder)
+    names = ["pooled" if "folds" in results else "test", "held_out"]
+    tables = zip(names, _TABLES[unit], strict=True)
+    present = {name: folder / table for name, table in tables if (folder / table).exists()}
+    if not present:
         raise InputError(
-            f"{folder} graded no procedures, and another run has labels only for procedures. Run "
-            "--stage eval for each model on the same --data, and compare those runs."
+            f"{folder} has no table of graded {unit}, which this comparison needs. Run --stage "
+            "eval for each model on the same --data, and compare those runs."
         )
-    return sets
+    return {name: _read(file, results["classes"], unit) for name, file in present.items()}
 
 
-def _sorted(rows: list[Any], file: Path) -> list[Row]:
+def _read(file: Path, classes: list[Any], unit: str) -> list[Row]:
+    if unit == "frames":
+        rows, table = run_tables.read_rows(file, classes), file.with_name("frames.csv")
+        listed = run_tables.read_frames(table, classes) if table.exists() else []
+        rows = [row | {"path": _name(row)} for row in formats.with_patients(rows, listed)]
+    else:
+        rows = [row for row in run_tables.read_rows(file, classes, "procedure") if "label" in row]
+        for row in rows:
+            row["path"] = f"{row['procedure']} {row.get('patient', '')}".strip()
     if twice := [path for path, n in Counter(row["path"] for row in rows).items() if n > 1]:
         raise InputError(
             f"{file} repeats the row of {data.examples(twice)}, so it has changed since its run "
             "wrote it. Restore it."
         )
-    return sorted(rows, key=lambda row: row["path"])
+    return sorted(run_tables.graded(rows), key=lambda row: row["path"])
 
 
 def _name(row: Row) -> str:
@@ -166,11 +156,11 @@ def _matching(
     """From each run, the test set that all the runs have in common, with its name."""
     refusals = []
     for wanted_name, wanted in offers[0].items():
-        chosen, ours = [], same_run.Description(frames=run_tables.frames_of(wanted))
+        chosen, ours = [], same_run.of_rows(wanted)
         for folder, sets in zip(folders, offers, strict=True):
             name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
             chosen.append((name, sets[name]))
-            theirs = same_run.Description(frames=run_tables.frames_of(sets[name]))
+            theirs = same_run.of_rows(sets[name])
             if changes := same_run.differences(ours, theirs, "patient", "procedure", "quality"):
                 problem = (
                     f"{folder} tested {len(sets[name])} {unit} ({name}) and {folders[0]} tested "

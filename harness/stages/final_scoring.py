@@ -12,7 +12,7 @@ from .. import data, files, models, terminal
 from ..grading import calibration, grader, lineage, procedures, scoring, unfamiliar
 from ..networks import checkpoints, frozen
 from ..reading import checks, decoding, videos
-from ..runs import formats, records, run_tables
+from ..runs import records, run_tables
 from ..runs.records import Results, Row
 from ..runs.run import Run
 from . import inputs, stores, summary
@@ -91,7 +91,7 @@ def _calibrate(
     else:
         fitted["familiar"] = [unfamiliar.fit(known, usable(val))]
     model.about |= fitted
-    run.save(name, {**formats.ADDED, **models.read_file(model.name), **fitted})
+    run.save(name, {**checkpoints.read_model(model.name), **fitted})
 
 
 def held_out(run: Run) -> list[Row]:

@@ -73,10 +73,8 @@ def pool(run: Run) -> None:
     results = [run_folder.read_metrics(folder) for folder in folders]
     by_fold, spread = _fold_by_fold(results, run)
     if not run.procedure_labels:
-        doubted = run_tables.format_rows(
-            suspects(run_tables.graded(rows), run.classes), run.classes
-        )
-        run.save("suspects.csv", doubted)
+        doubted = suspects(run_tables.graded(rows), run.classes)
+        run.save("suspects.csv", run_tables.format_rows(doubted, run.classes))
         print(f"{run.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
     pooled = Results(test=scoring.scores(rows, run.listed, run), folds=by_fold, spread=spread)
     earlier = [got["warnings"] for got in results]
@@ -94,12 +92,8 @@ def _fold_by_fold(results: list[Results], run: Run) -> tuple[list[dict[str, Any]
     tests = [records.flatten(records.headline(got["test"])) for got in results]
     keys = [key for key in SPREAD if key in tests[0]]
     by_fold = [
-        {
-            "fold": _names(run)[fold],
-            **got["selected"],
-            **{key: tests[fold][key] for key in ("n", *keys)},
-        }
-        for fold, got in enumerate(results)
+        {"fold": name, **got["selected"], **{key: test[key] for key in ("n", *keys)}}
+        for name, got, test in zip(_names(run), results, tests, strict=True)
     ]
     spread = {key: _spread([test[key] for test in tests]) for key in keys}
     print(f"\nTest metrics of the {len(results)} folds, as mean and standard deviation:")
@@ -133,31 +127,24 @@ def _held_out(run: Run) -> Results:
 def _held_out_changes(rows: list[Row], run: Run) -> list[str]:
     """How the test split's rows differ from those that the finished run has stored."""
 
-    def named(rows: Iterable[Row]) -> dict[str, Any]:
+    def named(rows: Iterable[Row]) -> list[Row]:
         found = (row | {"path": procedures.frame_name(row)} for row in rows if "error" not in row)
-        return {row["path"]: row for row in found}
+        return sorted(found, key=lambda row: row["path"])
 
     old, new = named(run_tables.read_rows(run.folder / "held-out.csv", run.classes)), named(rows)
-    before, now = (
-        same_run.Description(frames=run_tables.frames_of(r.values())) for r in (old, new)
-    )
-    if changes := same_run.differences(before, now, *["label"] * run.procedure_labels):
+    free = ["label"] * run.procedure_labels
+    if changes := same_run.differences(same_run.of_rows(old), same_run.of_rows(new), *free):
         return changes
-    then, again = (
-        run_tables.probabilities(map(r.__getitem__, old), run.classes) for r in (old, new)
-    )
-    moved = itertools.compress(old, abs(then - again).max(axis=1) > 0.01)  # more than rounding
-    if changed := data.examples(moved):
+    then, now = (run_tables.probabilities(own, run.classes) for own in (old, new))
+    moved = itertools.compress(old, abs(then - now).max(axis=1) > 0.01)  # more than rounding
+    if changed := data.examples(row["path"] for row in moved):
         return [f"the pictures have changed: {changed}"]
     if run.procedure_labels:
-        table = run_tables.read_rows(
-            run.folder / "held-out-procedures.csv", run.classes, "procedure"
-        )
-        pairs = zip(table, scoring.per_procedure(rows, run), strict=False)
-        if changed := data.examples(
-            b["procedure"] for a, b in pairs if a.get("label") != b["label"]
-        ):
-            return [f"procedures have another label: {changed}"]
+        file = run.folder / "held-out-procedures.csv"
+        stored = run_tables.read_rows(file, run.classes, "procedure")
+        pairs = zip(stored, scoring.per_procedure(rows, run), strict=False)
+        if other := [b["procedure"] for a, b in pairs if a.get("label") != b["label"]]:
+            return [f"procedures have another label: {data.examples(other)}"]
     return []
 
 
@@ -181,7 +168,6 @@ def _merged(by_fold: list[list[str]]) -> list[str]:
     merged = []
     for note in dict.fromkeys(chain(*by_fold)):
         numbers = [str(fold) for fold, notes in enumerate(by_fold) if note in notes]
-        merged.append(
-            note if len(numbers) == len(by_fold) else f"fold {', '.join(numbers)}: {note}"
-        )
+        folds = "" if len(numbers) == len(by_fold) else f"fold {', '.join(numbers)}: "
+        merged.append(folds + note)
     return merged

@@ -7,7 +7,6 @@ import re
 import warnings
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -32,15 +31,13 @@ def take_up(run: Run) -> list[data.Frame]:
     run.weights_source = config["weights_source"]
     run.backbone_digest = config.get("backbone_digest")
     run.drawn, run.copies = config["drawn"], config["copies"]
-    if run.peers is not None and not (
-        config["quality"] or cloe.PROTOCOLS[run.protocol].needs_scores
-    ):
+    is_scored = config["quality"] or cloe.PROTOCOLS[run.protocol].needs_scores
+    if run.peers is not None and not is_scored:
         run.quality = None  # it is for the study's other protocols
     old, new = _move(own, run)
     own = [_moved(frame, old, new) for frame in own]
-    run.skipped, run.copies = (
-        [p.replace(old, new, 1) for p in x] for x in (run.skipped, run.copies)
-    )
+    run.skipped = [path.replace(old, new, 1) for path in run.skipped]
+    run.copies = [path.replace(old, new, 1) for path in run.copies]
     left_out = {*run.skipped, *run.copies} - {frame.path for frame in own}
     listed = [frame for frame in inputs.own_part(run) if frame.path not in left_out]
 
@@ -49,7 +46,9 @@ def take_up(run: Run) -> list[data.Frame]:
     free = ["procedure"] * (not any(frame.procedure for frame in own))
     if not run.args.freeze:  # last.pt has taken their place
         free += ["checkpoint_digest", "weights_digest"]
-    changes = same_run.differences(before, now, *free) or _other_judge(config, run)
+    changes = same_run.differences(before, now, *free)
+    if run.quality and not (changes or tables.is_table(run.quality)):
+        changes = formats.other_judge(config, run.quality)
     run_folder.refuse_changes(run.folder, changes)
 
     if old != new and (run.args.fold_count or not run_folder.is_finished(run.folder)):
@@ -70,8 +69,7 @@ def _as_then(
 ) -> list[data.Frame]:
     """The listed frames, with the splits that the run drew and the scores that a model gave."""
     listed, earlier = list(map(replace, listed)), {frame.path: frame for frame in own}
-    unnamed = [name for name in ("val", "test") if not any(f.split == name for f in listed)]
-    drawn = ["train", *(unnamed if run.drawn is None else run.drawn)]
+    drawn = ["train", *formats.drawn(config, listed)]
     from_table = run.quality and tables.is_table(run.quality)
     if run.quality and from_table:
         scores = tables.read_scores(run.quality, listed, run.args)
@@ -84,14 +82,6 @@ def _as_then(
         if config["quality"] and not from_table:
             frame.quality = then.quality
     return listed
-
-
-def _other_judge(config: dict[str, Any], run: Run) -> list[str]:
-    """With no digest to compare, the quality model must at least be the same file."""
-    if not run.quality or tables.is_table(run.quality) or "quality_digest" in config:
-        return []
-    same = Path(config["quality"] or "").resolve() == run.quality.resolve()
-    return [] if same else [f"--quality was {config['quality']}, and is now {run.quality}"]
 
 
 def _move(own: list[data.Frame], run: Run) -> tuple[str, str]:
@@ -149,9 +139,7 @@ def first_state(
     state = devices.on_rank_zero(read)
     if state["log"]:
         print(f"Resuming {run.folder} after epoch {len(state['log'])}.")
-        # A run that trained all its layers goes on doing so.
-        if len(state["optimizer"]["param_groups"][0]["params"]) == len(list(learner.parameters())):
-            learner.requires_grad_(True)
+        formats.thaw(learner, state)
     return state
 
 
@@ -162,9 +150,7 @@ def _read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> 
     saved = checkpoints.read_checkpoint(run.folder / "last.pt", keys)
     config = run_folder.read_config(run.folder)
     recorded = formats.pixels(config, frames, saved["digests"].tolist(), saved.get("seen"))
-    before, now = (
-        same_run.Description(config, pixels=recorded),
-        same_run.describe({}, frames, pixels),
-    )
+    before = same_run.Description(config, pixels=recorded)
+    now = same_run.describe({}, frames, pixels)
     run_folder.refuse_changes(run.folder, same_run.differences(before, now))
     return cast(saving.State, formats.state(saved, config))

@@ -31,10 +31,8 @@ def _pieces(frames: list[data.Frame]) -> Iterator[list[data.Frame]]:
 
 
 def _still_hold(rows: list[Row], scored: bool) -> bool:
-    stale = cache.is_stale(
-        [row["path"] for row in rows], [row["facts"].file_digest for row in rows]
-    )
-    return not stale and ("quality" in rows[0]) == scored
+    paths, digests = [row["path"] for row in rows], [row["facts"].file_digest for row in rows]
+    return not cache.is_stale(paths, digests) and ("quality" in rows[0]) == scored
 
 
 @contextmanager

@@ -43,9 +43,10 @@ class Store(ABC):
     @abstractmethod
     def _load(self, listed: list[data.Frame]) -> None: ...
 
-    @abstractmethod
     def select(self, frames: list[data.Frame]) -> list[data.Frame]:
         """Choose the run's frames. Returns those that the positions in `inputs` stand for."""
+        self.rows = self._rows(frames)
+        return frames
 
     @abstractmethod
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor: ...
@@ -108,9 +109,8 @@ class Pixels(Store):
         self._index(paths, self.images.facts)
 
     def select(self, frames: list[data.Frame]) -> list[data.Frame]:
-        self.rows = self._rows(frames)
         self.images.keep_on(self.run.args.device)
-        return frames
+        return super().select(frames)
 
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
         return self.preprocess(*self.images.take(self.rows[indices], device), min_area)
@@ -137,10 +137,6 @@ class Features(Store):
         values, facts, self.unreadable = features.Extractor(self.model, self.run).of_frames(paths)
         self.values = torch.from_numpy(values)  # (N, D)
         self._index(paths, facts)
-
-    def select(self, frames: list[data.Frame]) -> list[data.Frame]:
-        self.rows = self._rows(frames)
-        return frames
 
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
         return self.values[self.rows[indices]].to(device)

@@ -11,7 +11,7 @@ import numpy as np
 from .. import InputError, cloe, data, metrics, terminal
 from ..grading import grader
 from ..reading import splits
-from ..runs import run_folder, run_tables
+from ..runs import formats, run_folder, run_tables
 from . import comparing
 
 COMPARED = terminal.HEADLINE
@@ -77,7 +77,7 @@ def _rows_of(folder: Path) -> dict[tuple[str, ...], list[Path]]:
     table = folder / "table-test.csv"
     listed = run_tables.read_rows(table, [], "protocol") if table.exists() else []
     rows: dict[tuple[str, ...], list[Path]] = {}
-    for key in [tuple(row.get(name, "argmax") for name in KEYS) for row in listed]:
+    for key in [tuple(row[name] for name in KEYS) for row in listed]:
         rows[key] = []
     for run in sorted(found, key=lambda run: (configs[run]["seed"], run)):
         own = tuple(configs[run][name] for name in KEYS)
@@ -96,11 +96,12 @@ def probabilities(folder: Path, select: str, split: str, frames: list[data.Frame
     """What a run's model gave the frames of a split (N, K)."""
     last_phase = folder / "model-last-phase.pt"  # absent when model.pt is that phase's best too
     path = last_phase if select == "last-phase" and last_phase.exists() else folder / "model.pt"
-    if (folder / "probabilities.npz").exists():
-        with np.load(folder / "probabilities.npz") as saved:
-            return saved[f"{path.stem}-{split}"]
-    model = grader.Grader(path, trim=run_folder.read_config(folder)["trim"])
-    return run_tables.probabilities(model([frame.path for frame in frames]), model.classes)
+
+    def grade_again() -> Any:
+        model = grader.Grader(path, trim=run_folder.read_config(folder)["trim"])
+        return run_tables.probabilities(model([frame.path for frame in frames]), model.classes)
+
+    return formats.probabilities(folder, f"{path.stem}-{split}", grade_again)
 
 
 def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
@@ -149,15 +150,9 @@ def tabulate(
             values = np.array([run[figure] for run in seeds])
             row[figure] = float(values.mean())
             row[f"{figure}_sd"] = float(values.std(ddof=1)) if len(seeds) > 1 else None
-        baseline = baselines.setdefault("" if "run" in row else row["backbone"], seeds)
+        first = baselines.setdefault("" if "run" in row else row["backbone"], seeds)
         for figure in COMPARED:
-            found = (
-                [None] * 3
-                if baseline is seeds
-                else comparing.paired_difference(seeds, baseline, figure)
-            )
-            for name, value in zip(("diff", "low", "high"), found, strict=True):
-                row[f"{figure}_{name}"] = value
+            row |= comparing.difference_columns(seeds, first, figure)
         row |= {"demo": demo, "decide": key[-1], "at_chance": at_chance(seeds)}
         rows.append({k: None if v != v else v for k, v in row.items()})  # NaN is an empty cell
     return rows

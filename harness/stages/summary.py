@@ -117,14 +117,6 @@ def _remedy(run: Run) -> str:
     return f"Add frames. The recommended flags for a small set are {RECOMMENDED}"
 
 
-def format_raters(raters: dict[str, Any]) -> str:
-    return (
-        f"{raters['n']} have several grades. QWK against the other raters: "
-        f"a rater {show(raters['rater_qwk'])}, the model {show(raters['model_qwk'])}, "
-        f"difference {show(raters['difference'])}{terminal.brackets(raters['interval'])}"
-    )
-
-
 def format_scores(test: Scores, classes: list[Any]) -> str:
     """The main metrics of the `test` part of metrics.json, beside the baseline's."""
     raters, test = test.get("raters"), records.headline(test)
@@ -154,8 +146,10 @@ def format_scores(test: Scores, classes: list[Any]) -> str:
             f"{show(part['accuracy'])} (commonest grade: {usual}), QWK {show(part['qwk'])}"
         )
     if raters:
-        lines.append(f"raters: {format_raters(raters)}")
         lines.append(
+            f"raters: {raters['n']} have several grades. QWK against the other raters: "
+            f"a rater {show(raters['rater_qwk'])}, the model {show(raters['model_qwk'])}, "
+            f"difference {show(raters['difference'])}{terminal.brackets(raters['interval'])}\n"
             f"  That is a fair comparison only if those {test['unit']} were chosen at random."
         )
     return "\n".join(lines)

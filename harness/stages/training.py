@@ -29,14 +29,15 @@ def train_once(run: Run) -> None:
     with terminal.header("model"):
         inputs.find_quality(frames or run.listed, run)
         inputs.refuse_missing(frames or run.listed, run.args)
+        past = lineage.of_parent(run.args)
         if not run.resuming:
+            past.require_record(run.args.allow_overlap)
             splitting.check_listed(reading, run)
             inputs.look_at_sample(run.listed, run.args)
         # Start from pretrained weights, which come with their own normalisation.
         model = inputs.first_model(run)
         # Decode every frame once, and put it in the training, validation or test split.
         store = stores.open_store(model, run)
-        past = lineage.of_parent(run.args)
         frames = splitting.split(frames, store, past, run)
         # The quality model scores each frame, which divides them into clean and noisy.
         inputs.add_quality(frames, run, store.quality)
