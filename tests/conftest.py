@@ -35,6 +35,7 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick():
+    torch.set_num_threads(1)  # the models are too small for more, and pytest may run two tests
     gc.freeze()  # or every collection would search all that the tests have imported
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(metrics, "ROUNDS", 200)

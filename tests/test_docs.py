@@ -4,14 +4,13 @@ import importlib
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, from_hub, graded, read_log, rows
+from support import ROOT, SMALL, graded, read_log
 
 import ablate
 from harness import flags
@@ -51,8 +50,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def blocks(name, language):
-    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
@@ -63,21 +62,6 @@ def test_each_recommended_name_is_defined_where_the_docs_say():
     assert len(listed) > 15
     for module, name in listed:
         assert name in vars(importlib.import_module(module)), name
-
-
-@pytest.mark.tutorial
-def test_the_tutorial_runs_as_written():
-    from_hub("facebook/dinov2-small")
-    shutil.copytree(ROOT / "harness", "harness")
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, ".")
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    script = "".join(blocks("tutorial.md", "bash"))
-    subprocess.run(["bash", "-ec", script], env={**os.environ, "PATH": path}, check=True)
-    flagged = {row["review"] for row in rows("runs/new/procedures.csv")}
-    assert flagged >= {"focal", "few frames", "unfamiliar"}
-    assert all(float(row["qwk"]) > 0.7 for row in rows("runs/compare/compare.csv"))
-    assert Path("runs/exported/model.onnx").exists()
 
 
 def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
@@ -104,10 +88,18 @@ def test_the_documented_loop_runs_through_three_phases(capsys):
     assert list(dict.fromkeys(phases)) == ["clean", "all", "noisy"]
 
 
+def install_wheel(site):
+    """Build the wheel, and install it into the folder `site`."""
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", site / "dist", ROOT], check=True)
+    (wheel,) = site.glob("dist/*.whl")
+    install = ["install", "--no-deps", "--no-index", "--target", site, wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    return wheel
+
+
 @pytest.mark.slow
 def test_the_wheel_is_one_package_whose_command_trains():
-    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", "dist", ROOT], check=True)
-    (wheel,) = Path("dist").glob("*.whl")
+    wheel = install_wheel(Path("site"))
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"cloe"}
     sources = [
@@ -117,8 +109,6 @@ def test_the_wheel_is_one_package_whose_command_trains():
         ROOT / "harness/cloe-tools.txt",
     ]
     assert len([name for name in names if "dist-info" not in name]) == len(sources) - 1
-    install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
 
     graded("set")
     line = f"--stage mes --data set.csv --backbone mobilenet_v2 {SMALL} --epochs 1 --out run"

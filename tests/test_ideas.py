@@ -117,17 +117,21 @@ def test_hospitals_as_folds(tiny, capsys):
     assert_refused(f"{line} --overwrite", capsys, "1 patient(s)", "--allow-overlap")
 
 
+def make_documented_edits(code):
+    *_, loss, fields, choice, protocol, augment = blocks("copying.md", "python")
+    for file, text in (("cloe.py", loss + protocol), ("data.py", augment)):
+        with open(code / file, "a", encoding="utf-8") as edited:
+            edited.write(text)
+    old = re.search(r"    loss: str = .*\n", (code / "train.py").read_text(encoding="utf-8"))[0]
+    edit(code / "train.py", old, textwrap.indent(fields, "    "))
+    start = "def choose_loss(args: Config) -> Criterion:\n"
+    edit(code / "train.py", start, start + textwrap.indent(choice, "    "))
+
+
 def test_the_recipes_work_unchanged_in_a_copy_and_in_the_whole_project():
-    use, _, loss, fields, choice, protocol, augment = blocks("copying.md", "python")
     shutil.copytree(ROOT / "harness", "harness")
     copy([*FIVE, "ablate.py"], ".")
-    for file, text in (("cloe.py", loss + protocol), ("data.py", augment)):
-        with open(file, "a", encoding="utf-8") as edited:
-            edited.write(text)
-    old = re.search(r"    loss: str = .*\n", Path("train.py").read_text(encoding="utf-8"))[0]
-    edit("train.py", old, textwrap.indent(fields, "    "))
-    start = "def choose_loss(args: Config) -> Criterion:\n"
-    edit("train.py", start, start + textwrap.indent(choice, "    "))
+    make_documented_edits(Path())
     Path("mylab/uc").mkdir(parents=True)
     for name in FIVE:
         shutil.copy(name, "mylab/uc")
@@ -147,7 +151,7 @@ copied.main({idea.split()})
 train.main({idea.split()})
 for line in ({first}, {second}, {both[:3]}):
     ablate.main(line)
-{use}
+{blocks("copying.md", "python")[0]}
 print("graded", len(grades))
 """
     assert "graded 2" in python(script)
