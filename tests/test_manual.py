@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from support import ROOT, SHARED, from_hub, needs_shared, rows
+from support import ROOT, SHARED, drawn, film, from_hub, needs_shared, rows
 from test_docs import PAGES, blocks, install_wheel
 from test_ideas import make_documented_edits
 from test_reference import FIVE
@@ -95,8 +95,9 @@ def write_data():
     for path in frames:
         _, patient, number = path.stem.split("_")
         grade, n = int(path.parent.name[-1]), int(patient)
-        table.append({"path": path, "label": grade, "patient": n, "hospital": n % 2, "sex": n % 3})
         split = "test_set" if n > 25 else "train_and_validation_sets"
+        columns = {"patient": n, "split": split, "hospital": n % 2, "sex": n % 3}
+        table.append({"path": path, "label": grade, **columns})
         link(path, f"datasets/limuc/{split}/Mayo {grade}/UC_patient_{n}_{number}.png")
         link(path, f"YOUR_FRAMES/{grade}/{path.name}")
         if grade:
@@ -122,7 +123,7 @@ def write_data():
     write_table("frame-grades.csv", timed)
     shutil.copytree("study/new", "videos")
     shutil.copytree("drawn/quality", "views")
-    link("study/new/visit_61.mp4", "colonoscopy.mp4")
+    film("colonoscopy.mp4", drawn(20))
     link(frames[0], "frame.png")
     shutil.copytree(SHARED / "data/hyperkvasir-grade-1", "FOLDER")
     knees = SHARED / "data/knee-kl"
