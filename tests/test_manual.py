@@ -14,6 +14,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -117,9 +118,12 @@ def write_data():
     for reader, part in zip("ABC", (table, table[::2], table[::3]), strict=True):
         write_table(f"grades-{reader}.csv", [row | {"rater": reader} for row in part])
 
-    reports = [row | {"path": f"study/{row['path']}"} for row in rows("study/reports.csv")]
-    write_table("reports.csv", reports[24:])
-    timed = [row | {"path": f"{row['path']}#t={t}"} for row in reports[24:] for t in (1, 5)]
+    reports, rng = [], np.random.default_rng(0)
+    for i, split in enumerate(["train"] * 24 + ["test"] * 8):
+        video = film(f"bare/{i}.mp4", [demo.draw_frame(rng, i % 4) for _ in range(12)])
+        reports.append({"path": video, "label": i % 4, "patient": i, "split": split})
+    write_table("reports.csv", reports)
+    timed = [row | {"path": f"{row['path']}#t={t}"} for row in reports for t in (0, 1)]
     write_table("frame-grades.csv", timed)
     shutil.copytree("study/new", "videos")
     shutil.copytree("drawn/quality", "views")
