@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import ROOT, SHARED, drawn, film, from_hub, needs_shared, rows
+from support import ROOT, drawn, film, from_hub, rows
 from test_docs import PAGES, blocks, install_wheel
 from test_ideas import make_documented_edits
 from test_reference import FIVE
@@ -27,7 +27,7 @@ import demo
 import models
 from harness.runs import run_tables
 
-pytestmark = [pytest.mark.manual, needs_shared]
+pytestmark = pytest.mark.manual
 SHORT = "--epochs 1 --image-size 42"
 LEARNS = "--epochs 8 --image-size 42 --batch-size 16 --crop-scale 0.6"  # for a quality model
 SETUP = """
@@ -112,9 +112,8 @@ def write_data():
         link(path, f"new_hospital/{path.parent.name}/{path.name}")
     write_table("other-hospital.csv", [{"path": p, "label": p.parent.name} for p in others])
     write_table("frames.csv", table)
-    write_table(
-        "wide.csv", [row | dict.fromkeys(("r1", "r2", "r3"), row["label"]) for row in table]
-    )
+    wide = [row | dict.fromkeys(("r1", "r2", "r3", "r4"), row["label"]) for row in table]
+    write_table("wide.csv", wide)
     for reader, part in zip("ABC", (table, table[::2], table[::3]), strict=True):
         write_table(f"grades-{reader}.csv", [row | {"rater": reader} for row in part])
 
@@ -129,14 +128,12 @@ def write_data():
     shutil.copytree("drawn/quality", "views")
     film("colonoscopy.mp4", drawn(20))
     link(frames[0], "frame.png")
-    shutil.copytree(SHARED / "data/hyperkvasir-grade-1", "FOLDER")
-    knees = SHARED / "data/knee-kl"
-    for path in sorted(knees.glob("*/*/*"))[::25]:
-        link(path, Path("datasets/knee-kl", path.relative_to(knees)))
-    nodules = rows(SHARED / "data/lidc-raters/raters.csv")[::6]
-    for row in nodules:
-        link(SHARED / "data/lidc-raters" / row["path"], f"datasets/lidc/{row['path']}")
-    write_table("datasets/lidc/raters.csv", nodules)
+    shutil.copytree("drawn/mes", "FOLDER")
+    for path in Path("drawn/mes").glob("*/*"):  # a knee's name starts with its patient
+        _, patient, number = path.name.split("_")
+        link(path, f"datasets/knee-kl/{path.parent.name}/{int(patient):07}_{number}")
+    Path("datasets/lidc").mkdir()
+    write_table("datasets/lidc/raters.csv", [row | {"path": row["path"].resolve()} for row in wide])
 
 
 def link(source, path):
