@@ -126,7 +126,7 @@ def write_data():
     write_table("frame-grades.csv", timed)
     shutil.copytree("study/new", "videos")
     shutil.copytree("drawn/quality", "views")
-    film("colonoscopy.mp4", drawn(20))
+    film("colonoscopy.mp4", drawn(20), times=range(20))
     link(frames[0], "frame.png")
     shutil.copytree("drawn/mes", "FOLDER")
     for path in Path("drawn/mes").glob("*/*"):  # a knee's name starts with its patient

@@ -132,6 +132,25 @@ def test_a_released_cross_validation_goes_on_only_from_the_same_start(third_rele
     assert column("cv/predictions.csv") == pytest.approx(column("cv-predictions.csv"), abs=1e-3)
 
 
+def test_runs_that_join_older_ones_rank_their_epochs_as_those_did(tiny):
+    def rankings(run):
+        return {line["ranked_by"] for line in read_log(run)}
+
+    flags = f"--data set.csv {SMALL} --lr 1e-9"  # it learns nothing, so QWK would rank its epochs
+    cv, study = f"--stage mes {flags} --folds 2 --out cv", f"{flags} --protocols cl --out study"
+    first, second = (f"study/convnext_tiny-cl-resizemix-seed{seed}" for seed in (0, 1))
+    cli(f"{cv} --fold 0")
+    ablate.main(f"{study} --seeds 0".split())
+    for run in ("cv/fold-0", first):
+        assert rankings(run) == {"qwk"}
+        config = read_json(f"{run}/config.json") | {"rules": 3}
+        del config["code"]
+        Path(run, "config.json").write_text(json.dumps(config))
+    cli(f"{cv} --resume")
+    ablate.main(f"{study} --seeds 0 1".split())
+    assert rankings("cv/fold-1") == rankings(second) == {"accuracy"}
+
+
 def test_config_json_keeps_its_released_keys(tiny):
     unpack("0bd0fde")
     cli(f"{MES} --out run")

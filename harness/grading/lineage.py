@@ -55,10 +55,7 @@ class Past:
         """Stop, if nothing says which frames the checkpoint has seen."""
         if self.is_known:
             return
-        problem = (
-            f"{self.name} does not record its training frames, and its run's frames.csv and "
-            "images cannot all be found"
-        )
+        problem = f"{self.name} does not record its training frames"
         if not allow:
             raise InputError(
                 f"{problem}, so the test frames may not be new to it.\nIf you know that they are "

@@ -12,7 +12,7 @@ A study kept the `rules` that it began under, so they say how a run behaved, who
 
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -140,6 +140,14 @@ def drawn(config: Config, listed: Sequence[data.Frame]) -> list[str]:
     """The splits that a run drew. If it did not say, they are those that the data does not name."""
     unnamed = [name for name in ("val", "test") if not any(f.split == name for f in listed)]
     return unnamed if config["drawn"] is None else config["drawn"]
+
+
+def ranking(beside: Iterable[Config]) -> dict[str, Any]:
+    """What a new run's state needs, to rank its epochs as the other folds or runs of its study."""
+    if all(_rules(config) > 3 for config in beside if config):
+        return {}
+    print("An earlier version began the runs beside this one, so --monitor ranks every epoch.")
+    return {"informative": 0.0}
 
 
 def thaw(learner: nn.Module, stored: Mapping[str, Any]) -> None:

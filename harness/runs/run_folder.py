@@ -195,7 +195,7 @@ def has_begun(out: Path) -> bool:
 def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
-        remedy = "Undo that, or start again in another --out or with train.py's --overwrite."
+        remedy = "Undo that, or start again in another --out or (outside a study) with --overwrite."
         if any("are missing" in change for change in changes):
             remedy = f"If the files have moved, pass their new folder as --images.\n{remedy}"
         raise InputError("\n  ".join(lines) + f"\n{remedy}")

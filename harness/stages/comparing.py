@@ -172,7 +172,8 @@ def _matching(
             return chosen
     _, nearest = min(refusals)
     raise InputError(
-        f"{nearest}\nRun --stage eval for each model on the same --data, and compare those runs."
+        f"{nearest}\nRun --stage eval for each model on the same --data, and compare those runs. "
+        "That data must be new to all of them, and a cross-validation has seen all its folds."
     )
 
 

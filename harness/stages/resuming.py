@@ -145,7 +145,11 @@ def first_state(
 
 def _read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> saving.State:
     if not (run.folder / "last.pt").exists():
-        return {}
+        beside = list(run.peers or ())
+        if run.args.fold_count:
+            tops = [run.folder.parent, *beside]
+            beside = [fold for top in tops for fold in run_folder.fold_folders(top)]
+        return cast(saving.State, formats.ranking(map(run_folder.read_config, beside)))
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
     saved = checkpoints.read_checkpoint(run.folder / "last.pt", keys)
     config = run_folder.read_config(run.folder)
