@@ -285,6 +285,7 @@ def arrange(mishap):
 
 
 def _train_until(mishap, flags):
+    torch.set_num_threads(1)  # as in conftest.py, since the last digits depend on it
     models.build = tiny_model
     data.lack_patients = lambda frames: []
     arrange(mishap)
