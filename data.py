@@ -183,7 +183,7 @@ def _depths(folders: list[list[str]], classes: Sequence[Label] | None) -> dict[i
 def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> list[Frame]:
     """The images in class folders below `root`, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
-        raise InputError(f"there is no folder {root}. Pass a folder of class folders as --data.")
+        raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
     files = {}  # by the folders on the way to them
     left_out: Counter[str] = Counter()
     for folder, names in walk(os.path.abspath(root)):

@@ -50,7 +50,8 @@ def memory_advice(args: Settings) -> str:
     if not args.training:  # the checkpoint fixes the size, and batches are fixed too
         return _MORE_MEMORY + (" Or pass --device cpu." if args.device.type != "cpu" else "")
     replayed = args.device.type == "cuda" and not args.no_cuda_graph
-    return f"Lower --batch-size or --image-size{', or pass --no-cuda-graph' * replayed}."
+    more = ", or pass --no-cuda-graph" if replayed else ""
+    return f"Lower --batch-size or --image-size{more}."
 
 
 def flag(name: str) -> str:

@@ -69,7 +69,8 @@ class Grader:
         if not fps > 0:
             raise InputError(f"fps must be above 0, not {fps}")
         if precision not in models.DTYPES:
-            raise InputError(f"precision must be fp32, bf16 or fp16, not {precision!r}")
+            known = ", ".join(models.DTYPES)
+            raise InputError(f"precision must be one of {known}, not {precision!r}")
         self._dtype = models.DTYPES[precision]
         self.about = cast(checkpoints.About, {**about, **given})
         self.fps, self.share = fps, about["share"]

@@ -14,6 +14,7 @@ from PIL import Image
 
 from .. import InputError, data
 from ..grading import procedures
+from ..grading.unfamiliar import among
 from ..reading import decoding
 from .markup import image, items, text
 from .results import Finished, Inapplicable
@@ -155,10 +156,9 @@ def suspects(run: Finished) -> tuple[Figure, str]:
 
 
 def unfamiliar(run: Finished) -> tuple[Figure, str]:
-    far = [row for row in run.rows if row.get("distance", 0) > 1]
+    far = sorted(among(run.rows), key=lambda row: -row["distance"])
     if not far:
         raise Inapplicable("no frame is unfamiliar")
-    far.sort(key=lambda row: -row["distance"])
     shown = [row for row in far if row.get("review") != "blank"] or far
     pictures = [
         (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in _varied(shown, 6)

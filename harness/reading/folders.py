@@ -132,7 +132,8 @@ def _files_in_folder(
 def _frames_in_folder(
     root: Path, classes: labels.Classes, suffixes: set[str], args: Settings
 ) -> list[data.Frame]:
-    labelled, (found, hint) = args.labelled, _files_in_folder(root, suffixes)
+    labelled = args.labelled
+    found, hint = _files_in_folder(root, suffixes)
     images: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for parts, paths in found.items():  # a folder that --recode empties keeps its name, in brackets
         images[tuple(labels.recoded(name, args) or f"({name})" for name in parts)] += paths

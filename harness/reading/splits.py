@@ -38,8 +38,9 @@ def apply_fold(frames: Sequence[data.Frame], folds: Path, fold: int, args: Setti
 
 def read_folds(table: Path, args: Settings) -> dict[str, str]:
     """The name of each listed path's fold."""
-    listed, root = {}, tables.Reading(args).root(table)
-    for line, row in tables.read_table(table, "fold", tables.Reading(args)):
+    reading = tables.Reading(args)
+    listed, root = {}, reading.root(table)
+    for line, row in tables.read_table(table, "fold", reading):
         name = tables.cell(f"{table}, line {line}", row, "fold", lambda c: c or None, "a name")
         listed[locating.locate(root, row["path"])] = re.sub(r"\.0$", "", name)
     return listed

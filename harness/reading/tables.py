@@ -229,8 +229,9 @@ def read_scores(table: Path, frames: Sequence[data.Frame], args: Settings) -> li
     """Each frame's quality. A row names a file, or else the ending of exactly one frame's path."""
     ending_in = locating.by_ending(frame.path for frame in frames)
     scores: dict[tuple[str, float], tuple[int, float]] = {}
-    root = Reading(args).root(table)
-    for line, row in read_table(table, "quality", Reading(args)):
+    reading = Reading(args)
+    root = reading.root(table)
+    for line, row in read_table(table, "quality", reading):
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"

@@ -86,7 +86,8 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             )
     # A run that knows no frame labels can be compared only by its procedures.
     unit = "frames" if all("accuracy" in got["test"] for got in results) else "procedures"
-    chosen = _matching(folders, [_test_sets(folder, unit) for folder in folders], unit)
+    offers = [_test_sets(folder, got, unit) for folder, got in zip(folders, results, strict=True)]
+    chosen = _matching(folders, offers, unit)
     # Whichever run knows a frame's patient says it for all.
     units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
     truth, groups = data.class_indices(units, classes), splits.units(units)
@@ -113,9 +114,8 @@ def save(text: str, notes: list[str], rows: list[dict[str, Any]], stem: Path) ->
     print(f"Saved as {stem}.md and {stem}.csv")
 
 
-def _test_sets(folder: Path, unit: str) -> dict[str, list[Row]]:
+def _test_sets(folder: Path, results: Results, unit: str) -> dict[str, list[Row]]:
     """The sets of graded frames or procedures that a run offers, by name, each sorted."""
-    results = run_folder.read_metrics(folder)
     names = ["pooled" if "folds" in results else "test", "held_out"]
     tables = zip(names, _TABLES[unit], strict=True)
     present = {name: folder / table for name, table in tables if (folder / table).exists()}

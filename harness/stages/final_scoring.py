@@ -91,7 +91,7 @@ def _calibrate(
     else:
         fitted["familiar"] = [unfamiliar.fit(known, usable(val))]
     model.about |= fitted
-    run.save(name, {**checkpoints.read_model(model.name), **fitted})
+    run.save(name, {**models.read_file(model.name), **model.about})
 
 
 def held_out(run: Run) -> list[Row]:

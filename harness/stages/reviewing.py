@@ -154,11 +154,12 @@ def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
         return rows
     graded, reading = set(), tables.Reading(args)
     for table in args.skip_graded:
+        root = reading.root(table)
         for _, row in tables.read_table(table, "view", reading):
             cells = [cell for column, cell in row.items() if column.startswith("label")]
             given = any(c.lower() == "none" or not re.fullmatch(tables.MISSING, c) for c in cells)
             if given or row.get("view") == "noisy":  # the reader has found it too poor to grade
-                graded.add(videos.real_frame(locating.locate(reading.root(table), row["path"])))
+                graded.add(videos.real_frame(locating.locate(root, row["path"])))
     listed = [videos.real_frame(row["path"]) for row in rows]
     # Two times can name one frame, so those of a video with other graded times are made exact.
     unsure = {file for file, time in graded - set(listed) if time >= 0} & {f for f, _ in listed}
