@@ -52,9 +52,11 @@ def record(file, form, codec="mpeg4", stamp=None, planes=None, count=60):
     return file
 
 
-def seek(path, seconds):
-    time, picture = videos.Reader().frame_at(path, seconds)
-    return time, number(picture)
+def seek(path, frames):
+    """What one reader gives for the times of these frames, starting with a seek to the first."""
+    reader = videos.Reader()
+    found = (reader.frame_at(path, time) for time, _ in frames)
+    return [(time, number(picture)) for time, picture in found]
 
 
 def read(path, fps=2):
@@ -75,7 +77,7 @@ def read(path, fps=2):
 )
 def test_containers_are_known_by_their_contents(name, form, codec):
     want = [(t, 10 * t) for t in EVEN]
-    assert read(record(name, form, codec)) == want and seek(name, 4) == want[8]
+    assert read(record(name, form, codec)) == want and seek(name, want[8:]) == want[8:]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_containers_are_known_by_their_contents(name, form, codec):
 def test_no_jump_of_the_clock_costs_a_frame(form, stamp, times):
     got = read(record("v.mkv", form, stamp=stamp))
     assert got == list(zip(times, range(0, 60, 5), strict=True))
-    assert seek("v.mkv", times[9]) == got[9]
+    assert seek("v.mkv", got[9:]) == got[9:]
     assert [shown for _, shown in read("v.mkv", 1000)] == list(range(60))
 
 

@@ -111,6 +111,8 @@ def test_each_kind_of_run_resumes_exactly_or_names_the_change(
     interrupted(f"{flags} --out run", monkeypatch, capsys, epoch=6)
     assert_refused(f"{flags} --out run", capsys, "--resume")
     assert_refused(f"{flags} --out run --resume {change}", capsys, words)
+    if "--folds" in flags:
+        assert_refused(f"{ORDINARY} --out run --resume", capsys, "--folds 3")
     cli(f"{flags} --out run --resume")
     assert_same_run("run", "whole")
 

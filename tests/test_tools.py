@@ -66,6 +66,7 @@ def test_a_report_says_what_has_moved_or_is_gone(finished):
     shutil.move("set", "moved")
     html = page("curriculum")
     assert html.count("<img") == 5
+    assert html.count("Left out") == 2 + html.count("no test frame was misclassified")
     assert len(re.findall("Left out[^<]* moved", html)) == 2  # t-SNE and occlusion
     assert re.search(r"<ol><li>score 0.90. It has moved or cannot be read. \S+png", html)
     os.remove("curriculum/model.pt")

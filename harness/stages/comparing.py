@@ -116,9 +116,12 @@ def save(text: str, notes: list[str], rows: list[dict[str, Any]], stem: Path) ->
 
 def _test_sets(folder: Path, results: Results, unit: str) -> dict[str, list[Row]]:
     """The sets of graded frames or procedures that a run offers, by name, each sorted."""
-    names = ["pooled" if "folds" in results else "test", "held_out"]
-    tables = zip(names, _TABLES[unit], strict=True)
-    present = {name: folder / table for name, table in tables if (folder / table).exists()}
+    own, held_out = (folder / table for table in _TABLES[unit])
+    present = {"pooled" if "folds" in results else "test": own}
+    if "held_out" in results:
+        present["held_out"] = held_out
+    if unit == "procedures":  # a split with no procedures has no such table
+        present = {name: file for name, file in present.items() if file.exists()}
     if not present:
         raise InputError(
             f"{folder} has no table of graded {unit}, which this comparison needs. Run --stage "
