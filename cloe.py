@@ -217,8 +217,7 @@ MIXES = {"resizemix": resizemix, "cutmix": cutmix, "mixup": mixup}
 def _draw_partners(images: Tensor, targets: Tensor) -> Tensor:
     if images.ndim != 4 or not images.is_floating_point():
         raise ValueError(f"images must be float (B, C, H, W), not {images.dtype} {images.shape}")
-    if targets.ndim != 2 or len(targets) != len(images):
-        raise ValueError("targets must be (B, K): pass F.one_hot(labels, K).float()")
+    _check_targets(targets, (len(images), *targets.shape[-1:]))
     return torch.randperm(len(images), device=images.device)
 
 
@@ -245,7 +244,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     >>> cross_entropy(torch.zeros(4, 4), torch.eye(4))  # log 4
     tensor(1.3863)
     """
-    _check_targets(logits, targets)
+    _check_targets(targets, logits.shape)
     return -(targets * logits.float().log_softmax(dim=1)).sum(dim=1).mean()
 
 
@@ -257,14 +256,20 @@ def cdw_cross_entropy(logits: Tensor, targets: Tensor, power: float = 2.0) -> Te
     >>> cdw_cross_entropy(torch.zeros(1, 3), torch.eye(3)[:1])  # -(1 + 4) log(2 / 3)
     tensor(2.0273)
     """
-    _check_targets(logits, targets)
+    _check_targets(targets, logits.shape)
     grades = torch.arange(logits.shape[1], device=logits.device)
     distance = (grades[:, None] - grades).abs().float()  # (K, K)
     # log(1 - p_i) is taken from the other classes, since 1 - p_i rounds to 0 when p_i is high.
     others = logits.float().log_softmax(dim=1)[:, None, :].masked_fill(distance == 0, -math.inf)
-    return -(targets.float() @ distance**power * others.logsumexp(dim=2)).sum(dim=1).mean()
+    # A sum, and not a matrix product: autocast would run that in fp16, where the costs overflow.
+    costs = (targets[:, :, None] * distance**power).sum(dim=1)  # (B, K)
+    return -(costs * others.logsumexp(dim=2)).sum(dim=1).mean()
 
 
-def _check_targets(logits: Tensor, targets: Tensor) -> None:
-    if targets.shape != logits.shape:  # labels (B,) would broadcast, and give a wrong loss
-        raise ValueError("targets must be (B, K): pass F.one_hot(labels, K).float()")
+def _check_targets(targets: Tensor, shape: tuple[int, ...]) -> None:
+    # Labels (B,) or (B, 1) would broadcast, and give a wrong result with no error.
+    if targets.shape != shape or targets.ndim != 2 or targets.shape[1] < 2:
+        raise ValueError(
+            f"targets must be (B, K) for K >= 2 classes, with one logit for each, and not "
+            f"{tuple(targets.shape)}: pass F.one_hot(labels.flatten(), K).float()"
+        )

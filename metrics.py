@@ -103,8 +103,9 @@ def decide(probs: Any, rule: str = "argmax") -> Array:
     """
     if rule not in DECISIONS:
         raise ValueError(f"the rule must be one of {DECISIONS}, not {rule!r}")
-    probs = _array(probs)
-    return (probs if rule == "argmax" else probs.cumsum(axis=1) >= 0.5).argmax(axis=1)
+    if rule == "argmax":
+        return _array(probs).argmax(axis=1)
+    return (_probabilities(probs).cumsum(axis=1) >= 0.5).argmax(axis=1)
 
 
 def _array(values: Any) -> Array:
@@ -117,6 +118,14 @@ def _indices(values: Any, num_classes: int) -> Array:
     if labels.ndim != 1 or not np.isin(labels, np.arange(num_classes)).all():
         raise ValueError(f"labels must be a flat list of class indices, 0 to {num_classes - 1}")
     return labels.astype(np.int64)
+
+
+def _probabilities(values: Any) -> Array:
+    probs = _array(values)
+    # The margin allows for half precision, and for a table with two decimals.
+    if probs.ndim != 2 or not ((probs >= 0).all() and (abs(probs.sum(axis=1) - 1) < 0.03).all()):
+        raise ValueError("probs must be (N, K), in rows that sum to 1: pass logits.softmax(dim=1)")
+    return probs
 
 
 def _divide(top: Any, bottom: Any, empty: float = 0.0) -> Array:
@@ -150,7 +159,10 @@ def remission(confusion: Array, grades: Sequence[int], positive: int = 0) -> dic
 
 def roc(y_true: Any, probs: Any, grade: int, weights: Any = 1) -> tuple[Array, Array]:
     """False and true positive rates for `grade` or worse, a curve for each row of `weights`."""
-    scores = _array(probs)[:, grade:].sum(axis=1)
+    probs = _probabilities(probs)
+    milder, worse = probs[:, :grade].sum(axis=1), probs[:, grade:].sum(axis=1)
+    # Near 1, a probability is rounded, and only the other side still tells frames apart.
+    scores = np.where(worse < 0.999, worse, -np.log(np.maximum(milder, 1e-300)))
     order = np.argsort(-scores)
     last_of_ties = np.append(np.diff(scores[order]) != 0, True)
 
@@ -169,13 +181,13 @@ def auroc(y_true: Any, probs: Any, grade: int, weights: Any = 1) -> Array:
 
 def brier(y_true: Any, probs: Any) -> Array:
     """Each frame's squared error, summed over the grades (N,)."""
-    probs = _array(probs)
+    probs = _probabilities(probs)
     return ((probs - np.eye(probs.shape[1])[_array(y_true)]) ** 2).sum(axis=1)
 
 
 def reliability(y_true: Any, probs: Any) -> tuple[Array, Array, Array]:
     """For ten equal bins of the top probability: their frames, its mean, and the accuracy."""
-    confidence, right = _array(probs).max(axis=1), decide(probs) == _array(y_true)
+    confidence, right = _probabilities(probs).max(axis=1), decide(probs) == _array(y_true)
     bins = np.searchsorted(np.arange(1, 10) / 10, confidence)
     counts = np.bincount(bins, minlength=10)
     stated, found = (_divide(np.bincount(bins, part, 10), counts) for part in (confidence, right))
@@ -253,7 +265,9 @@ def summarize(
     rule: str = "argmax",
 ) -> dict[str, Any]:
     """Every metric for `probs` (N, K). Per frame, `groups` is a patient and `clean` a bool."""
-    k, probs = len(classes), _array(probs)
+    k, probs = len(classes), _probabilities(probs)
+    if probs.shape[1] != k:
+        raise ValueError(f"probs has {probs.shape[1]} columns, but there are {k} classes")
     true, pred = _indices(y_true, k), decide(probs, rule)
     confusion = confusion_matrix(true, pred, k)
     by_class = per_class(confusion)

@@ -116,16 +116,26 @@ def test_resizemix_pastes_the_whole_partner_into_about_a_third():
     assert np.mean(shares) == pytest.approx(0.35, abs=0.02)
 
 
-def test_a_mix_refuses_hard_labels():
+@pytest.mark.parametrize("name", cloe.MIXES)
+@pytest.mark.parametrize("labels", [[0, 1], [[0], [1]], [[0.0], [1.0]], 1])
+def test_a_mix_refuses_hard_labels(name, labels):
     with pytest.raises(ValueError, match="one_hot"):
-        cloe.resizemix(torch.zeros(2, 3, 8, 8), torch.tensor([0, 1]))
+        cloe.MIXES[name](torch.zeros(2, 3, 8, 8), torch.tensor(labels))
 
 
 @pytest.mark.parametrize("loss", [cloe.cross_entropy, cloe.cdw_cross_entropy])
 @pytest.mark.parametrize("labels", [torch.arange(4), torch.arange(4.0), torch.arange(4)[:, None]])
 def test_a_loss_refuses_hard_labels(loss, labels):
-    with pytest.raises(ValueError, match="one_hot"):
-        loss(torch.zeros(4, 4), labels)
+    for logits in (torch.zeros(4, 4), torch.zeros(4, 1), torch.zeros(4)):
+        with pytest.raises(ValueError, match="one_hot"):
+            loss(logits, labels)
+
+
+def test_cdw_cross_entropy_survives_fp16_autocast():
+    logits, targets = torch.randn(11, 11).half(), torch.eye(11)
+    with torch.autocast("cpu", torch.float16):
+        loss = cloe.cdw_cross_entropy(logits, targets, power=5)  # 10 ** 5 overflows fp16
+    assert loss.isfinite() and loss == cloe.cdw_cross_entropy(logits, targets, power=5)
 
 
 def test_cross_entropy_equals_torchs():
@@ -176,6 +186,31 @@ def test_the_median_minimises_the_expected_distance():
     probs = np.random.default_rng(0).dirichlet([0.5] * 5, 200)
     expected_distance = probs @ abs(np.arange(5)[:, None] - np.arange(5))
     assert (metrics.decide(probs, "median") == expected_distance.argmin(axis=1)).all()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [torch.log, torch.logit, torch.sigmoid, lambda p: p * math.nan, lambda p: p[:, 0], torch.t],
+)
+def test_what_is_no_probability_is_refused(spoil):
+    probs = spoil(torch.randn(8, 4).softmax(dim=1))
+    with pytest.raises(ValueError, match="softmax"):
+        metrics.summarize([0, 1, 2, 3] * 2, probs, range(4))
+    with pytest.raises(ValueError, match="softmax"):
+        metrics.decide(probs, "median")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_probabilities_pass(dtype):
+    true = torch.randint(11, (500,))
+    probs = (torch.rand(500, 11) + 2 * F.one_hot(true)).to(dtype).softmax(dim=1)
+    assert metrics.summarize(true, probs, range(11), groups=[0] * 500)["accuracy"] == 1
+
+
+def test_auroc_keeps_the_order_of_a_saturated_softmax():
+    logits = torch.tensor([[0.0, 40], [0, 45], [0, 50], [0, 200]])
+    for true, sign in (([0, 0, 1, 1], 1), ([1, 1, 0, 0], -1)):
+        assert metrics.summarize(true, (sign * logits).softmax(dim=1), [0, 1])["auroc"] == {"1": 1}
 
 
 def test_clinical_figures_by_hand():
