@@ -34,7 +34,7 @@ from torchvision.datasets import ImageFolder
 
 if TYPE_CHECKING or not __package__:
     import demo
-    from harness import cli, data, devices, files, models, terminal, train
+    from harness import cli, data, devices, models, terminal, train
     from harness.flags import parse_args
     from harness.grading import export, grader
     from harness.networks import backbones, cuda_graph
@@ -45,7 +45,7 @@ if TYPE_CHECKING or not __package__:
     from harness.stages import stores
 else:
     from . import demo
-    from .harness import cli, data, devices, files, models, terminal, train
+    from .harness import cli, data, devices, models, terminal, train
     from .harness.flags import parse_args
     from .harness.grading import export, grader
     from .harness.networks import backbones, cuda_graph
@@ -177,8 +177,8 @@ def as_checkpoint(model: nn.Module, args: Settings, classes: list[Any]) -> Path:
     """Random weights cost as much to run as trained ones."""
     about = vars(args) | {"classes": classes, "mean": MEAN, "std": STD}
     entries = {key: about[key] for key in records.ABOUT}
-    with files.atomic(path := args.data.with_name("model.pt")) as file:
-        models.save_checkpoint(file, {**entries, "state_dict": model.state_dict()})
+    path = args.data.with_name("model.pt")
+    models.save_checkpoint(path, {**entries, "state_dict": model.state_dict()})
     return path
 
 

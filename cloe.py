@@ -15,6 +15,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,7 @@ class Curriculum:
 
     `scores` is (N,). A frame is clean if its score is at least `tau`. A phase ends after
     `patience` epochs in a row without a higher validation accuracy, or after `max_epochs`. To
-    resume, build it again and `step` through the accuracies seen so far.
+    resume, build it again with the same arguments, and call `load_state_dict`.
 
     >>> curriculum = Curriculum([0.9, 0.2, 0.7, 0.4], patience=1)
     >>> curriculum.phase, curriculum.indices
@@ -118,7 +119,7 @@ class Curriculum:
         return list(self.subsets[self.phase])
 
     def step(self, accuracy: float) -> bool:
-        """Record one epoch's validation accuracy. Returns whether that ended the phase."""
+        """Record an epoch's accuracy, or metrics.validation_score. True if that ends the phase."""
         accuracy = float(accuracy)
         if self.done:
             raise RuntimeError("the curriculum is done: check `done` before each epoch")
@@ -138,6 +139,16 @@ class Curriculum:
         self.finished += 1
         self.epoch, self.best, self.stale = 0, -math.inf, 0
         return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The progress so far, as plain values."""
+        names = ("phases", "finished", "epoch", "best", "stale", "improved", "reason")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["phases"] != self.phases:
+            raise ValueError(f"the state has the phases {state['phases']}, and not {self.phases}")
+        vars(self).update(state)
 
 
 def shuffle_within_grades(scores: Tensor, labels: Tensor) -> Tensor:

@@ -22,12 +22,12 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Protocol, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -51,11 +51,11 @@ SPLITS = {
     "test": r"test(ing)?",
 }
 PATIENT = r"(?i)patient[ _-]?(\d+)(?![a-z\d])"
-PUBLISHED = (  # the ends of the paths in LIMUC and in HyperKvasir
-    r"UC_patient_\d+_\d+\.\w+$"
-    r"|(ulcerative-colitis-(grade-)?\d|bbps-\d-\d|impacted-stool)[/\\][\da-f-]{36}\.jpg$"
+LIMUC = r"UC_patient_\d+_\d+\.\w+$"  # the ends of the paths in the two published sets
+HYPERKVASIR = (
+    r"(ulcerative-colitis|bbps|impacted-stool|barretts|cecum|dyed|esophagitis|hemorrhoids|ileum"
+    r"|polyps|pylorus|retroflex|z-line)[\w-]*[/\\][\da-f-]{36}\.jpg$"
 )
-
 MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
 
 
@@ -141,76 +141,39 @@ def walk(folder: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[
         yield from walk(inner, (*above, real))
 
 
-def grade_depths(
-    folders: Collection[Sequence[str]], classes: Sequence[Label] | None
-) -> dict[int, list[str]]:
-    """The depth at which the class folders lie, with their names. Two depths mean ambiguity.
-
-    `folders` has the names on the way to each folder of images. Split folders do not count. Only
-    one depth is read, since LIMUC holds every frame a second time further down, by patient.
-    """
-    depths = _depths([levels(parts) for parts in folders], classes)
-    if len(depths) > 1:  # a stray folder beside the splits adds a level, so let the splits decide
-        return _depths([levels(parts) for parts in folders if split_of(parts)], classes) or depths
-    return depths
-
-
-def levels(folders: Sequence[str]) -> list[str]:
-    return [name for name in folders if not parse_split(name)]
-
-
-def _depths(folders: list[list[str]], classes: Sequence[Label] | None) -> dict[int, list[str]]:
-    found: dict[int, list[str]] = {}
-    for depth in range(max(map(len, folders), default=0)):
-        here = {names[depth] for names in folders if len(names) > depth}
-        if grades := sorted(name for name in here if parse_label(name, classes) is not None):
-            found[depth] = grades
-    # Prefer a depth with names like "Mayo 2" to bare numbers, and one with several grades to one.
-    named = {depth: names for depth, names in found.items() if not all(map(str.isdigit, names))}
-    candidates = named or found
-    candidates = {d: names for d, names in candidates.items() if len(names) > 1} or candidates
-    # The shallowest wins, unless bare numbers further down are small enough to be grades too.
-    chosen = {
-        depth: names
-        for depth, names in candidates.items()
-        if depth == min(candidates) or (not named and len(names) > 1 and max(map(int, names)) <= 10)
-    }
-    # Bare numbers further up that count from 0 could be the grades too.
-    scales = {d: names for d, names in found.items() if "".join(names) in ("012", "0123", "01234")}
-    return {d: names for d, names in scales.items() if d < min(chosen)} | chosen
-
-
 def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> list[Frame]:
-    """The images in class folders below `root`, sorted by path. Named classes must be given."""
+    """The images in root/CLASS or root/SPLIT/CLASS, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
-    files = {}  # by the folders on the way to them
-    left_out: Counter[str] = Counter()
+    frames, left_out = [], Counter[str]()
     for folder, names in walk(os.path.abspath(root)):
-        left_out.update(f"{suffix(name)} files" for name in names if not is_image(name))
-        if paths := [os.path.join(folder, name) for name in names if is_image(name)]:
-            files[Path(folder).relative_to(os.path.abspath(root)).parts] = paths
-    depths = grade_depths(files, classes)
-    if len(depths) != 1:
+        parts = Path(folder).relative_to(os.path.abspath(root)).parts
+        for path in (os.path.join(folder, name) for name in names):
+            name = class_folder(parts, path)
+            if is_image(path) and (label := parse_label(name, classes)) is not None:
+                frames.append(Frame(path, label, split_of(parts), _patient(parts, path)))
+            else:
+                left_out[name if name and is_image(path) else f"{suffix(path)} files"] += 1
+    if not frames:
         wanted = examples(classes or ["Mayo 0", "Mayo 1 and so on"])
-        raise InputError(f"{root} needs one level of folders with images, named {wanted}.")
-    (depth,) = depths
-
-    frames = []
-    for parts, paths in files.items():
-        name = levels(parts)[depth] if len(levels(parts)) > depth else ""
-        if (label := parse_label(name, classes)) is None:
-            left_out[name or os.path.join(root, *parts)] += len(paths)
-            continue
-        in_folders = re.search(PATIENT, "/".join(parts))
-        for path in paths:
-            found = re.search(PATIENT, os.path.basename(path)) or in_folders
-            patient = str(int(found[1])) if found else None  # 007 is 7
-            frames.append(Frame(path, label, split_of(parts), patient))
+        raise InputError(
+            f"{root} needs folders of images named {wanted}. Pass their parent folder."
+        )
     if left_out:
         listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
         warnings.warn(f"left out, since only images in class folders are frames: {listing}")
     return sorted(frames, key=lambda frame: frame.path)
+
+
+def class_folder(folders: Sequence[str], path: str) -> str:
+    """Of the folders on the way to a file, the first that is no split. In HyperKvasir, the last."""
+    names = [name for name in folders if not parse_split(name)] or [""]
+    return names[-1] if re.search(HYPERKVASIR, path) else names[0]
+
+
+def _patient(folders: Sequence[str], path: str) -> str | None:
+    found = re.search(PATIENT, os.path.basename(path)) or re.search(PATIENT, "/".join(folders))
+    return str(int(found[1])) if found else None  # 007 is 7
 
 
 def read_scores(table: Path, frames: Sequence[Frame]) -> None:
@@ -249,7 +212,7 @@ def class_indices(frames: Sequence[Frame], classes: list[Any]) -> Tensor:
 
 
 def is_published(path: str) -> bool:
-    return re.search(PUBLISHED, path) is not None
+    return re.search(f"{LIMUC}|{HYPERKVASIR}", path) is not None
 
 
 def lack_patients(frames: Sequence[Frame]) -> list[Frame]:
@@ -324,6 +287,17 @@ def _choose_groups(
     return [groups[i] for i in best]
 
 
+def copies_of_test(frames: Sequence[Frame], digests: Mapping[str, int]) -> list[Frame]:
+    """The frames to leave out, since their pixels have the digest of a test frame's."""
+    known = [frame for frame in frames if frame.path in digests]
+    tested = {digests[frame.path] for frame in known if frame.split == "test"}
+    copies = [frame for frame in known if frame.split != "test" and digests[frame.path] in tested]
+    if copies:
+        paths = examples(frame.path for frame in copies)
+        print(f"{len(copies)} exact copies of test pictures are left out of training: {paths}")
+    return copies
+
+
 def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
     trained = {frame.label for frame in frames if frame.split == "train"}
     if len(trained) < 2:
@@ -389,6 +363,13 @@ def squeeze(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], float]:
     return np.asarray(square), image.width / image.height
 
 
+class Store(Protocol):
+    """Where the training loop gets its batches."""
+
+    def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
+        """The model's input for the frames at these positions. `min_area` asks for random crops."""
+
+
 class Pixels:
     """Frames in memory, from which batches are cut."""
 
@@ -402,9 +383,9 @@ class Pixels:
                 self.pixels[i], self.aspects[i] = squeeze(open_image(path, side), size)
             except Exception as error:  # a damaged file can fail in any way
                 raise InputError(f"cannot read {path} ({error}). Replace or remove it.") from error
+        self.digests = {path: hash(self.pixels[i].tobytes()) for i, path in enumerate(paths)}
 
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
-        """Images (B, 3, size, size) of the frames at these positions."""
         pixels = send(torch.from_numpy(self.pixels[indices.numpy()]), device)
         return self.preprocess(pixels, self.aspects[indices], min_area)
 
@@ -419,9 +400,15 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def smallest_batch(image_size: int) -> int:
+    """Batch norm is unstable on very few values. At 32 px, the last feature map is one pixel."""
+    return 8 if image_size <= 32 else 2
+
+
 def batches(order: Tensor, batch_size: int, least: int = 2) -> list[Tensor]:
     """Cut `order` into batches. A last one of fewer than `least` frames joins the one before."""
-    return list(order.tensor_split(list(range(batch_size, len(order) - least + 1, batch_size))))
+    end = len(order) - min(least, batch_size) + 1
+    return list(order.tensor_split(list(range(batch_size, end, batch_size))))
 
 
 def random_boxes(aspects: Tensor, min_area: float) -> Tensor:

@@ -88,6 +88,27 @@ def quadratic_weighted_kappa(y_true: Any, y_pred: Any, num_classes: int) -> floa
     return float(overall(confusion_matrix(y_true, y_pred, num_classes))["qwk"])
 
 
+def validation_score(y_true: Any, y_pred: Any, num_classes: int) -> float:
+    """One number that ranks epochs, higher being better.
+
+    It is the accuracy, once that is two standard errors above the commonest grade's. Until then,
+    accuracy cannot tell whether a model has begun to learn, so the score follows QWK, below zero.
+
+    >>> validation_score([0, 1] * 8, [0, 1] * 8, 2), validation_score([0, 1] * 8, [0] * 16, 2)
+    (1.0, -2.0)
+    """
+    confusion = confusion_matrix(y_true, y_pred, num_classes)
+    scores, share = overall(confusion), confusion.sum(axis=1).max() / confusion.sum()
+    if scores["accuracy"] >= share + 2 * np.sqrt(share * (1 - share) / confusion.sum()):
+        return float(scores["accuracy"])
+    return qwk_score(float(scores["qwk"]))
+
+
+def qwk_score(qwk: float) -> float:
+    """A QWK as a score below any accuracy. An undefined one comes last."""
+    return -4.0 if np.isnan(qwk) else qwk - 2
+
+
 def top_k_accuracy(y_true: Any, scores: Any, k: int = 2) -> float:
     """The share of frames whose class is among the k highest `scores` (N, K)."""
     ranked = np.argsort(-_array(scores), axis=1, kind="stable")  # ties fall as argmax's do

@@ -9,11 +9,12 @@ torch.Size([2, 4])
 Recipe(optimizer='sgd', lr=0.002, schedule='step', batch_size=64)
 """
 
-import argparse
 import math
+import os
 import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -59,11 +60,11 @@ OPTIMIZER_RATES = {"adamw": 2.5e-4, "sgd": 2e-3, "lars": 1.6}
 
 def recipe_name(backbone: str) -> str:
     """The row of RECIPES for a backbone: its own, else its family's, else the first."""
-    if backbone.startswith("timm:") or backbone in TORCHVISION:
-        family = [name for name in RECIPES if name in backbone]
-        family += [n for n in reversed(RECIPES) if re.split(r"[_\d]", n)[0] in backbone]
-        backbone = family[0] if family else backbone
-    return backbone if backbone in RECIPES else "convnext_tiny"
+    if backbone in RECIPES:
+        return backbone
+    family = [name for name in RECIPES if name in backbone]
+    family += [name for name in reversed(RECIPES) if re.split(r"[_\d]", name)[0] in backbone]
+    return family[0] if family and backbone not in OWN_BACKBONES else "convnext_tiny"
 
 
 def recipe(backbone: str, optimizer: str | None = None) -> Recipe:
@@ -105,32 +106,18 @@ class LARS(torch.optim.Optimizer):
                 param.sub_(velocity, alpha=group["lr"])
 
 
-def make_optimizer(
-    model: nn.Module, name: str, lr: float, saved: dict[str, Any] | None = None
-) -> torch.optim.Optimizer:
-    """An optimizer for the trainable parameters: fresh, or continuing from `saved`."""
+def make_optimizer(model: nn.Module, name: str, lr: float) -> torch.optim.Optimizer:
+    """A fresh optimizer for the trainable parameters."""
     params = [param for param in model.parameters() if param.requires_grad]
-    optimizer: torch.optim.Optimizer
     if name == "adamw":
-        optimizer = torch.optim.AdamW(params, lr, weight_decay=0.05, fused=True)
-    elif name == "sgd":
-        optimizer = torch.optim.SGD(params, lr, momentum=0.9, weight_decay=1e-4, fused=True)
-    elif name == "lars":
-        optimizer = LARS(params, lr)
-    else:
-        raise InputError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZER_RATES)}")
-    if saved:
-        optimizer.load_state_dict(saved)
-        # Fused optimizers need each state tensor in the same memory layout as its parameter.
-        for param, state in optimizer.state.items():
-            for key, value in state.items():
-                if value.ndim > 1:
-                    state[key] = torch.empty_like(param).copy_(value)
-    if name == "sgd":
-        # Fused SGD fills its momentum in the first step. If the loss scaler skips that step, the
-        # momentum is left as uninitialised memory.
-        for param in params:
-            optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+        return torch.optim.AdamW(params, lr, weight_decay=0.05, fused=True)
+    if name == "lars":
+        return LARS(params, lr)
+    optimizer = torch.optim.SGD(params, lr, momentum=0.9, weight_decay=1e-4, fused=True)
+    # Fused SGD fills its momentum in the first step. If the loss scaler skips that step, the
+    # momentum is left as uninitialised memory.
+    for param in params:
+        optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
     return optimizer
 
 
@@ -259,15 +246,14 @@ def place(model: Any, device: torch.device) -> None:
 # Weights
 
 
-def imagenet_weights(backbone: str) -> tuple[str, dict[str, Tensor]]:
-    """The name of a backbone's default pretrained weights, and their tensors."""
+def imagenet_weights(backbone: str) -> dict[str, Tensor]:
     if backbone in OWN_BACKBONES:
-        return backbone, OWN_BACKBONES[backbone](2, True).state_dict()
+        return OWN_BACKBONES[backbone](2, True).state_dict()
     if backbone not in TORCHVISION:
         raise InputError(f"{backbone} gets ImageNet weights only with the whole project.")
     default = torchvision.models.get_model_weights(backbone).DEFAULT
     try:  # through the builder, which alone updates the old key names in DenseNet's file
-        return str(default), torchvision.models.get_model(backbone, weights=default).state_dict()
+        return torchvision.models.get_model(backbone, weights=default).state_dict()
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise OSError(
             f"--weights imagenet: could not get {default} ({error}). Copy {default.url} into "
@@ -280,8 +266,7 @@ def read_file(path: str | Path) -> dict[str, Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"{path}: no such file. Check the path.")
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm saves its flags
-            saved = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any way
         why = error.strerror if isinstance(error, PermissionError) else "cut short, or not weights"
         raise InputError(f"{path} cannot be read ({why}). Restore it, or make it again.") from error
@@ -301,8 +286,8 @@ def body(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> int:
-    """Load all but the head, by name. Returns the number of tensors."""
+def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
+    """Load all but the head, by name."""
     found, wanted = body(model, state), body(model, model.state_dict())
     unfilled = [n for n in wanted if n not in found or found[n].shape != wanted[n].shape]
     # A deeper or richer network (ResNet-34 for ResNet-18) fills every tensor and is still wrong.
@@ -318,7 +303,6 @@ def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> int:
     if broken := [name for name in wanted if found[name].isnan().any()]:
         raise InputError(f"--weights {source} holds NaN, as in {broken[0]}. Pass another file.")
     model.load_state_dict({name: found[name] for name in wanted}, strict=False)
-    return len(wanted)
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
@@ -326,11 +310,29 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
     return {k: v.to("cpu", copy=True, memory_format=layout) for k, v in model.state_dict().items()}
 
 
-def save_checkpoint(file: BinaryIO, contents: dict[str, Any]) -> None:
-    """Write tensors and primitives under our format's name and version."""
+@contextmanager
+def atomic(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        torch.save({"format": "cloe", "version": FORMAT_VERSION, **contents}, file)
-    except RuntimeError as error:  # torch hides a full disk behind an error of its own
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        remedy = "Free some space or check the permissions, and repeat the command."
+        raise OSError(f"cannot write {path}: {error.strerror or error}. {remedy}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    """Write tensors and primitives under our format's name and version."""
+    with atomic(path) as file:
+        try:
+            torch.save({"format": "cloe", "version": FORMAT_VERSION, **contents}, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ or error from None

@@ -82,6 +82,21 @@ def test_curriculum_follows_its_rule_on_random_input(seed):
     assert curriculum.done
 
 
+@pytest.mark.parametrize("stop", range(10))
+def test_a_curriculum_resumes_from_its_state(stop):
+    scores, results = [0.9, 0.5, 0.49, 0.1], torch.tensor([5, 5, 4, 1, 2, 3, 4, 3, 2, 3]) / 10
+    whole, resumed = (cloe.Curriculum(scores, patience=2, max_epochs=4) for _ in range(2))
+    for result in results[:stop]:
+        whole.step(result)
+    torch.save(whole.state_dict(), "state.pt")
+    resumed.load_state_dict(torch.load("state.pt"))
+    for result in results[stop:]:
+        assert vars(resumed) == vars(whole) and resumed.step(result) == whole.step(result)
+    assert resumed.done
+    with pytest.raises(ValueError, match="the state has the phases"):
+        cloe.Curriculum(scores, phases=["all"]).load_state_dict(whole.state_dict())
+
+
 @pytest.mark.parametrize("scores", [[], [0.9], [1.5, 0.2], [math.nan, 0.2, 0.9]])
 def test_curriculum_refuses_unusable_scores(scores):
     with pytest.raises(ValueError):
@@ -264,7 +279,8 @@ def test_parameter_counts_are_the_papers(backbone, monkeypatch):
         ("timm:regnety_016", None, ("adamw", 2.5e-4, "cosine", 32)),
     ],
 )
-def test_recipes(backbone, optimizer, expected):
+def test_recipes(backbone, optimizer, expected, monkeypatch):
+    monkeypatch.setitem(models.OWN_BACKBONES, "my_resnet", None)
     assert models.recipe(backbone, optimizer) == models.Recipe(*expected)
 
 
@@ -304,28 +320,9 @@ def test_lars_by_hand():
     assert bias.item() == pytest.approx(0.998 - 2 * (0.9 * 0.001 + 0.001 * 0.998))
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "lars"])
-def test_optimizer_state_survives_a_change_of_memory_layout(name):
-    def step(model, optimizer):
-        optimizer.zero_grad()
-        model(images).square().sum().backward()
-        optimizer.step()
-
-    images, first, second = torch.randn(2, 3, 5, 5), nn.Conv2d(3, 4, 3), nn.Conv2d(3, 4, 3)
-    optimizer = models.make_optimizer(first, name, 0.01)
-    step(first, optimizer)
-    torch.save(optimizer.state_dict(), "state.pt")
-    second.to(memory_format=torch.channels_last).load_state_dict(first.state_dict())
-    step(second, models.make_optimizer(second, name, 0.01, torch.load("state.pt")))
-    step(first, optimizer)
-    torch.testing.assert_close(second.weight, first.weight)
-
-
-@pytest.mark.parametrize("saved", [False, True])
-def test_sgd_is_sound_after_the_loss_scaler_skips_its_first_step(saved):
+def test_sgd_is_sound_after_the_loss_scaler_skips_its_first_step():
     model = nn.Linear(1000, 1, bias=False)
-    empty = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4, fused=True)
-    optimizer = models.make_optimizer(model, "sgd", 0.1, empty.state_dict() if saved else None)
+    optimizer = models.make_optimizer(model, "sgd", 0.1)
     scaler, before = torch.amp.GradScaler("cpu"), model.weight.detach().clone()
     for value in (math.inf, 1.0):
         optimizer.zero_grad()
@@ -570,13 +567,16 @@ def test_an_epoch_reads_nothing_back_from_the_device_before_its_end(mix, monkeyp
     args = replace(args, device=torch.device("meta"))
     monkeypatch.setattr(data, "augment", lambda images: images)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses meta
-    monkeypatch.setattr(train, "sum_over_ranks", lambda total: torch.tensor(8.0 * total.is_meta))
+    reads, real = [], torch.Tensor.item
+    item = lambda value: reads.append(value) or 8.0 if value.is_meta else real(value)  # noqa: E731
+    monkeypatch.setattr(torch.Tensor, "item", item)
     pixels = torch.zeros(4, 37, 37, 3, dtype=torch.uint8, device="meta")
     preprocess = data.Preprocess(32, [0.5] * 3, [0.5] * 3)
     store = argparse.Namespace(inputs=lambda _, __, area: preprocess(pixels, torch.ones(4), area))
     model = nn.Sequential(nn.Conv2d(3, 2, 32), nn.Flatten()).to("meta")
     parts = model, models.LARS(model.parameters(), 1), torch.amp.GradScaler(enabled=False), store
     assert train.train_epoch(*parts, torch.arange(8), torch.rand(8, 2), args) == 1
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("select, epoch", [("best", 3), ("last-phase", 6)])
@@ -592,7 +592,7 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
         return F.one_hot((torch.tensor([0, 0, 1, 1]) + ~correct) % 2, 2).float()
 
     monkeypatch.setattr(train, "evaluate", scripted)
-    monkeypatch.setattr(train, "informative_accuracy", lambda _: 0)
+    monkeypatch.setattr(metrics, "validation_score", lambda true, pred, _: (true == pred).mean())
     steps, _ = watch(f"--epochs 2 --select {select} --lr 0.1")
     assert [step["fresh"] for step in steps] == [True, False] * 3
     assert steps[2]["weights"]["2.weight"].equal(weights[0])
@@ -604,44 +604,57 @@ def test_phases_start_from_the_best_weights_and_select_keeps_its_epoch(
 
 @pytest.fixture
 def history(watch, monkeypatch):
-    """Train with these validation accuracies and QWKs. Gives the epochs done, and the one kept."""
+    """Train with these validation results. Gives the epochs done, and the one kept.
 
-    def run(results, flags="--protocol std-a", informative=0.43):
+    A result is how many of 80 frames of class 0, and of 20 frames of class 1, are right.
+    """
+    labels, real = torch.tensor([0] * 80 + [1] * 20), train.validate
+
+    def run(results, flags="--protocol std-a"):
         remaining = iter(results)
-        monkeypatch.setattr(train, "validate", lambda *_: next(remaining))
-        monkeypatch.setattr(train, "informative_accuracy", lambda _: informative)
+
+        def scripted(_, __, *rest):
+            zeros, ones = next(remaining)
+            answers = [0] * zeros + [1] * (80 - zeros + ones) + [0] * (20 - ones)
+            return real(labels, torch.eye(2)[answers], *rest)
+
+        monkeypatch.setattr(train, "validate", scripted)
         steps, _ = watch(f"--epochs 9 --patience 2 {flags}")
         return len(steps), torch.load("run/model.pt")["epoch"]
 
     return run
 
 
-def test_accuracy_is_informative_two_standard_errors_above_the_commonest_grade():
-    labels = torch.tensor([0] * 20 + [1] * 80)  # the standard error is sqrt(0.8 * 0.2 / 100)
-    assert train.informative_accuracy(labels) == pytest.approx(0.8 + 2 * 0.04)
+def test_accuracy_is_the_score_from_two_standard_errors_above_the_commonest_grade():
+    true = [0] * 80 + [1] * 20  # the standard error is sqrt(0.8 * 0.2 / 100), so the line is 0.88
+    assert metrics.validation_score(true, [0] * 91 + [1] * 9, 2) == 0.89
+    below = [0] * 93 + [1] * 7  # it agrees on 0.87, and by chance on 0.8 * 0.93 + 0.2 * 0.07
+    assert metrics.validation_score(true, below, 2) == pytest.approx(0.112 / 0.242 - 2)
+    undefined = metrics.validation_score([0, 0], [0, 0], 2)  # here the line is 1, and is reached
+    assert undefined == 1 and metrics.qwk_score(math.nan) < metrics.qwk_score(-1) < 0
 
 
 def test_qwk_ranks_the_epochs_until_accuracy_is_informative(history, capsys):
-    early = [(0.40, 0.0), (0.38, 0.1), (0.39, 0.4)]
-    assert history([*early, (0.41, math.nan), (0.42, 0.3)]) == (5, 3)
-    assert capsys.readouterr().out.count("ranked by QWK") == 5
-    assert history([*early, (0.43, 0.2), (0.42, 0.9), (0.43, 0.9)]) == (6, 4)
-    assert capsys.readouterr().out.count("ranked by QWK") == 4
+    early = [(80, 0), (74, 4), (62, 14)]  # the accuracy falls, and the QWK rises
+    assert history([*early, (80, 1), (80, 2)]) == (5, 3)
+    said = capsys.readouterr().out
+    assert (
+        said.count("QWK ranks") == 1 and "epoch 3 (phase all), chosen by validation kappa" in said
+    )
+    assert history([*early, (80, 9), (67, 20), (69, 20)]) == (6, 4)
+    assert "chosen by validation accuracy" in capsys.readouterr().out
 
 
-def test_an_informative_history_gives_the_papers_phases_and_weights(history):
-    clean, everything, noisy = [0.6, 0.7, 0.7, 0.6], [0.8, 0.5, 0.8], [0.5, 0.6, 0.55, 0.5]
-    results = [(value, i / 11) for i, value in enumerate(clean + everything + noisy)]
-    kept = []
-    for informative in (0.43, 0):  # with 0, accuracy ranks every epoch, as in the paper
-        assert history(results, "--select last-phase", informative) == (11, 9)
-        kept.append(torch.load("run/model.pt")["state_dict"]["2.weight"])
-    assert kept[0].equal(kept[1])
+def test_an_informative_history_gives_the_papers_phases_and_weights(history, capsys):
+    clean, everything, noisy = [90, 92, 92, 90], [95, 89, 95], [89, 91, 90, 89]
+    results = [(right - 18, 18) for right in clean + everything + noisy]
+    assert history(results, "--select last-phase") == (11, 9)
+    assert "QWK ranks" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("monitor, expected", [("accuracy", (3, 1)), ("qwk", (4, 2))])
 def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history):
-    results = [(0.9, math.nan), (0.5, -0.3), (0.6, math.nan), (0.7, -0.4)]
+    results = [(80, 10), (69, 20), (80, 9), (80, 9)]
     assert history(results, f"--protocol std-a --monitor {monitor}") == expected
 
 
@@ -688,21 +701,15 @@ def test_grade_applies_a_saved_model_with_its_temperature(watch):
     assert train.grade("known.pt", [], "cpu").shape == (0, 2)
 
 
-def test_a_training_is_saved_even_if_another_run_took_its_file(watch, monkeypatch, capsys):
+def test_a_model_that_another_run_saved_meanwhile_is_kept(watch, monkeypatch):
     def another_run(*_):
         Path("run").mkdir()
         Path("run/model.pt").write_text("theirs")
 
-    monkeypatch.setattr(train, "drop_test_copies", another_run)
-    watch("--protocol std-a")
-    assert Path("run/model.pt").read_text() == "theirs"
-    assert torch.load("run/model-2.pt")["epoch"] == 1 and "model-2.pt" in capsys.readouterr().out
-
-
-def test_running_out_of_memory_is_a_plain_error(watch, monkeypatch):
-    monkeypatch.setattr(train, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(SystemExit, match="out of memory. Lower --batch-size"):
+    monkeypatch.setattr(train, "print_epoch", another_run)
+    with pytest.raises(SystemExit, match="model.pt exists. Choose another --out"):
         watch("--protocol std-a")
+    assert Path("run/model.pt").read_text() == "theirs"
 
 
 def test_top_2_accuracy_is_printed(capsys):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from . import InputError, train
+from . import InputError
 from .settings import Settings
 
 T = TypeVar("T")
@@ -60,10 +60,15 @@ def tune_process(keep_memory: bool = True) -> None:
         libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink it
 
 
+def ranks() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
 def on_rank_zero(work: Callable[[], T]) -> T:
     """Do some work once, and give every rank its result or its error."""
     try:
-        result: list[Any] = [work() if train.ranks()[0] == 0 else None]
+        result: list[Any] = [work() if ranks()[0] == 0 else None]
     except (ValueError, OSError, FloatingPointError) as error:
         result = [error]
     if dist.is_initialized():

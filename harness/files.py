@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, their digests, and a lock for a folder."""
+"""Text and JSON files, digests, and a lock for a folder."""
 
 import hashlib
 import json
@@ -12,29 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-NO_ROOM = "Free some space or check the permissions; --resume continues from what was saved."
-
-
-@contextmanager
-def atomic(path: Path, remedy: str = NO_ROOM, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}. {remedy}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+from . import models
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as file:
+    with models.atomic(path) as file:
         file.write(text.encode(errors="surrogateescape"))
 
 

@@ -27,6 +27,14 @@ EXAMPLES = """examples:
 
 --plain runs the five files alone, without the tools.
 """
+SECTIONS = {  # of --help, by the field of Settings that each starts with
+    "stage": "what to run",
+    "backbone": "the method",
+    "checkpoint": "runs and models",
+    "classes": "data",
+    "coverage": "intervals, videos, procedures and review",
+    "compile": "speed",
+}
 # Small batches, since MobileNetV2's batch norms need some 70 steps to settle from random weights.
 DEMO = {"weights": "none", "image_size": 32, "crop_scale": 0.6, "epochs": 8, "batch_size": 16}
 FROZEN = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "batch_size": 32, "mix": "none"}
@@ -44,8 +52,8 @@ def make_parser() -> train.Parser:
         allow_abbrev=False,
     )
     for entry in fields(Settings):
-        if "title" in entry.metadata:
-            section = parser.add_argument_group(entry.metadata["title"])
+        if entry.name in SECTIONS:
+            section = parser.add_argument_group(SECTIONS[entry.name])
         if entry.name not in settings.DERIVED:
             train.add_flag(section, entry)
     return parser
@@ -55,7 +63,7 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
     parser = make_parser()
     parsed = parser.parse_args(argv)
     try:
-        given = train.settle(parsed, argv)
+        given = train.given_flags(parsed, argv)
         if given["device"].type == "cuda" and "LOCAL_RANK" in os.environ:
             given["device"] = torch.device("cuda")  # under torchrun, each rank takes its own GPU
         # A number counts folds, unless it is the name of a folder or table of folds.

@@ -65,7 +65,7 @@ def area(text: str) -> list[float]:
 
 @dataclass(frozen=True)
 class Settings(train.Config):
-    """A `title` starts a section of --help. What a command finds out later is in its `Run`."""
+    """What a command finds out later is in its `Run`."""
 
     stage: str = flag(
         "mes",
@@ -73,7 +73,6 @@ class Settings(train.Config):
         "data, predict applies it, export writes it as ONNX, and review makes a page for readers",
         choices=[*TRAINING_STAGES, "eval", "predict", "export", "review"],
         required=True,
-        title="what to run",
     )
     data: Path = flag(
         None,
@@ -90,13 +89,10 @@ class Settings(train.Config):
     backbone: str = flag(
         train.Config.backbone,
         "a torchvision name, seresnet50 or timm:NAME; --stage quality takes mobilenet_v2",
-        title="the method",
     )
     weights: str = flag(train.Config.weights, "imagenet, none, FILE or hf:OWNER/NAME")
 
-    checkpoint: Path | None = flag(
-        None, "a run's model.pt, or a cross-validation's folder", title="runs and models"
-    )
+    checkpoint: Path | None = flag(None, "a run's model.pt, or a cross-validation's folder")
     resume: bool = flag(False, "continue the run in --out (else the newest), or start it")
     overwrite: bool = flag(False, "replace the run in --out")
     allow_new_code: bool = flag(False, "add runs to a study although the code has changed")
@@ -112,7 +108,7 @@ class Settings(train.Config):
     )
 
     classes: list[Any] | None = flag(
-        None, "the grades in order, such as mild,moderate,severe", type=class_list, title="data"
+        None, "the grades in order, such as mild,moderate,severe", type=class_list
     )
     columns: dict[str, str] | None = flag(
         None, "which header is which column, as in path=id,label=score", type=column_names
@@ -148,7 +144,6 @@ class Settings(train.Config):
         "how often a grade interval should contain the true grade",
         low=0.001,
         high=1,
-        title="intervals, videos, procedures and review",
     )
     fps: float = flag(2.0, "frames to take from a second of video", low=1e-3, high=1000)
     share: float = flag(
@@ -170,7 +165,7 @@ class Settings(train.Config):
         None, "leave the frames that these tables grade off the review page", **_FILES
     )
 
-    compile: bool = flag(False, "train through torch.compile", title="speed")
+    compile: bool = flag(False, "train through torch.compile")
     no_cuda_graph: bool = flag(False, "on one GPU, do not replay the step as a graph")
     no_malloc_tuning: bool = flag(False, "use less memory on Linux, but run slower")
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from . import train
+from . import devices, train
 from .settings import Settings
 
 DEMO_NOTE = (
@@ -43,6 +43,7 @@ NAMES = {  # of the metrics, in the order in which they are shown
     "active_f1": "F1, with active disease as positive (as LIMUC's authors)",
 }
 HEADLINE = ("accuracy", "macro_f1", "qwk")
+_OUT_OF_MEMORY = "out of memory|CPUAllocator"  # how torch words it on a GPU, and on a CPU
 _MORE_MEMORY = "Close other programs, or use a machine with more memory."
 
 
@@ -121,7 +122,7 @@ def noted_warnings(notes: list[str]) -> Iterator[None]:
     def note(message: Warning | str, category: Any, file: str, *_: Any) -> None:
         if Path(file).parent == harness.parent or Path(file).is_relative_to(harness):
             notes.append(str(message))
-        if train.ranks()[0] == 0 and is_new(str(message)):
+        if devices.ranks()[0] == 0 and is_new(str(message)):
             print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
@@ -136,11 +137,12 @@ def plain_errors(out_of_memory: str = _MORE_MEMORY) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # keeps logs current, and any name printable
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        yield
-    except (*train.INPUT_ERRORS, ImportError) as error:
+        with train.plain_errors():
+            yield
+    except ImportError as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search(train.OUT_OF_MEMORY, str(error)):
+        if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
             raise
         sys.exit(f"error: out of memory. {error}\n{out_of_memory}")
     except KeyboardInterrupt:

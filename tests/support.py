@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -174,8 +175,7 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
     about = {"stage": "mes", "backbone": backbone, "classes": list(classes), "image_size": size}
     about |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3], "tau": 0.5, "demo": False}
     about["seen"] = dict.fromkeys(("train", "val"), torch.tensor([], dtype=torch.int64))
-    with open(path, "wb") as file:
-        models.save_checkpoint(file, {**about, "state_dict": model.state_dict(), **entries})
+    models.save_checkpoint(Path(path), {**about, "state_dict": model.state_dict(), **entries})
     return str(path)
 
 
@@ -246,6 +246,11 @@ def rows(path):
 def same_weights(first, second):
     a, b = (torch.load(path)["state_dict"] for path in (first, second))
     return all(a[name].equal(b[name]) for name in a)
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def contents(folder):

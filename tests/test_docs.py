@@ -4,15 +4,17 @@ import importlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, graded, read_log
+from support import ROOT, SMALL, blocks, checkpoint, drawn, graded, read_log
 
 import ablate
+import train
 from harness import flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,11 +52,6 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
 def test_each_recommended_name_is_defined_where_the_docs_say():
     names = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     table = names.partition("## The names to use")[2]
@@ -81,11 +78,29 @@ def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
     assert {args.mix for args in rows[-6:] + table_9} == {"none"}
 
 
-def test_the_documented_loop_runs_through_three_phases(capsys):
-    *_, example = blocks("api.md", "python")
-    exec(example, {})
-    phases = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert list(dict.fromkeys(phases)) == ["clean", "all", "noisy"]
+def example(page, words):
+    (found,) = (block for block in blocks(page, "python") if words in block)
+    return found
+
+
+@pytest.mark.parametrize("size", [64, 224])  # the margin of the central crop is odd at 64 px
+def test_the_documented_view_gives_a_models_exact_input(size):
+    os.makedirs("runs/mine")
+    model = checkpoint("runs/mine/model.pt", size=size, temperature=2.0)
+    drawn(1)[0].resize((700, 560)).save("frame.jpg")
+    exec(example("api.md", "data.squeeze"), names := {})
+    assert names["probabilities"].equal(train.grade(model, ["frame.jpg"], "cpu"))
+
+
+def test_the_documented_lines_give_tensorboard_curves(finished):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    shutil.copytree("curriculum", "runs/mine")
+    exec(example("files.md", "SummaryWriter"), {})
+    curves = EventAccumulator("runs/mine/tensorboard").Reload()
+    for name in ("loss", "lr", "val_accuracy"):
+        want = [line[name] for line in read_log("runs/mine")]
+        assert [point.value for point in curves.Scalars(name)] == pytest.approx(want)
 
 
 def install_wheel(site):

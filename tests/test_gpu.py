@@ -78,7 +78,9 @@ def stand_ins(monkeypatch):
 
 def record_with(monkeypatch, record):
     monkeypatch.setattr(
-        cuda_graph, "accelerate", lambda m, args: cuda_graph.FastPath(m, m, 8, record)
+        cuda_graph,
+        "accelerate",
+        lambda m, args: cuda_graph.Wrapped(m, cuda_graph.FastPath(m, m, 8, record)),
     )
 
 
@@ -264,7 +266,7 @@ def test_replay_gives_the_eager_steps_weights(backbone, precision, optimizer):
                 targets = torch.rand(size, 4, device="cuda").softmax(dim=1)
                 parts = fast, stepper, scaler, cloe.cross_entropy
                 train.step(*parts, images, targets, models.DTYPES[precision])
-        assert fast is model if eager else fast.replay is not None
+        assert fast is model if eager else fast.called.replay is not None
         moved = {
             name: (value - before[name]).flatten() for name, value in models.snapshot(model).items()
         }

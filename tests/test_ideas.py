@@ -14,6 +14,7 @@ from support import (
     ROOT,
     SMALL,
     assert_refused,
+    blocks,
     broken_run,
     cli,
     graded,
@@ -23,7 +24,7 @@ from support import (
     rows,
     same_weights,
 )
-from test_docs import blocks, commands
+from test_docs import commands
 from test_reference import FIVE, copy, edit
 
 import ablate

@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import ROOT, drawn, film, from_hub, rows
-from test_docs import PAGES, blocks, install_wheel
+from support import ROOT, blocks, drawn, film, from_hub, rows
+from test_docs import PAGES, install_wheel
 from test_ideas import make_documented_edits
 from test_reference import FIVE
 
@@ -28,6 +28,7 @@ import models
 from harness.runs import run_tables
 
 pytestmark = pytest.mark.manual
+OWN_TESTS = ("copying", "trainers")  # other tests run these pages' Python
 SHORT = "--epochs 1 --image-size 42"
 LEARNS = "--epochs 8 --image-size 42 --batch-size 16 --crop-scale 0.6"  # for a quality model
 SETUP = """
@@ -128,6 +129,7 @@ def write_data():
     shutil.copytree("drawn/quality", "views")
     film("colonoscopy.mp4", drawn(20), times=range(20))
     link(frames[0], "frame.png")
+    drawn(1)[0].save("frame.jpg")
     shutil.copytree("drawn/mes", "FOLDER")
     for path in Path("drawn/mes").glob("*/*"):  # a knee's name starts with its patient
         _, patient, number = path.name.split("_")
@@ -200,7 +202,7 @@ def test_a_pages_commands_and_examples_run(page, code):
         script += rows_of_the_paper(page)
     run(script, code)
 
-    examples = "".join(blocks(page, "python")) if page.stem != "copying" else ""
+    examples = "".join(blocks(page, "python")) if page.stem not in OWN_TESTS else ""
     if code.name == "cloe":
         examples = examples.replace("from grader", "from cloe.grader")
         examples = examples.replace("import metrics", "from cloe import metrics")

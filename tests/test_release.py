@@ -68,18 +68,17 @@ def test_a_released_cross_validation_pools_to_the_same_and_gives_a_whole_report(
 
 
 @pytest.mark.parametrize("version", [1, 2, "0bd0fde"])
-def test_an_unfinished_run_resumes_to_the_released_result(version, tiny):
+def test_an_unfinished_run_resumes_from_its_weights(version, tiny):
     unpack(version)
     assert len(read_log("unfinished")) == 3
     cli(f"{MES} --out unfinished --resume")
-    for got, want in zip(read_log("unfinished"), read_log("finished"), strict=True):
-        assert got.pop("phase") == want.pop("phase") and got.pop("ranked_by") == "accuracy"
-        assert got == pytest.approx(want, rel=1e-3)  # another CPU gives other last digits
-    got, want = (read_json(f"{run}/metrics.json") for run in ("unfinished", "finished"))
-    assert got["selected"] == want["selected"]
-    assert got["test"]["confusion"] == want["test"]["confusion"]
-    got, want = (torch.load(f"{run}/model.pt")["state_dict"] for run in ("unfinished", "finished"))
-    torch.testing.assert_close(got["6.weight"], want["6.weight"], atol=1e-3, rtol=0)
+    got, want = read_log("unfinished"), read_log("finished")
+    assert [line["phase"] for line in got] == [line["phase"] for line in want]
+    # Today's rule ranks the new epochs, so the third phase may start from other weights.
+    for ours, theirs in zip(got[:4], want, strict=False):
+        for name in ("frames", "loss", "lr", "val_accuracy"):  # another CPU gives other last digits
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
+    assert [line["ranked_by"] for line in got[:4]] == ["accuracy"] * 3 + ["qwk"]
 
 
 def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1, capsys):
@@ -130,25 +129,6 @@ def test_a_released_cross_validation_goes_on_only_from_the_same_start(third_rele
     unpack("0bd0fde")
     cli(f"{line} --data set.csv")
     assert column("cv/predictions.csv") == pytest.approx(column("cv-predictions.csv"), abs=1e-3)
-
-
-def test_runs_that_join_older_ones_rank_their_epochs_as_those_did(tiny):
-    def rankings(run):
-        return {line["ranked_by"] for line in read_log(run)}
-
-    flags = f"--data set.csv {SMALL} --lr 1e-9"  # it learns nothing, so QWK would rank its epochs
-    cv, study = f"--stage mes {flags} --folds 2 --out cv", f"{flags} --protocols cl --out study"
-    first, second = (f"study/convnext_tiny-cl-resizemix-seed{seed}" for seed in (0, 1))
-    cli(f"{cv} --fold 0")
-    ablate.main(f"{study} --seeds 0".split())
-    for run in ("cv/fold-0", first):
-        assert rankings(run) == {"qwk"}
-        config = read_json(f"{run}/config.json") | {"rules": 3}
-        del config["code"]
-        Path(run, "config.json").write_text(json.dumps(config))
-    cli(f"{cv} --resume")
-    ablate.main(f"{study} --seeds 0 1".split())
-    assert rankings("cv/fold-1") == rankings(second) == {"accuracy"}
 
 
 def test_config_json_keeps_its_released_keys(tiny):

@@ -166,3 +166,14 @@ def test_on_a_phone_galleries_wrap_and_tables_say_that_they_scroll(finished, tab
     hint = "getComputedStyle(document.querySelector('.wide'), '::before').content"
     assert "Scroll sideways" in tab.evaluate(hint)
     assert tab.locator("table").count() == tab.locator("table > thead").count()
+
+
+def test_the_summary_and_the_report_name_the_metric_that_chose_the_epoch(tiny, capsys):
+    flags = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 1e-9"  # it learns nothing
+    cli(f"{flags} --out run")
+    assert "chosen by validation QWK" in capsys.readouterr().out
+    assert read_json("run/config.json")["monitor"] == "accuracy"
+    assert "chosen by validation QWK" in report.write_report(Path("run")).read_text("utf-8")
+    cli(f"{flags} --folds 2 --out cv")
+    html = report.write_report(Path("cv")).read_text("utf-8")
+    assert "epoch chosen by" in html and html.count("<td>QWK</td></tr>") == 2

@@ -34,12 +34,13 @@ from support import (
 from test_review import on_page
 
 import models
+import train
 from grader import Grader
 from harness import files
 from harness.grading import scoring
 from harness.networks import frozen
 from harness.pages import results
-from harness.stages import saved_grades
+from harness.stages import resuming, saved_grades
 
 PREDICT = "--stage predict --checkpoint model.pt --data t.csv --out p"
 
@@ -309,3 +310,21 @@ def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tin
         assert "0-00.png" in refusal(flags, capsys)
     picture("set/0/0-00.png")
     assert "have changed since they were graded" in refusal(flags, capsys)
+
+
+@pytest.mark.parametrize("name", models.OPTIMIZER_RATES)
+def test_optimizer_state_survives_a_change_of_memory_layout(name):
+    def step(model, state):
+        state.optimizer.zero_grad()
+        model(images).square().sum().backward()
+        state.optimizer.step()
+
+    images, args = torch.randn(2, 3, 5, 5), train.Config(optimizer=name, lr=0.01)
+    first, second = torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(3, 4, 3)
+    step(first, state := train.State(first, args))
+    last = {"model": first.state_dict(), "optimizer": state.optimizer.state_dict(), "log": []}
+    torch.save(last | {"scaler": {}, "phase_best": {}, "selected": {}}, "last.pt")
+    second.to(memory_format=torch.channels_last)
+    step(second, resuming.restore(torch.load("last.pt"), second, None, args))
+    step(first, state)
+    torch.testing.assert_close(second.weight, first.weight)

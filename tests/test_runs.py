@@ -88,7 +88,7 @@ def test_quality_then_curriculum_then_eval_and_predict(tiny, capsys):
 
 @pytest.mark.parametrize("select, epoch", [("best", 3), ("last-phase", 6)])
 def test_the_last_phases_best_is_kept_beside_a_better_one(select, epoch, tiny, monkeypatch):
-    results = ((0, right / 4) for right in (3, 2, 4, 1, 1, 2))
+    results = ((0, right / 4, right / 4) for right in (3, 2, 4, 1, 1, 2))
     monkeypatch.setattr(train, "validate", lambda *_: next(results))
     cli(f"{MES} --select {select} --out run")
     kept = {path.name: torch.load(path)["epoch"] for path in Path("run").glob("*.pt")}

@@ -1,5 +1,6 @@
 """Reading our own checkpoints, with every entry checked. docs/files.md describes the format."""
 
+import argparse
 import re
 import reprlib
 import zipfile
@@ -8,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+import torch
 from torch import Tensor, nn
 
 from .. import InputError, models
@@ -53,7 +55,8 @@ def read_tensors(path: Path) -> dict[str, Any]:
         except Exception as error:  # safetensors has kinds of its own
             raise InputError(f"{path} cannot be read ({error}). Restore it.") from error
     try:
-        return models.read_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # timm saves its flags
+            return models.read_file(path)
     except ValueError as error:
         if not (found := re.search(r"GLOBAL ([\w.]+)", str(error.__cause__))):
             raise

@@ -10,29 +10,50 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import InputError, train
+from .. import InputError, data, devices
 from ..settings import Settings
-from . import onednn
+from . import onednn, parallel
 
 Forward = Callable[[Tensor], Tensor]
 Recorder = Callable[[nn.Module, Tensor], Forward]
 
 
 def accelerate(model: nn.Module, args: Settings) -> nn.Module:
-    """The model as the training step calls it. It shares the model's weights."""
+    """The model as the training loop should call it. It has the model's own weights."""
+    called, (rank, world) = model, devices.ranks()
     if args.device.type == "cpu" and args.precision == "bf16" and not args.compile:
-        model = onednn.QuickDepthwise(model)
-    eager = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-    whole: Any = torch.compile(eager, dynamic=False) if args.compile else eager
-    replayed = args.device.type == "cuda" and not (dist.is_initialized() or args.no_cuda_graph)
-    if not (args.compile or replayed):
-        return eager
-    mine, _ = train.my_share(torch.arange(args.batch_size), args)
-    return FastPath(eager, whole, len(mine), record_graph if replayed else None)
+        called = onednn.QuickDepthwise(called)
+    if world > 1:
+        called = nn.parallel.DistributedDataParallel(called)
+    replayed = args.device.type == "cuda" and world == 1 and not args.no_cuda_graph
+    if args.compile or replayed:
+        whole: Any = torch.compile(called, dynamic=False) if args.compile else called
+        size = len(range(rank, args.batch_size, world))
+        called = FastPath(called, whole, size, record_graph if replayed else None)
+    if world > 1:
+        least = min(data.smallest_batch(args.image_size) * world, args.batch_size)
+        called = parallel.Shared(called, max(least, 2 * world))
+    return model if called is model else Wrapped(model, called)
+
+
+class Wrapped(nn.Module):
+    """Runs as `called`, but saves and loads its weights under the names that `model` has."""
+
+    def __init__(self, model: nn.Module, called: nn.Module) -> None:
+        super().__init__()
+        self.model, self.called = model, called
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.called(images)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_state_dict(*args, **kwargs)
 
 
 class FastPath(nn.Module):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import InputError, files, models, train
+from .. import InputError, data, files, models, train
 from ..settings import Settings
 
 _WARM_UP_FRAMES = 500
@@ -174,7 +174,7 @@ class PooledHead(Head):
         return (pooled - F.pad(pooled[:, 1:], (0, 1))).clamp(min=1e-7).log()
 
 
-def warm_up(head: nn.Module, store: train.Store, plan: train.Plan, args: train.Config) -> None:
+def warm_up(head: nn.Module, store: data.Store, plan: train.Plan, args: train.Config) -> None:
     """If the first phase is small, train on it several times before its first epoch.
 
     Otherwise that epoch is only a step or two, and validation could select it by luck.

@@ -87,5 +87,5 @@ class QuickDepthwise(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        with _Redirect(F.conv2d, _conv2d):
+        with _Redirect(F.conv2d, _conv2d) if self.training else nullcontext():
             return self.model(images)

@@ -98,13 +98,16 @@ def _describe(source: str, config: dict[str, Any]) -> dict[str, Any]:
 
 def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
     try:
-        return models.imagenet_weights(backbone)
+        tensors = models.imagenet_weights(backbone)
     except OSError as error:
         on_hub = f"timm:{_ON_THE_HUB.get(backbone, backbone)}"
         raise OSError(
             f"{error}\nIf the Hugging Face hub can be reached, try --backbone {on_hub} instead.\n"
             + backbones.OTHER_WEIGHTS
         ) from error
+    if backbone in models.OWN_BACKBONES:
+        return backbone, tensors
+    return str(torchvision.models.get_model_weights(backbone).DEFAULT), tensors
 
 
 def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -192,7 +195,8 @@ def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
             found = timms_filter(dict(found), model)
     elif (name := "encoder.pos_embedding") in found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
-    return models.fill_body(model, found, source)
+    models.fill_body(model, found, source)
+    return len(wanted)
 
 
 def _resize_positions(embedding: Tensor, tokens: int) -> Tensor:

@@ -13,9 +13,9 @@ from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import files, settings, terminal
+from .. import files, models, settings, terminal, train
 from ..grading import baseline, ensemble
-from ..runs import records
+from ..runs import records, run_folder
 from ..runs.records import Scores
 from . import entries, figures, galleries, words
 from .markup import anchor, heading, image, items, table, text
@@ -141,15 +141,16 @@ def rater_table(run: Finished) -> str:
 def fold_table(run: Finished) -> str:
     shown = terminal.worth_showing(run.classes)
     spread = {key: got for key, got in run.results["spread"].items() if key in shown}
-    rows = [
-        [fold["fold"], fold["n"], *(terminal.show(fold[key]) for key in spread)]
-        for fold in run.results["folds"]
-    ]
+    rows = []
+    for fold, folder in zip(run.results["folds"], run.trainings, strict=True):
+        chosen_by = terminal.NAMES[run_folder.read_log(folder)[fold["epoch"] - 1]["ranked_by"]]
+        shown = [terminal.show(fold[key]) for key in spread]
+        rows.append([fold["fold"], fold["n"], *shown, chosen_by])
     means = [
         f"{terminal.show(got['mean'])} ± {terminal.show(got['sd'])}" for got in spread.values()
     ]
-    header = ["fold", "tested", *(NAMES[key] for key in spread)]
-    return table(header, [*rows, ["mean ± SD", "", *means]])
+    header = ["fold", "tested", *(NAMES[key] for key in spread), "epoch chosen by"]
+    return table(header, [*rows, ["mean ± SD", "", *means, ""]])
 
 
 def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, str]]) -> str:
@@ -163,7 +164,7 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
         return heading(title) + text(f"Left out: {error}", kind="note")
     saved = {kind: run.folder / "figures" / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")}
     for kind, path in saved.items():
-        with files.atomic(path) as file:
+        with models.atomic(path) as file:
             figure.savefig(file, format=kind, dpi=300)
     if draw.__module__ == galleries.__name__:  # the page has its own, which fits a phone
         return heading(title) + below
@@ -191,6 +192,9 @@ def _origin(run: Finished) -> str:
     selected, weights = run.results.get("selected"), ""
     if selected and selected["epoch"] is None:
         weights = ", with the mean of a cross-validation's folds"
+    elif selected and run.trainings:
+        line = run_folder.read_log(run.folder)[selected["epoch"] - 1]
+        weights = f", with the weights of {train.describe(line, run.classes)}"
     elif selected:
         weights = ", with the weights of epoch {epoch} ({phase} phase)".format(**selected)
     return text(

@@ -7,8 +7,8 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import InputError, data, files
+from .. import InputError, data, files, models
 from . import decoding, videos
 
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
@@ -104,11 +104,15 @@ def read_arrays(file: Path) -> dict[str, Any]:
     return arrays
 
 
-def writing(file: Path) -> AbstractContextManager[BinaryIO]:
-    remedy = f"{file.parent} must be a writable folder with room. For another, set CLOE_CACHE."
+@contextmanager
+def writing(file: Path) -> Iterator[BinaryIO]:
     with suppress(OSError):  # writing then says what is wrong
         file.parent.mkdir(0o700, parents=True)
-    return files.atomic(file, remedy, mode=0o600)  # it holds patients' images
+    try:
+        with models.atomic(file, mode=0o600) as out:  # it holds patients' images
+            yield out
+    except OSError as error:
+        raise OSError(f"{error} To keep the cache in another folder, set CLOE_CACHE.") from None
 
 
 def make_room(keep: Path, needed: int) -> None:

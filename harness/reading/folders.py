@@ -10,7 +10,7 @@ from warnings import warn
 
 from .. import InputError, data
 from ..settings import Settings
-from . import labels, locating, raters, rows, splits, tables, videos
+from . import labels, layouts, locating, raters, rows, splits, tables, videos
 
 examples = data.examples
 
@@ -138,8 +138,8 @@ def _frames_in_folder(
     for parts, paths in found.items():  # a folder that --recode empties keeps its name, in brackets
         images[tuple(labels.recoded(name, args) or f"({name})" for name in parts)] += paths
     unlabelled = [data.Frame(p, split=data.split_of(k)) for k, own in images.items() for p in own]
-    levels = {parts: data.levels(parts) for parts in images}
-    depths = data.grade_depths(images, classes)
+    levels = {parts: layouts.levels(parts) for parts in images}
+    depths = layouts.grade_depths(images, classes)
     if len(depths) > 1 and not labelled:
         return unlabelled
     if len(depths) > 1:

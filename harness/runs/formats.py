@@ -10,16 +10,17 @@
 A study kept the `rules` that it began under, so they say how a run behaved, whoever wrote it.
 """
 
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from torch import nn
 
-from .. import data, files
+from .. import data, files, metrics
 from ..settings import Settings
 from . import records
 from .records import Results, Row
@@ -142,14 +143,6 @@ def drawn(config: Config, listed: Sequence[data.Frame]) -> list[str]:
     return unnamed if config["drawn"] is None else config["drawn"]
 
 
-def ranking(beside: Iterable[Config]) -> dict[str, Any]:
-    """What a new run's state needs, to rank its epochs as the other folds or runs of its study."""
-    if all(_rules(config) > 3 for config in beside if config):
-        return {}
-    print("An earlier version began the runs beside this one, so --monitor ranks every epoch.")
-    return {"informative": 0.0}
-
-
 def thaw(learner: nn.Module, stored: Mapping[str, Any]) -> None:
     """Version 1 trained all layers of some ViTs. By its last.pt, such a run goes on doing so."""
     if len(stored["optimizer"]["param_groups"][0]["params"]) == len(list(learner.parameters())):
@@ -161,10 +154,15 @@ def state(stored: dict[str, Any], config: Config) -> dict[str, Any]:
     if config["freeze"] and _had_other_positions(config):
         print("The features of these weights have been corrected, so the head trains again.")
         return {}
-    if "informative" not in stored:  # one metric ranked all its epochs, and goes on doing so
-        log = [line | {"ranked_by": config["monitor"]} for line in stored["log"]]
-        return stored | {"log": log, "informative": 0.0}
-    return stored
+    return stored | {"log": [log_line(line, config) for line in stored["log"]]}
+
+
+def log_line(stored: dict[str, Any], config: Config) -> dict[str, Any]:
+    """An epoch, with the score that ranked it. Before 0.2.0, --monitor ranked every epoch."""
+    ranked_by = stored.get("ranked_by", config["monitor"])
+    qwk = math.nan if stored["val_qwk"] is None else stored["val_qwk"]
+    score = metrics.qwk_score(qwk) if ranked_by == "qwk" else stored["val_accuracy"]
+    return stored | {"ranked_by": ranked_by, "score": score}
 
 
 def pixels(

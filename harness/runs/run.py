@@ -14,7 +14,7 @@ import PIL
 import torch
 import torchvision
 
-from .. import data, files, models, settings, train
+from .. import data, devices, files, models, settings
 from ..settings import Settings
 from . import source
 
@@ -81,13 +81,12 @@ class Run:
 
     def save(self, name: str, contents: str | Mapping[str, Any]) -> None:
         """Write text or a checkpoint into the run's folder, from rank 0 only."""
-        if train.ranks()[0] > 0:
+        if devices.ranks()[0] > 0:
             return
         if isinstance(contents, str):
             files.write_text(self.folder / name, contents)
         else:
-            with files.atomic(self.folder / name) as file:
-                models.save_checkpoint(file, dict(contents))
+            models.save_checkpoint(self.folder / name, dict(contents))
 
 
 _RECORDED = (

@@ -57,7 +57,8 @@ def read_metrics(folder: Path) -> Results:
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    config, lines = read_config(folder), (folder / "log.jsonl").read_text().splitlines()
+    return [formats.log_line(json.loads(line), config) for line in lines]
 
 
 def is_finished(folder: Path) -> bool:

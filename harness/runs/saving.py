@@ -8,20 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from .. import InputError, data, files, train
-from . import records, run_folder, run_tables, same_run, source
+from .. import InputError, cloe, data, files, models, train
+from . import run_folder, run_tables, same_run, source
 from .run import Run
 
-_OPTIONAL = ("decide", "trim", "no_trim", "coverage", "freeze", "share")  # in model.pt
-
-
-class State(train.State, total=False):
-    """The contents of last.pt."""
-
-    digests: Tensor  # of the frames' stored pixels
-    seen: dict[str, Tensor]  # see lineage.py
+_OPTIONAL = ("demo", "trim", "no_trim", "coverage", "freeze", "share")  # in model.pt
 
 
 def lock_run(held: ExitStack, run: Run) -> Path:
@@ -110,19 +104,19 @@ def _join_folds(top: Path, ours: same_run.Description, run: Run) -> None:
 
 
 def _save_model(
-    name: str, weights: dict[str, Tensor], line: train.Line, state: State, run: Run
+    name: str, weights: dict[str, Tensor], line: train.Line, seen: Any, run: Run
 ) -> None:
-    values = vars(run.args) | vars(run)
-    about = {key: values[key] for key in (*records.ABOUT, *_OPTIONAL)}
-    about |= {"phase": line["phase"], "epoch": line["epoch"], "seen": state["seen"]}
-    run.save(name, {**about, "state_dict": weights})
+    view = data.Preprocess(run.args.image_size, run.mean, run.std)
+    contents = train.model_file(weights, line, run.classes, view, run.args)
+    run.save(name, contents | {key: getattr(run.args, key) for key in _OPTIONAL} | {"seen": seen})
 
 
 class EpochWriter:
     """Writes an epoch's files while the next epoch trains. At most one write is pending."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, pixels: same_run.Digests, seen: dict[str, Tensor], run: Run) -> None:
         self.run = run
+        self.fixed = {"digests": torch.tensor([digest for digest, _ in pixels]), "seen": seen}
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
 
@@ -137,35 +131,40 @@ class EpochWriter:
         if self.pending:
             self.pending.result()  # raises the error of a write that failed
 
-    def write(self, state: State) -> None:
+    def write(self, model: nn.Module, curriculum: cloe.Curriculum, state: train.State) -> None:
         """Take a copy to write. The time that this takes joins the epoch's `seconds`."""
-        start, line = time.perf_counter(), state["log"][-1]
+        start, line = time.perf_counter(), state.log[-1]
         self._wait()
-        # The weights in `state` are snapshots, which training replaces but never changes.
-        copy = state.copy()
-        copy["log"] = list(state["log"])
-        moments = {
+        optimizer = state.optimizer.state_dict()
+        optimizer["state"] = {
             index: {name: value.to("cpu", copy=True) for name, value in entry.items()}
-            for index, entry in state["optimizer"]["state"].items()
+            for index, entry in optimizer["state"].items()
         }
-        copy["optimizer"] = state["optimizer"] | {"state": moments}
+        # The weights in `state` are snapshots, which training replaces but never changes.
+        last = {
+            "log": list(state.log),
+            "model": models.snapshot(model) if curriculum.stale else state.phase_best,
+            "phase_best": state.phase_best,
+            "selected": state.selected,
+            "optimizer": optimizer,
+            "scaler": state.scaler.state_dict(),
+        }
         line["seconds"] = round(line["seconds"] + time.perf_counter() - start, 3)
-        self.pending = self.thread.submit(self._write, copy)
+        self.pending = self.thread.submit(self._write, last | self.fixed)
 
-    def _write(self, state: State) -> None:
-        log, run = state["log"], self.run
-        run.save("last.pt", state)  # first, so that no model.pt is left that cannot be continued
+    def _write(self, last: dict[str, Any]) -> None:
+        log, run = last["log"], self.run
+        run.save("last.pt", last)  # first, so that no model.pt is left that cannot be continued
         # A frozen run has only its head here, and writes its whole model at the end.
         if train.best_epoch(log, run.args.select) is log[-1] and not run.args.freeze:
-            _save_model("model.pt", state["selected"], log[-1], state, run)
+            _save_model("model.pt", last["selected"], log[-1], last["seen"], run)
         run.save("log.jsonl", "".join(map(files.to_json, log)))
 
 
-def save_selected(state: State, run: Run) -> None:
+def save_selected(state: train.State, seen: dict[str, Tensor], run: Run) -> None:
     """Write the log and the models afresh, since a kill may have come between an epoch's files."""
-    log = state["log"]
-    run.save("log.jsonl", "".join(map(files.to_json, log)))
-    selected, last = (train.best_epoch(log, rule) for rule in (run.args.select, "last-phase"))
-    _save_model("model.pt", state["selected"], selected, state, run)
-    if last is not selected:
-        _save_model("model-last-phase.pt", state["phase_best"], last, state, run)
+    run.save("log.jsonl", "".join(map(files.to_json, state.log)))
+    selected = train.best_epoch(state.log, run.args.select)
+    _save_model("model.pt", state.selected, selected, seen, run)
+    if (last := train.best_epoch(state.log, "last-phase")) is not selected:
+        _save_model("model-last-phase.pt", state.phase_best, last, seen, run)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import InputError, data, files, terminal
+from .. import InputError, data, files, models, terminal
 from ..grading import export, grader, lineage, procedures, scoring, unfamiliar
 from ..reading import cache, checks, folders, playback, procedure_labels, tables, videos
 from ..runs import run_folder, run_tables, same_run, saving
@@ -203,7 +203,7 @@ def _export(model: grader.Grader, run: Run) -> None:
         )
     exported = export.to_onnx(model)
     saving.start(saving.full_config(run), run)
-    with files.atomic(run.folder / "model.onnx") as file:
+    with models.atomic(run.folder / "model.onnx") as file:
         file.write(exported)
     print(f"Wrote {run.folder / 'model.onnx'}")
     print("It takes `frames`, uint8 RGB (N, H, W, 3), and gives `probabilities` (N, K).")

@@ -33,7 +33,7 @@ def conclude(frames: list[data.Frame], store: Store, run: Run) -> None:
                 _calibrate(model, outputs, by_split["train"], store, run)
             graded[f"{path.stem}-{split}"] = _rows(model, outputs, by_split[split], store)
     probs: Any = {k: run_tables.probabilities(rows, run.classes) for k, rows in graded.items()}
-    with files.atomic(run.folder / "probabilities.npz") as file:
+    with models.atomic(run.folder / "probabilities.npz") as file:
         np.savez(file, **probs)
 
     if run.is_quality:
@@ -47,7 +47,7 @@ def conclude(frames: list[data.Frame], store: Store, run: Run) -> None:
         run.save("model.pt", models.read_file(paths[0]) | {"near_chance": True})
     if run.args.fold_count:  # the mean of the folds checks that it has this very model
         results["model_digest"] = files.files_digest(paths[:1])
-    summary.print_selection(results)
+    summary.print_selection(results, run)
     summary.finish(results, run)
     (run.folder / "last.pt").unlink()
 

@@ -7,13 +7,12 @@ import re
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
-from .. import cloe, data, devices, models, settings
-from ..grading import lineage
+from .. import cloe, data, devices, settings, train
 from ..networks import checkpoints
 from ..reading import raters, tables
 from ..runs import formats, run_folder, run_tables, same_run, saving
@@ -119,37 +118,10 @@ def _begun(run: Run) -> tuple[dict[str, Any], list[data.Frame]]:
     return config, run_tables.read_frames(run.folder / "frames.csv", config["classes"])
 
 
-def first_state(
-    learner: nn.Module,
-    frames: list[data.Frame],
-    pixels: same_run.Digests,
-    seen: lineage.Seen,
-    run: Run,
-) -> saving.State:
-    """The contents of last.pt, or else the state before the first epoch."""
-
-    def read() -> saving.State:
-        # A copy on the CPU: under torchrun, a GPU's tensors would arrive on that GPU for all ranks.
-        state = saving.State(log=[], model=models.snapshot(learner), seen=seen)
-        state.update(_read_last(frames, pixels, run))
-        state["seen"] = {k: torch.cat([v, seen[k]]).unique() for k, v in state["seen"].items()}
-        state["digests"] = torch.tensor([digest for digest, _ in pixels])
-        return state
-
-    state = devices.on_rank_zero(read)
-    if state["log"]:
-        print(f"Resuming {run.folder} after epoch {len(state['log'])}.")
-        formats.thaw(learner, state)
-    return state
-
-
-def _read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> saving.State:
+def read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> dict[str, Any]:
+    """The contents of last.pt, or nothing before the first epoch."""
     if not (run.folder / "last.pt").exists():
-        beside = list(run.peers or ())
-        if run.args.fold_count:
-            tops = [run.folder.parent, *beside]
-            beside = [fold for top in tops for fold in run_folder.fold_folders(top)]
-        return cast(saving.State, formats.ranking(map(run_folder.read_config, beside)))
+        return {}
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
     saved = checkpoints.read_checkpoint(run.folder / "last.pt", keys)
     config = run_folder.read_config(run.folder)
@@ -157,4 +129,28 @@ def _read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> 
     before = same_run.Description(config, pixels=recorded)
     now = same_run.describe({}, frames, pixels)
     run_folder.refuse_changes(run.folder, same_run.differences(before, now))
-    return cast(saving.State, formats.state(saved, config))
+    return formats.state(saved, config)
+
+
+def restore(
+    last: dict[str, Any], learner: nn.Module, curriculum: cloe.Curriculum, args: train.Config
+) -> train.State:
+    """Bring the learner and the curriculum to where last.pt left them. Gives the loop's state."""
+    if not last:
+        return train.State(learner, args)
+    formats.thaw(learner, last)
+    state = train.State(learner, args)
+    learner.load_state_dict(last["model"])
+    state.log, state.phase_best, state.selected = last["log"], last["phase_best"], last["selected"]
+    for line in state.log:
+        curriculum.step(line["score"])
+    if last["scaler"]:
+        state.scaler.load_state_dict(last["scaler"])
+    if last["optimizer"]["state"]:  # otherwise a phase is about to begin
+        state.optimizer.load_state_dict(last["optimizer"])
+    # Fused optimizers need each state tensor in the same memory layout as its parameter.
+    for param, moments in state.optimizer.state.items():
+        for name, value in moments.items():
+            if value.ndim > 1:
+                moments[name] = torch.empty_like(param).copy_(value)
+    return state

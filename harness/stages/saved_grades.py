@@ -41,7 +41,7 @@ def _appending(path: Path) -> Iterator[Any]:
         with open(path, "a", encoding="ascii") as file:
             yield file
     except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}. {files.NO_ROOM}") from error
+        raise OSError(f"cannot write {path}: {error.strerror}. Free some space.") from error
 
 
 def grade(

@@ -110,14 +110,8 @@ def _keep_test_new(
     left_out = {frame.path for frame in test} - {frame.path for frame in new}
     # All folds must have the same frames, and copies among those lie in one fold.
     final = _held_out(run) if run.args.fold_count else new
-    tested = {pictures[frame.path] for frame in final if frame.path in pictures}
-    others = (frame for frame in frames if run.args.fold_count or frame.split != "test")
-    copies = [frame.path for frame in others if pictures.get(frame.path) in tested and not allow]
-    if copies:
-        print(
-            f"{len(copies)} exact copies of test pictures are left out of training: "
-            f"{data.examples(copies)}"
-        )
-    left_out.update(copies)
+    others = [replace(f, split=None) for f in frames if run.args.fold_count or f.split != "test"]
+    if not allow:
+        left_out.update(frame.path for frame in data.copies_of_test(final + others, pictures))
     run.copies = sorted(left_out)
     return [frame for frame in frames if frame.path not in left_out]

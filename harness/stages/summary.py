@@ -67,10 +67,10 @@ def print_phase(log: list[train.Line], unit: str) -> None:
     )
 
 
-def print_selection(results: Results) -> None:
-    epoch, phase = results["selected"]["epoch"], results["selected"]["phase"]
-    val = format_headline(results["val"])
-    print(f"Selected: epoch {epoch}, in phase '{phase}'. Validation: {val}")
+def print_selection(results: Results, run: Run) -> None:
+    line = run_folder.read_log(run.folder)[results["selected"]["epoch"] - 1]
+    chosen = train.describe(line, run.classes)
+    print(f"Selected {chosen}. Validation: {format_headline(results['val'])}")
 
 
 def warnings_about(test: Scores, run: Run) -> list[str]:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import torch
 from torch import nn
 
 from .. import devices, terminal, train
@@ -55,30 +56,36 @@ def train_once(run: Run) -> None:
         pixels = [(got.digest, got.file_digest) for got in facts]
         devices.on_rank_zero(lambda: saving.start_training(frames, pixels, run))
         learner = store.learner(plan)
-        state = resuming.first_state(learner, frames, pixels, seen, run)
-        _run_epochs(learner, store, plan, state, run)
-        state["phase_best"] = store.whole_weights(state["phase_best"])
-        state["selected"] = store.whole_weights(state["selected"])
-        saving.save_selected(state, run)
+        last = devices.on_rank_zero(lambda: resuming.read_last(frames, pixels, run))
+        if last:
+            print(f"Resuming {run.folder} after epoch {len(last['log'])}.")
+        state = resuming.restore(last, learner, plan.curriculum, store.loop_settings())
+        for split, digests in last.get("seen", {}).items():
+            seen[split] = torch.cat([seen[split], digests]).unique()
+        with saving.EpochWriter(pixels, seen, run) as writer:
+            _run_epochs(learner, store, plan, state, writer)
+        state.phase_best = store.whole_weights(state.phase_best)
+        state.selected = store.whole_weights(state.selected)
+        saving.save_selected(state, seen, run)
         # Calibrate the selected weights, and score them on the test frames.
         devices.on_rank_zero(lambda: final_scoring.conclude(frames, store, run))
 
 
 def _run_epochs(
-    learner: nn.Module, store: Store, plan: train.Plan, state: saving.State, run: Run
+    learner: nn.Module,
+    store: Store,
+    plan: train.Plan,
+    state: train.State,
+    writer: saving.EpochWriter,
 ) -> None:
     args = store.loop_settings()
-    fast = cuda_graph.accelerate(learner, args)
-    if not args.freeze:
-        print(train.EPOCH_HEADER)
-    with saving.EpochWriter(run) as writer:
-        try:
-            for _ in train.epochs(learner, store, plan, state, args, fast):
-                writer.write(state)
-                if not args.freeze:
-                    train.print_epoch(state["log"][-1], plan.curriculum, args.monitor)
-                elif plan.curriculum.epoch == 0:  # a head's epochs are too quick to follow
-                    summary.print_phase(state["log"], store.unit)
-        except FloatingPointError as error:
-            kept = f"The checkpoints of any earlier epochs remain in {run.folder}."
-            raise FloatingPointError(f"{error} {kept}") from None
+    try:
+        for _ in train.epochs(cuda_graph.accelerate(learner, args), store, plan, state, args):
+            writer.write(learner, plan.curriculum, state)
+            if not args.freeze:
+                train.print_epoch(state.log, plan.curriculum, args.monitor)
+            elif plan.curriculum.epoch == 0:  # a head's epochs are too quick to follow
+                summary.print_phase(state.log, store.unit)
+    except FloatingPointError as error:
+        kept = f"The checkpoints of any earlier epochs remain in {writer.run.folder}."
+        raise FloatingPointError(f"{error} {kept}") from None
