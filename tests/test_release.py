@@ -1,7 +1,7 @@
 """What earlier releases stored still opens, and their unfinished runs resume.
 
-version1/ (4da9970), version2/ (5b2b931), 90b451a/ and 0bd0fde/ hold run folders that those commits
-wrote with the tiny model, with {root} for the folder that held set/.
+version1/ (4da9970), version2/ (5b2b931), 90b451a/, 0bd0fde/ and 1182886/ hold run folders that
+those commits wrote with the tiny model, with {root} for the folder that held set/.
 """
 
 import hashlib
@@ -79,6 +79,18 @@ def test_an_unfinished_run_resumes_from_its_weights(version, tiny):
         for name in ("frames", "loss", "lr", "val_accuracy"):  # another CPU gives other last digits
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
     assert [line["ranked_by"] for line in got[:4]] == ["accuracy"] * 3 + ["qwk"]
+
+
+def test_an_unfinished_run_of_0_2_0_resumes_to_the_released_result(tiny):
+    unpack("1182886")
+    assert len(read_log("unfinished")) == 3
+    cli(f"{MES} --data people.csv --out unfinished --resume")
+    for got, want in zip(read_log("unfinished"), read_log("finished"), strict=True):
+        assert all(got.pop(name) == want.pop(name) for name in ("phase", "ranked_by"))
+        assert {name: got[name] for name in want} == pytest.approx(want, rel=1e-3)
+    got, want = (torch.load(f"{run}/model.pt") for run in ("unfinished", "finished"))
+    assert got["epoch"] == want["epoch"]
+    torch.testing.assert_close(got["state_dict"], want["state_dict"], atol=2e-2, rtol=0)
 
 
 def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1, capsys):
