@@ -95,6 +95,7 @@ class Curriculum:
             if phase not in self.phases:
                 warnings.warn(f"the {phase} phase is skipped: {why}", stacklevel=2)
 
+        self.sizes = {phase: len(self.subsets[phase]) for phase in self.phases}
         self.patience = patience
         self.max_epochs = max_epochs
         self.finished = 0  # phases that have ended
@@ -142,12 +143,12 @@ class Curriculum:
 
     def state_dict(self) -> dict[str, Any]:
         """The progress so far, as plain values."""
-        names = ("phases", "finished", "epoch", "best", "stale", "improved", "reason")
+        names = ("sizes", "finished", "epoch", "best", "stale", "improved", "reason")
         return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["phases"] != self.phases:
-            raise ValueError(f"the state has the phases {state['phases']}, and not {self.phases}")
+        if state["sizes"] != self.sizes:
+            raise ValueError(f"the state's phases have {state['sizes']} frames, not {self.sizes}")
         vars(self).update(state)
 
 

@@ -93,8 +93,8 @@ def test_a_curriculum_resumes_from_its_state(stop):
     for result in results[stop:]:
         assert vars(resumed) == vars(whole) and resumed.step(result) == whole.step(result)
     assert resumed.done
-    with pytest.raises(ValueError, match="the state has the phases"):
-        cloe.Curriculum(scores, phases=["all"]).load_state_dict(whole.state_dict())
+    with pytest.raises(ValueError, match="the state's phases have"):
+        cloe.Curriculum([*scores, 1]).load_state_dict(whole.state_dict())
 
 
 @pytest.mark.parametrize("scores", [[], [0.9], [1.5, 0.2], [math.nan, 0.2, 0.9]])

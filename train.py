@@ -50,11 +50,11 @@ class Config:
     data: Path = flag(None, "class folders (default: datasets/hyperkvasir or datasets/limuc)")
     quality: Path | None = flag(None, "a model.pt or a CSV (default: runs/plain/quality/model.pt)")
     out: Path | None = flag(None, "the folder for model.pt (default: one in runs/plain)")
-    split_by: str = flag("patient", "what a random split keeps whole", choices=["patient", "image"])
+    split_by: str = flag("patient", "what stays within one split", choices=["patient", "image"])
     allow_overlap: bool = flag(False, "accept test frames that are not new to the model")
 
     # The model
-    backbone: str = flag("convnext_tiny", "the network; --stage quality takes mobilenet_v2")
+    backbone: str = flag("convnext_tiny", "the network; mobilenet_v2 for --stage quality")
     weights: str = flag("imagenet", "imagenet, none, or a FILE that holds a state dict")
     image_size: int = flag(224, "in pixels", low=models.MIN_SIZE, high=models.MAX_SIZE)
     train_blocks: int = flag(2, "how many last blocks of a pretrained ViT train", low=0)
@@ -69,7 +69,9 @@ class Config:
     decide: str = flag("argmax", "turns probabilities into a grade", choices=metrics.DECISIONS)
 
     # A step
-    mix: str = flag("resizemix", "--stage quality takes none", choices=[*cloe.MIXES, "none"])
+    mix: str = flag(
+        "resizemix", "the batch mix; none for --stage quality", choices=[*cloe.MIXES, "none"]
+    )
     crop_scale: float = flag(0.08, "the smallest area of a random crop", low=0.001, high=1)
     loss: str = flag("ce", "cdw-ce penalises distant mistakes more", choices=["ce", "cdw-ce"])
     cdw_power: float = flag(2.0, "the exponent of the distance in cdw-ce", low=0.1, high=10)
@@ -130,7 +132,7 @@ def train_model(frames: list[data.Frame], classes: list[data.Label], args: Confi
     for line in epochs(model, store, plan, state, args):
         print_epoch(state.log, plan.curriculum, args.monitor)
         if line["epoch"] == 1:
-            path = free_path(args)  # again, since another run may have finished meanwhile
+            path = free_path(args)  # `main` has checked it, but another run may have been quicker
         if line is best_epoch(state.log, args.select):  # save at once, in case of a crash
             contents = model_file(state.selected, line, classes, preprocess, args)
             models.save_checkpoint(path, contents)
@@ -182,7 +184,7 @@ def epochs(
         # Train on this phase's frames. An epoch's order and its crops each have their own seed.
         seed(args.seed, epoch)
         order = epoch_order(plan, args)
-        seed(args.seed, epoch, 0)
+        seed(args.seed, epoch, 0)  # any other seed would do
         loss = train_epoch(model, state.optimizer, state.scaler, store, order, plan.targets, args)
 
         # Validate on the whole split, clean and noisy alike.
@@ -197,7 +199,7 @@ def epochs(
         line: Line = {"epoch": epoch, "phase": curriculum.phase, "frames": len(order), "loss": loss}
         line |= {"lr": lr, "val_accuracy": accuracy, "val_qwk": qwk}
         line["seconds"] = time.perf_counter() - start
-        line |= {"ranked_by": "qwk" if score < 0 else "accuracy", "score": score}
+        line |= {"ranked_by": "qwk" if score < 0 else "accuracy", "score": score}  # see validate
         state.log.append(line)
 
         # Keep the best epoch of any phase, or as in the paper of the last (--select).
@@ -290,14 +292,14 @@ def evaluate(model: nn.Module, store: data.Store, indices: Tensor, device: torch
 
 
 def validate(labels: Tensor, probs: Tensor, classes: list[Any], args: Config) -> tuple[float, ...]:
-    """The accuracy, the QWK, and the score that ranks the epoch."""
-    place = metrics.steps(classes)  # so that a grade which the data lacks counts as a step in QWK
-    graded = place[labels.numpy()], place[metrics.decide(probs, args.decide)], place[-1] + 1
-    results = metrics.overall(metrics.confusion_matrix(*graded))
+    """The accuracy, the QWK, and the score that ranks the epoch. A score from QWK is below 0."""
+    steps = metrics.steps(classes)  # with the grades 0, 1 and 3, QWK must count 1 to 3 as two steps
+    truth, predicted = steps[labels.numpy()], steps[metrics.decide(probs, args.decide)]
+    results = metrics.overall(metrics.confusion_matrix(truth, predicted, steps[-1] + 1))
     accuracy, qwk = float(results["accuracy"]), float(results["qwk"])
     if args.monitor == "qwk":
         return accuracy, qwk, metrics.qwk_score(qwk)
-    return accuracy, qwk, metrics.validation_score(*graded)
+    return accuracy, qwk, metrics.validation_score(truth, predicted, steps[-1] + 1)
 
 
 def best_epoch(log: list[Line], select: str) -> Line:
@@ -343,7 +345,7 @@ def score_quality(frames: list[data.Frame], path: Path, device: torch.device) ->
     if path.suffix == ".csv":  # your own scores
         return data.read_scores(path, frames)
     if path.suffix != ".pt" or models.read_file(path).get("stage") != "quality":
-        raise data.InputError(f"{path} is not a quality model. Train one with --stage quality.")
+        raise data.InputError(f"{path} is not the model.pt of a --stage quality run. Pass that.")
     print(f"Scoring the frames with the quality model {path}")
     probs = grade(path, [frame.path for frame in frames], device)
     for frame, score in zip(frames, probs[:, 1].tolist(), strict=True):
