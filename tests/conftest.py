@@ -1,10 +1,9 @@
 import gc
-import importlib
 import os
 import shutil
 from pathlib import Path
 
-import numpy as np
+import inputs
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -22,7 +21,6 @@ from support import (
     tiny_model,
 )
 
-import data
 import metrics
 import models
 
@@ -43,24 +41,17 @@ def quick():
         yield
 
 
-@pytest.fixture(autouse=True)
-def patients_are_optional(request, monkeypatch):
-    """Most fixtures name no patients. Tests that are marked `strict` need them, as users do."""
-    if not request.node.get_closest_marker("strict"):
-        monkeypatch.setattr(data, "lack_patients", lambda frames: [])
-
-
 @pytest.fixture
-def case(request, tmp_path, monkeypatch):
-    """Enter the folder that a function of a script in ../shared writes."""
-    monkeypatch.syspath_prepend(SHARED)
+def case(tmp_path, monkeypatch):
+    """Enter a new folder, which the function of that name in inputs.py fills."""
 
-    def enter(script, name):
-        module = importlib.import_module(script)
-        monkeypatch.setattr(module, "rng", np.random.default_rng(0), raising=False)
+    def enter(name):
         (tmp_path / name).mkdir()
-        getattr(module, name)(tmp_path / name)
         monkeypatch.chdir(tmp_path / name)
+        inputs.restart()
+        getattr(inputs, name)()
+        monkeypatch.setattr(models, "build", tiny_model)
+        torch.save(tiny_model("any", 4).state_dict(), "start.pth")
 
     return enter
 
@@ -95,7 +86,6 @@ def shared_runs(tmp_path_factory):
             for i, row in enumerate(rows("set.csv"))
         ]
         Path("t.csv").write_text("\n".join(["path,label,split", *table]))
-        patch.setattr(data, "lack_patients", lambda frames: [])
         for name, flags in {"run": ORDINARY, "curriculum": CURRICULUM, "cv": FOLDS}.items():
             cli(f"{flags} --out {name}")
     return folder
@@ -138,3 +128,10 @@ def tab(browser):
         context.on("request", lambda ask: ask.url.startswith("http") and problems.append(ask.url))
         yield context.new_page()
         assert not problems
+
+
+@pytest.fixture(scope="session")
+def real():
+    """HyperKvasir's frames, for tests that are marked `needs_shared`."""
+    paths = sorted((SHARED / "data/hyperkvasir-grade-1").iterdir())
+    return [Image.open(path).convert("RGB") for path in paths]

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import sys
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 
@@ -21,7 +22,6 @@ from torch import nn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-import data  # noqa: E402
 import demo  # noqa: E402
 import models  # noqa: E402
 import train  # noqa: E402
@@ -38,10 +38,15 @@ needs_shared = pytest.mark.skipif(
 SMALL = "--weights none --image-size 32 --batch-size 8 --epochs 2 --device cpu"
 CURRICULUM = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 ORDINARY = f"{CURRICULUM} --protocol std-a"
+QUICK = f"{ORDINARY} --epochs 1"
+TINY = f"--stage mes --protocol std-a {SMALL} --epochs 1"
+SHEET = f"{TINY} --data t.csv --out run"
+FROZEN_SHEET = f"{SHEET} --freeze --weights start.pth"
 FOLDS = f"{ORDINARY} --epochs 1 --data t.csv --folds 2"
 FROZEN = "--stage mes --freeze --weights start.pth --image-size 32"
 FROM_REPORTS = f"{FROZEN} --data reports.csv --epochs 8"
 RELEASED_CV = f"--stage mes --data visits.csv {SMALL} --protocol std-a --lr 0.03 --folds 2"
+RELEASED_CV += " --split-by procedure"
 
 
 def from_hub(repo):
@@ -62,24 +67,45 @@ def tiny_model(backbone, num_classes, image_size=32):
     )
 
 
-def picture(path, level=128):
+def picture(path, level=128, seed=None):
     """Save a small picture whose noise depends on its path, so that no two are the same."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    noise = np.random.default_rng(list(os.fsencode(path))).integers(-30, 30, (12, 16, 3))
+    noise = np.random.default_rng(list(os.fsencode(seed or path))).integers(-30, 30, (12, 16, 3))
     Image.fromarray((level + noise).clip(0, 255).astype(np.uint8)).save(path)
     return path
 
 
-def graded(root, sizes=(20, 20, 20), names=None):
-    """Grade folders that differ in brightness, and root.csv with their labels and scores."""
+def graded(root, sizes=(20, 20, 20), names=None, prefix="patient_"):
+    """Grade folders that differ in brightness, and root.csv with their labels and scores.
+
+    Each frame is of another patient, as in set/1/patient_105.png. With no `prefix`, it is 1-05.png.
+    """
     rows = ["path,label,quality"]
     for grade, size in enumerate(sizes):
         name = names[grade] if names else str(grade)
         for i in range(size):
-            path = picture(Path(root, name, f"{grade}-{i:02}.png"), 40 + 70 * grade)
+            bare = Path(root, name, f"{grade}-{i:02}.png")
+            path = bare.with_stem(f"{prefix}{grade}{i:02}") if prefix else bare
+            picture(path, 40 + 70 * grade, seed=bare)
             rows.append(f"{path},{name},{(0.2, 0.7, 0.9)[i % 3]}")
     Path(f"{root}.csv").write_text("\n".join(rows), encoding="utf-8")
+
+
+def table(header, lines, files=(), name="t.csv"):
+    for file in files:
+        picture(file)
+    return write_lines(name, header, *lines)
+
+
+def write_lines(name, *lines):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return Path(name)
+
+
+def column(frames, name):
+    return [getattr(frame, name) for frame in frames]
 
 
 def find_frames(path, classes=None, labelled=True, **flags):
@@ -97,7 +123,9 @@ def copy_here(folder, root):
 
 
 def unpack(release):
-    """Copy the run folders that a release wrote into the current folder."""
+    """Copy the run folders that a release wrote into the current folder, with their frames."""
+    shutil.rmtree("set")
+    graded("set", prefix="")
     name = {1: "version1", 2: "version2"}.get(release, release)
     copy_here(ROOT / "tests" / name, "{root}")
 
@@ -233,6 +261,25 @@ def read_json(path):
     return json.loads(Path(path).read_text(), parse_constant=pytest.fail)  # NaN is no JSON
 
 
+def notes(run):
+    return " ".join(read_json(f"{run}/metrics.json")["warnings"])
+
+
+def warned(flags):
+    cli(f"{TINY} {flags} --out run --overwrite")
+    return notes("run")
+
+
+def label_counts():
+    return Counter(row["label"] for row in rows("run/frames.csv"))
+
+
+def page(run):
+    from harness.pages import report  # matplotlib is slow to import in a child process
+
+    return report.write_report(Path(run)).read_text(encoding="utf-8")
+
+
 def read_log(run):
     lines = Path(run, "log.jsonl").read_text().splitlines()
     return [{**json.loads(line, parse_constant=pytest.fail), "seconds": 0} for line in lines]
@@ -292,7 +339,6 @@ def arrange(mishap):
 def _train_until(mishap, flags):
     torch.set_num_threads(1)  # as in conftest.py, since the last digits depend on it
     models.build = tiny_model
-    data.lack_patients = lambda frames: []
     arrange(mishap)
     cli(flags)
 
@@ -303,5 +349,5 @@ def broken_run(flags, mishap):
 
 
 if __name__ == "__main__":
-    models.build, data.lack_patients = tiny_model, lambda frames: []
+    models.build = tiny_model
     train.main()

@@ -10,12 +10,14 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ROOT, SMALL, blocks, checkpoint, drawn, graded, read_log
+from support import ORDINARY, ROOT, SMALL, blocks, checkpoint, cli, drawn, graded, read_log, rows
 
 import ablate
 import train
 from harness import flags
+from harness.runs import run_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,6 +34,12 @@ def any_path_exists(monkeypatch):
     monkeypatch.setattr(Path, "exists", lambda path, **_: path.name != "compare.csv")
 
 
+def anchors(page):
+    """As GitHub makes them from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exists):
     for line in commands(page, "train.py"):
@@ -44,12 +52,6 @@ def test_every_command_parses_and_every_link_leads_somewhere(page, any_path_exis
         target = page.parent / link if link else page
         assert os.path.exists(target), link
         assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
-
-
-def anchors(page):
-    """As GitHub makes them from a page's headings."""
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_each_recommended_name_is_defined_where_the_docs_say():
@@ -133,6 +135,16 @@ def test_the_wheel_is_one_package_whose_command_trains():
     subprocess.run([sys.executable, "-m", "cloe.report", "run"], env=installed, check=True)
     assert len(read_log("run")) == 3 and Path("run/report.html").exists()
     use = "import cloe; from cloe.grader import *; assert cloe.Curriculum is cloe.cloe.Curriculum;"
-    use += "print(Grader('run/model.pt', device='cpu')('set/0/0-00.png'))"
+    use += "print(Grader('run/model.pt', device='cpu')('set/0/patient_000.png'))"
     said = subprocess.check_output([sys.executable, "-c", use], env=installed, text=True)
     assert "'prediction'" in said
+
+
+def test_the_documented_lines_give_metrics_by_sex(tiny, capsys):
+    table = [row | {"patient": i, "sex": "FM"[i % 2]} for i, row in enumerate(rows("set.csv"))]
+    Path("frames.csv").write_text(run_tables.format_table(table))
+    cli(f"{ORDINARY} --data frames.csv --folds 2 --out runs/cv")
+    capsys.readouterr()
+    exec(blocks("cross-validation.md", "python")[0], {})
+    women = [row["label"] == row["prediction"] for row in rows("runs/cv/predictions.csv")[::2]]
+    assert capsys.readouterr().out.startswith(f"F 30 {np.mean(women)} ")

@@ -12,8 +12,9 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import metrics as sk
+from sklearn.metrics import cohen_kappa_score
 from sklearn.model_selection import StratifiedGroupKFold
-from support import SMALL, cli, contents, read_json, refusal, rows, unpack
+from support import ORDINARY, SMALL, assert_refused, cli, contents, read_json, refusal, rows, unpack
 
 import ablate
 import data
@@ -21,18 +22,9 @@ import models
 from grader import Grader
 from harness.pages import report
 from harness.reading import splits
+from harness.runs import run_tables
 
 CV = f"--stage mes --data t.csv {SMALL} --protocol std-a --mix none --lr 0.03 --folds 3"
-
-
-@pytest.fixture
-def study(tiny):
-    """20 patients, two of them in a named test split. The first frame's label is wrong."""
-    table = rows("set.csv")
-    table[0]["label"] = "2"
-    splits = ["train"] * 15 + ["val"] * 3 + ["test"] * 2
-    lines = [f"{r['path']},{r['label']},p{i % 20},{splits[i % 20]}" for i, r in enumerate(table)]
-    Path("t.csv").write_text("\n".join(["path,label,patient,split", *lines]))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -56,6 +48,16 @@ def test_folds_keep_patients_whole_and_are_as_even_as_scikit_learns(seed):
     assert unevenness([ours == fold for fold in range(5)]) <= 1.05 * unevenness(theirs)
     few = [data.Frame("", i % 2, patient=str(i % 5)) for i in range(7 + seed)]
     assert set(splits.draw_folds(few, 5)) == set(range(5))
+
+
+@pytest.fixture
+def study(tiny):
+    """20 patients, two of them in a named test split. The first frame's label is wrong."""
+    table = rows("set.csv")
+    table[0]["label"] = "2"
+    splits = ["train"] * 15 + ["val"] * 3 + ["test"] * 2
+    lines = [f"{r['path']},{r['label']},p{i % 20},{splits[i % 20]}" for i, r in enumerate(table)]
+    Path("t.csv").write_text("\n".join(["path,label,patient,split", *lines]))
 
 
 def test_two_commands_give_a_pooled_report(study):
@@ -82,7 +84,7 @@ def test_two_commands_give_a_pooled_report(study):
 
     suspects = rows(top / "suspects.csv")
     first, doubts = suspects[0], [float(row["doubt"]) for row in suspects]
-    assert first["path"].endswith("0-00.png") and doubts == sorted(doubts, reverse=True)
+    assert first["path"].endswith("patient_000.png") and doubts == sorted(doubts, reverse=True)
     assert doubts[0] == pytest.approx(2 * float(first["p_0"]) + float(first["p_1"]))
     html = report.write_report(top).read_text(encoding="utf-8")
     assert "suspects.csv ranks all" in html and "mean ± SD" in html and "Left out" not in html
@@ -104,11 +106,11 @@ def test_unlike_folds_are_never_pooled_and_a_refusal_loses_nothing(study, capsys
     assert "lr was 0.03" in refusal(f"{CV} --out cv --fold 1 --overwrite --lr 0.1", capsys)
     assert "gone.pth" in refusal(f"{CV} --out cv --overwrite --weights gone.pth", capsys)
     Path("t.csv").write_text("\n".join(Path("t.csv").read_text().splitlines()[:-5]))
-    assert "2-15.png" in refusal(f"{CV} --out cv --fold 1 --overwrite", capsys)
+    assert "patient_215.png" in refusal(f"{CV} --out cv --fold 1 --overwrite", capsys)
     alone = CV.removesuffix("--folds 3")
     assert "made with --folds 3" in refusal(f"{alone} --out cv/fold-0 --overwrite", capsys)
     assert contents("cv") == before
-    cli(f"{CV} --out cv --overwrite --folds 2 --columns patient=")
+    cli(f"{CV} --out cv --overwrite --folds 2 --columns patient= --split-by image")
     assert len(json.loads(Path("cv/metrics.json").read_text())["folds"]) == 2
     assert not Path("cv/fold-2/model.pt").exists()
     for flags, message in (
@@ -157,14 +159,14 @@ def test_a_cross_validated_quality_model_scores_frames(study):
 
 
 def test_an_unfinished_or_mixed_cross_validation_is_no_model(study, capsys):
+    for seed in (0, 1):
+        cli(f"{CV} --epochs 1 --seed {seed} --out seed{seed}")
     unpack(2)
     predict = "--stage predict --data set --checkpoint cv"
     assert "cannot be fine-tuned" in refusal("--stage mes --data set.csv --checkpoint cv", capsys)
     for other in ("cv/fold-0", "finished"):
         shutil.copy(f"{other}/model.pt", "cv/fold-1")
         assert "fold-1" in refusal(predict, capsys)
-    for seed in (0, 1):
-        cli(f"{CV} --epochs 1 --seed {seed} --out seed{seed}")
     shutil.copy("seed1/fold-2/model.pt", "seed0/fold-2")
     assert "fold-2/model.pt is not the model" in refusal(f"{predict} --checkpoint seed0", capsys)
     os.remove("cv/fold-1/metrics.json")
@@ -193,4 +195,29 @@ def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
     assert [same[f"accuracy_{end}"] for end in ("diff", "low", "high")] == ["0.0", "", ""]
     cli("--stage eval --checkpoint one/model.pt --data set.csv --allow-overlap --out other")
     said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))
-    assert "other tested 60 frames (test) and one tested 6" in said and "0-00.png" in said
+    assert "other tested 60 frames (test) and one tested 6" in said and "patient_000.png" in said
+
+
+def test_hospitals_as_folds(tiny, capsys):
+    names = ["Oslo", "İzmir", "St. Mary's"]
+    table = [
+        row | {"patient": i // 2, "hospital": names[i // 2 % 3]}
+        for i, row in enumerate(rows("set.csv"))
+    ]
+    Path("t.csv").write_text(run_tables.format_table(table), encoding="utf-8")
+    line = (
+        f"{ORDINARY} --data t.csv --folds t.csv --columns fold=hospital --classes 0,1,2,3 --out cv"
+    )
+    cli(line)
+    assert "remission: sensitivity" in capsys.readouterr().out
+    pooled = rows("cv/predictions.csv")
+    assert [row["fold"] for row in pooled] == [row["hospital"] for row in table]
+    for fold in read_json("cv/metrics.json")["folds"]:
+        pair = (
+            [r[key] for r in pooled if r["fold"] == fold["fold"]] for key in ("label", "prediction")
+        )
+        assert fold["qwk"] == pytest.approx(cohen_kappa_score(*pair, weights="quadratic"))
+    assert "<td>İzmir</td>" in report.write_report(Path("cv")).read_text(encoding="utf-8")
+    table[0]["hospital"] = names[1]
+    Path("t.csv").write_text(run_tables.format_table(table), encoding="utf-8")
+    assert_refused(f"{line} --overwrite", capsys, "1 patient(s)", "--allow-overlap")

@@ -80,7 +80,7 @@ def test_features_serve_other_seeds_and_folds_unless_damaged_or_stale(start, cap
     assert rows("mended/predictions.csv") == rows("first/predictions.csv")
     torch.save(models.build("any", 3).state_dict(), "start.pth")
     assert computations() == computations("--trim") == 1
-    picture("set/0/0-00.png", 60)
+    picture("set/0/patient_000.png", 60)
     assert computations() == 1
 
 
@@ -97,7 +97,7 @@ def test_what_a_frozen_run_cannot_do_is_refused(start, capsys):
 def lopsided():
     """Frames that say nothing about their grades, which are 80%, 15% and 5% of the data."""
     grades = [0] * 160 + [1] * 30 + [2] * 10
-    lines = [f"{picture(f'flat/{i}.png')},{grade}" for i, grade in enumerate(grades)]
+    lines = [f"{picture(f'flat/patient_{i}.png')},{grade}" for i, grade in enumerate(grades)]
     Path("flat.csv").write_text("\n".join(["path,label", *lines]))
     return f"{FROZEN} --data flat.csv --protocol std-a"
 

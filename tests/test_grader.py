@@ -1,23 +1,15 @@
 """Grader against `predict`, and the exported model against Grader."""
 
-import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
 from support import checkpoint, cli, picture, rows
 
-import demo
-import models
 from grader import Grader
-from harness.grading import ensemble
-from harness.networks import backbones, checkpoints, onednn
-from harness.runs.run_tables import probabilities
-
-GRADES = [0, 1, 2, 3]
+from harness.networks import backbones, checkpoints
 
 
 def test_paths_pictures_and_arrays_give_predicts_rows(tiny):
@@ -33,7 +25,9 @@ def test_paths_pictures_and_arrays_give_predicts_rows(tiny):
             assert str(got["prediction"]) == want["prediction"]
             for key in ("p_0", "p_3", "expected_grade", "quality"):
                 assert got[key] == pytest.approx(float(want[key]), abs=1e-5)
-    assert list(grader(paths[0])) == [column for column in table[0] if column != "label"]
+    assert list(grader(paths[0])) == [
+        column for column in table[0] if column not in ("label", "patient")
+    ]
     assert grader(arrays[7])["p_1"] == pytest.approx(float(table[7]["p_1"]), abs=1e-5)
     assert grader([]) == []
 
@@ -83,25 +77,6 @@ def test_folding_batch_norm_keeps_the_outputs(backbone):
     assert len(set(norms) - set(model.modules())) > 0.45 * len(norms)  # half, in a DenseNet
 
 
-@pytest.mark.parametrize("freeze, linear_calls", [(False, 1), (True, 37)])
-def test_onednn_gives_the_probabilities_of_torchs_linear_layers(freeze, linear_calls, monkeypatch):
-    """ConvNeXt has 36 linear layers in its blocks, and one in its head."""
-    monkeypatch.setattr(onednn, "_mkl_is_slow", lambda: True)
-    torch.manual_seed(0)
-    model, images = models.build("convnext_tiny", 4).eval(), torch.randn(2, 3, 32, 32)
-    for name, parameter in model.named_parameters():
-        if "layer_scale" in name:  # it starts near zero, which would hide the linear layers
-            torch.nn.init.ones_(parameter)
-    with torch.no_grad():
-        want = model(images).softmax(dim=1)
-    about = checkpoints.read_model(checkpoint("model.pt", freeze=freeze))
-    monkeypatch.setattr(ensemble, "load", lambda _: (model, about))
-    with torch.profiler.profile() as profile:
-        got = torch.tensor(Grader("model.pt", device="cpu").forward(images))
-    torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
-    assert [event.name for event in profile.events()].count("aten::linear") == linear_calls
-
-
 def test_what_is_no_picture_is_refused(tiny):
     grader = Grader(checkpoint("model.pt"), device="cpu")
     pixels = np.zeros((20, 30, 3), np.uint8)
@@ -115,26 +90,11 @@ def test_what_is_no_picture_is_refused(tiny):
         Grader("model.pt", quality="model.pt")
 
 
-@pytest.mark.parametrize(
-    "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
-)
-@pytest.mark.slow
-def test_the_export_gives_graders_probabilities(backbone, size):
-    checkpoint("model.pt", backbone, size=size, temperature=0.8)
-    cli("--stage export --checkpoint model.pt --out exported --device cpu")
-    session = onnxruntime.InferenceSession("exported/model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == GRADES
-    assert b"export.py" not in Path("exported/model.onnx").read_bytes()
-
-    rng = np.random.default_rng(0)
-    drawn = [demo.draw_frame(rng, i % 4, side=288) for i in range(8)]
-    frames = np.stack([image.resize((352, 288)) for image in drawn])
-    # Flat areas would put many pixels on a tie in rounding, which the two may break differently.
-    frames = (frames + rng.integers(-20, 20, frames.shape)).clip(0, 255).astype(np.uint8)
-    batches = [frames, frames[:1, :, :100], frames[1:2, ::10], frames[2:3, :201, :333]]
-    grader = Grader("model.pt", device="cpu")
-    got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
-    want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])
-    assert abs(got - want).max() < 1e-3 < want.std(axis=0).max() / 10
-    for file in ("model.pt", "exported/model.onnx"):
-        Path(file).unlink()  # pytest keeps its folders, and these are large
+def test_grader_takes_an_array_of_paths_and_drops_no_image(tiny):
+    grader, paths = (
+        Grader(checkpoint("model.pt"), device="cpu"),
+        ["set/0/patient_000.png", "set/1/patient_100.png"],
+    )
+    assert grader(np.array(paths)) == grader(np.array(paths, object)) == grader(paths)
+    with pytest.raises(ValueError, match="shorter"):
+        list(grader.stream(paths, [{"label": 0}]))

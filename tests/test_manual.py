@@ -20,8 +20,7 @@ import torch
 import torchvision
 from support import ROOT, blocks, drawn, film, from_hub, rows
 from test_docs import PAGES, install_wheel
-from test_ideas import make_documented_edits
-from test_reference import FIVE
+from test_reference import FIVE, make_documented_edits
 
 import demo
 import models

@@ -1,6 +1,7 @@
 """Training from one grade for each procedure."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,18 @@ import torch
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 from support import FROM_REPORTS as MES
-from support import cli, film, read_json, record_procedure, refusal, rows
+from support import (
+    FROZEN_SHEET,
+    assert_refused,
+    checkpoint,
+    cli,
+    film,
+    read_json,
+    record_procedure,
+    refusal,
+    rows,
+    write_lines,
+)
 
 import ablate
 from grader import Grader
@@ -92,11 +104,11 @@ def test_damage_and_procedures_with_no_usable_frame(reports, capsys):
 
 def test_stills_raters_and_grade_folders(reports, capsys):
     lines = [
-        f"{row['path']},{label},v{i // 3},{who},{row['quality']}"
+        f"{row['path']},{label},v{i // 3},{who},{row['quality']},{i // 3}"
         for i, row in enumerate(rows("set.csv"))
         for who, label in (("A", row["label"]), ("B", 0))
     ]
-    Path("t.csv").write_text("\n".join(["path,label,procedure,rater,quality", *lines]))
+    Path("t.csv").write_text("\n".join(["path,label,procedure,rater,quality,patient", *lines]))
     cli(f"{MES} --data t.csv --procedure-labels --out stills")
     assert "2 procedure(s) have rows with different labels" in capsys.readouterr().out
     assert {row["label"] for row in rows("stills/frames.csv") if row["procedure"] == "v6"} == {"1"}
@@ -104,7 +116,7 @@ def test_stills_raters_and_grade_folders(reports, capsys):
     test = read_json("stills/metrics.json")["test"]
     assert test["raters"]["n"] == test["procedures"]["n"]
 
-    cli(f"{MES} --data videos --out folder")
+    cli(f"{MES} --data videos --split-by procedure --out folder")
     assert read_json("folder/config.json")["procedure_labels"]
     record_procedure("set/0/stray.mp4", 0, 0)
     cli(f"{MES} --data set --protocol std-a --out stray")
@@ -112,7 +124,8 @@ def test_stills_raters_and_grade_folders(reports, capsys):
 
 
 def test_what_cannot_apply_is_refused_with_what_to_pass(reports, capsys):
-    Path("mixed.csv").write_text(Path("set.csv").read_text() + "\nvideos/0/0.mp4,0,1")
+    video = shutil.copy("videos/0/0.mp4", "patient_999.mp4")
+    write_lines("mixed.csv", Path("set.csv").read_text(), f"{video},0,1")
     for flags, words in (
         ("--protocol cl", "pass --protocol std-a"),
         ("--coverage 0.8", "Leave out --coverage"),
@@ -126,3 +139,22 @@ def test_what_cannot_apply_is_refused_with_what_to_pass(reports, capsys):
     assert "ablate.py --compare" in refusal(study, capsys, ablate.main)
     cli(f"{MES} --data mixed.csv --skip-unreadable --out frames")
     assert len(rows("frames/frames.csv")) == 60
+
+
+def test_labels_of_videos_give_no_frame_metrics(case, capsys):
+    case("video_labels")
+    line = f"--stage eval --checkpoint {checkpoint('model.pt')} --data"
+    cli(f"{line} t.csv --out e")
+    assert read_json("e/metrics.json")["test"].keys() == {"n", "procedures"}
+    assert_refused(f"{line} mixed.csv --skip-unreadable", capsys, "mixes whole videos")
+
+
+def test_a_label_is_never_used_without_the_video_that_earned_it(case):
+    case("label_without_its_video")
+    cli(f"{FROZEN_SHEET} --skip-unreadable")
+    assert sum(row["path"].endswith("short.mp4") for row in rows("run/predictions.csv")) == 6
+    assert re.search(r"are left out[^']*: M'", str(read_json("run/metrics.json")["warnings"]))
+    Path("t.csv").write_text(Path("t.csv").read_text().replace("M,train", "M,test"))
+    cli(f"{FROZEN_SHEET} --skip-unreadable --overwrite")
+    scores = read_json("run/metrics.json")["test"]["procedures"]
+    assert (scores["n"], scores["ungraded"]) == (5, 1)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -30,7 +31,6 @@ from harness.reading import checks, splits
 from harness.settings import Settings
 
 pytestmark = [
-    pytest.mark.strict,
     needs_shared,
     pytest.mark.filterwarnings("ignore:images outside", "ignore:left out"),
 ]
@@ -152,3 +152,21 @@ def test_every_option_trains_on_real_frames(backbone, flags, monkeypatch):
         torch.testing.assert_close(trained, real["layer1.0.conv1.weight"], atol=1e-3, rtol=0)
     for checkpoint in Path("run").glob("*.pt"):
         checkpoint.unlink()  # pytest keeps its folders, and these are large
+
+
+@needs_shared
+def test_real_frames_of_both_datasets_need_no_flag(tiny):
+    real = sorted((SHARED / "data/hyperkvasir-grade-1").iterdir())[:30]
+    for i, file in enumerate(real):
+        for name in (f"ulcerative-colitis-grade-{1 + i % 3}", ["bbps-0-1", "bbps-2-3"][i % 2]):
+            Path("datasets/hyperkvasir", name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, f"datasets/hyperkvasir/{name}")
+    shutil.copytree(SHARED / "data/limuc-frames", "datasets/limuc")
+    for line in (
+        "quality",
+        "mes --protocol std-a",
+        "mes --protocol std-a --data datasets/hyperkvasir",
+    ):
+        cli(f"--stage {line} {SMALL} --epochs 1")
+    assert not any(read_json(file)["trim"] for file in Path("runs").glob("*/config.json"))
+    assert len(rows("runs/mes-convnext_tiny/frames.csv")) == 28

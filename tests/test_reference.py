@@ -1,20 +1,37 @@
 """The five files without the rest, and beside it."""
 
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 from fresh import python
-from support import ROOT, SMALL, cli, graded, read_log, rows, same_weights
+from support import (
+    ORDINARY,
+    ROOT,
+    SMALL,
+    blocks,
+    broken_run,
+    cli,
+    graded,
+    picture,
+    read_json,
+    read_log,
+    rows,
+    same_weights,
+)
+from test_docs import commands
 
 import models
 import train
 from grader import Grader
 
 FIVE = ["cloe.py", "data.py", "metrics.py", "models.py", "train.py"]
+COMPARING = ROOT / "docs/comparing.md"
 
 
 def copy(names, folder):
@@ -51,10 +68,12 @@ from mylab.uc import train
 flags = "{SMALL.removeprefix("--weights none")} --epochs 1 --split-by image".split()
 train.main(["--stage", "quality", "--backbone", "my_resnet", *flags])
 train.main(["--stage", "mes", "--backbone", "efficientnet_b0", "--weights", "none", *flags])
-model, image = "runs/plain/mes-efficientnet_b0/model.pt", "datasets/limuc/Mayo 0/0-00.png"
+model, image = "runs/plain/mes-efficientnet_b0/model.pt", "datasets/limuc/Mayo 0/patient_000.png"
 print("graded", train.grade(model, [image]).shape)
 raise SystemExit(pytest.main(["mylab/uc/test_cloe.py", "-k", "docstrings or grade_applies"]))
 """
+
+
 OWN = """{"my_resnet": lambda k, pretrained: mine(k, pretrained)}
 
 
@@ -126,9 +145,9 @@ def test_plain_and_full_give_the_same_weights(more, tiny):
 
 def test_the_plain_stages_refuse_a_patient_in_training_and_test(tiny):
     for split in ("train", "test"):
-        graded(f"leaky/{split}", (10, 10))
-        Path(f"leaky/{split}/0/0-00.png").rename(f"leaky/{split}/0/patient_1.png")
-    Path("leaky/train/0/0-01.png").rename("leaky/train/0/patient_1_again.png")
+        graded(f"leaky/{split}", (10, 10), prefix=f"patient_{len(split)}")
+        picture(f"leaky/{split}/0/patient_1.png")
+    picture("leaky/train/0/patient_1_again.png")
     with pytest.raises(ValueError, match="1 test patient.*--allow-overlap"):
         train.split_frames(train.Config(data=Path("leaky")))
 
@@ -144,3 +163,56 @@ def test_a_field_added_to_config_is_a_flag_of_the_tools_too():
     use += f"train.main({line.split()}); assert train.read_flags(['--stage=mes']).sigma == 1.5;"
     use += "print('sigma', report._applied(json.load(open('run/config.json')))['sigma'])"
     assert "sigma 2.0" in python(use)
+
+
+def test_a_killed_copy_keeps_its_best_weights(tiny):
+    code, _ = broken_run(f"{ORDINARY} --data set --plain --out killed", "SIGKILL:step:8")
+    assert code and torch.load("killed/model.pt")["epoch"] == 1
+
+
+def make_documented_edits(code):
+    *_, loss, fields, choice, protocol, augment = blocks("copying.md", "python")
+    for file, text in (("cloe.py", loss + protocol), ("data.py", augment)):
+        with open(code / file, "a", encoding="utf-8") as edited:
+            edited.write(text)
+    old = re.search(r"    loss: str = .*\n", (code / "train.py").read_text(encoding="utf-8"))[0]
+    edit(code / "train.py", old, textwrap.indent(fields, "    "))
+    start = "def choose_loss(args: Config) -> Criterion:\n"
+    edit(code / "train.py", start, start + textwrap.indent(choice, "    "))
+
+
+def test_the_recipes_work_unchanged_in_a_copy_and_in_the_whole_project():
+    shutil.copytree(ROOT / "harness", "harness")
+    copy([*FIVE, "ablate.py"], ".")
+    make_documented_edits(Path())
+    Path("mylab/uc").mkdir(parents=True)
+    for name in FIVE:
+        shutil.copy(name, "mylab/uc")
+
+    graded("set")
+    picture("a.png"), picture("b.png")
+    shutil.copy("set.csv", "frames.csv")
+    small = f"{SMALL} --epochs 1 --split-by image"
+    idea = f"--stage mes --data set --quality set.csv --protocol anti --loss soft {small}"
+    first, second, both = (line + small.split() for line in commands(COMPARING, "ablate.py")[2:5])
+    script = f"""
+import sys, torch, ablate, models, train
+from mylab.uc import models as copied_models, train as copied
+layers = lambda k: [torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, k)]
+models.build = copied_models.build = lambda _, k, size: torch.nn.Sequential(*layers(k))
+copied.main({idea.split()})
+train.main({idea.split()})
+for line in ({first}, {second}, {both[:3]}):
+    ablate.main(line)
+{blocks("copying.md", "python")[0]}
+print("graded", len(grades))
+"""
+    assert "graded 2" in python(script)
+    assert same_weights("runs/plain/mes-convnext_tiny/model.pt", "runs/mes-convnext_tiny/model.pt")
+    table = rows("runs/compare/compare.csv")
+    assert [(row["run"][5:], row["protocol"]) for row in table] == [
+        ("paper", "std-a"),
+        ("paper", "cl"),
+        ("idea", "cl"),
+    ]
+    assert read_json("runs/idea/convnext_tiny-cl-resizemix-seed2/config.json")["sigma"] == 0.7

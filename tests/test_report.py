@@ -1,5 +1,6 @@
 """The report, as a clinician or a trial coordinator reads it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -7,17 +8,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FROM_REPORTS, SMALL, checkpoint, cli, drawn, film, graded, read_json, rows
+import torchvision
+from support import (
+    CURRICULUM,
+    FROM_REPORTS,
+    ORDINARY,
+    SMALL,
+    checkpoint,
+    cli,
+    contents,
+    drawn,
+    film,
+    graded,
+    page,
+    read_json,
+    rows,
+)
 
+import models
 from harness.grading import procedures
+from harness.networks import backbones
 from harness.pages import entries, figures, report, results
+from harness.runs import run_folder
 
-MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03"
 LONG = "a_folder_with_a_very_long_name_" * 4
-
-
-def page(run):
-    return report.write_report(Path(run)).read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -42,7 +56,7 @@ def test_a_prediction_opens_with_the_procedures_that_need_a_person(predicted):
     assert f"label for {own['test']['accuracy']:.0%}" in html and "validation has only" in html
     assert html.count("quadratic weighted kappa") == 1
     assert set(re.findall('href="#(.*?)"', html)) == set(re.findall('<h2 id="(.*?)"', html))
-    cli(f"{MES} --seed 1 --out run --overwrite")
+    cli(f"{ORDINARY} --seed 1 --out run --overwrite")
     assert "test result is not at hand" in page("p")
 
 
@@ -74,12 +88,12 @@ def test_the_report_fits_a_phone_and_prints_whole(predicted, tab):
 
 def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     lines = [
-        f"{r['path']},{0 if who == 'Ann' and i % 11 == 0 else r['label']},{who},v{i // 5}"
+        f"{r['path']},{0 if who == 'Ann' and i % 11 == 0 else r['label']},{who},v{i // 5},{i // 5}"
         for i, r in enumerate(rows("set.csv"))
         for who in ("Ann", "<b>")
     ]
-    Path("t.csv").write_text("\n".join(["path,label,rater,procedure", *lines]))
-    cli(f"{MES} --data t.csv --lr 1e-9 --folds 2 --out cv")
+    Path("t.csv").write_text("\n".join(["path,label,rater,procedure,patient", *lines]))
+    cli(f"{ORDINARY} --data t.csv --lr 1e-9 --folds 2 --out cv")
     html = page("cv")
     assert "clearly less than they agree with each other" in html and "middle grade" in html
     assert "No procedure has ten usable frames" in html and "Needs a person" not in html
@@ -155,7 +169,7 @@ def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing
     cli(f"{line} --quality {judge} --tau 1 --out p")
     monkeypatch.chdir("videos")
     html = page("../p")
-    assert "No patients are known" in html and "judged 0 usable ones" in html
+    assert "The test data comes from 12 patient(s)" in html and "judged 0 usable ones" in html
     assert re.search(r"cut.mkv could be read only up to 0:\d\d, so \d\d% of its 0:[34]\d is", html)
 
 
@@ -177,3 +191,72 @@ def test_the_summary_and_the_report_name_the_metric_that_chose_the_epoch(tiny, c
     cli(f"{flags} --folds 2 --out cv")
     html = report.write_report(Path("cv")).read_text("utf-8")
     assert "epoch chosen by" in html and html.count("<td>QWK</td></tr>") == 2
+
+
+@pytest.mark.renders
+def test_the_report_is_whole_offline_and_keeps_text_as_text(tiny):
+    names = ["<b>mild", "$x^$", "a&b"]
+    graded("set", names=names)
+    cli(f"{CURRICULUM} --lr 0.001 --classes {','.join(names)} --out run")
+    html = page("run")
+    assert html.count('src="data:image/png') == 7 and "Left out" not in html
+    assert not re.search(r'href="(?!#)|<script|url\(|src="(?!data:)', html)
+    assert "<b>" not in html and "&lt;b&gt;mild" in html
+    test = read_json("run/metrics.json")["test"]
+    low, high = test["intervals"]["accuracy"]
+    assert f"{test['accuracy']:.3f} [{low:.3f}, {high:.3f}]" in html
+    written = {path.relative_to("run").as_posix() for path in contents("run")}
+    assert written - set(run_folder.FILES) == {".lock"} and len(os.listdir("run/figures")) == 18
+
+
+def test_a_report_says_what_has_moved_or_is_gone(finished):
+    shutil.move("set", "moved")
+    html = page("curriculum")
+    assert html.count("<img") == 5
+    assert html.count("Left out") == 2 + html.count("no test frame was misclassified")
+    assert len(re.findall("Left out[^<]* moved", html)) == 2  # t-SNE and occlusion
+    assert re.search(r"<ol><li>score 0.90. It has moved or cannot be read. \S+png", html)
+    os.remove("curriculum/model.pt")
+    assert page("curriculum").count("model.pt: no such file") == 3
+
+
+def test_the_report_handles_tiny_runs_quality_runs_and_evaluations(tiny):
+    graded("few", (3, 3))
+    graded("views", (20, 20), ["noisy", "clean"])
+    cli(f"--stage mes {SMALL} --data few --protocol std-a --epochs 1 --out few-run")
+    cli(f"--stage quality {SMALL} --data views --out quality")
+    cli("--stage eval --checkpoint few-run/model.pt --data few --allow-overlap --out scored")
+    assert "at least five test frames" in page("few-run")
+    assert 'alt="No. 1: score' in page("quality")
+    assert 'alt="t-SNE' in page("scored")
+    with pytest.raises(ValueError, match="there is no few/metrics.json"):
+        page("few")
+
+
+def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, monkeypatch):
+    monkeypatch.setattr(figures, "TSNE_FRAMES", 20)
+    cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
+    html = page("e")
+    assert (
+        "sample of 20 of the 60" in html and "33%, so the model is not shown to do better" in html
+    )
+
+
+def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):
+    class Corner(torch.nn.Linear):
+        def forward(self, images):
+            return images[:, 0, :8, -8:].mean(dim=(1, 2))[:, None] * torch.tensor([0, 0, 1.0])
+
+    monkeypatch.setattr(models, "build", lambda *_: Corner(1, 3))
+    checkpoint("model.pt", classes=[0, 1, 2])
+    cli("--stage predict --checkpoint model.pt --data set/2/patient_200.png")
+    figure, _ = figures.occlusion(results.read_run(Path("runs/predict")))
+    heat = figure.axes[1].images[1].get_array()
+    assert heat[:8, -8:].min() > 0 and abs(heat[16:]).max() == abs(heat[:, :16]).max() == 0
+
+
+@pytest.mark.parametrize("backbone", ["mobilenet_v2", "convnext_tiny", "vit_b_16"])
+def test_multiply_adds_equal_torchvisions(backbone):
+    published = torchvision.models.get_model_weights(backbone).DEFAULT.meta["_ops"]
+    count = report.multiply_adds(backbones.build(backbone, 1000).eval(), 224)
+    assert count / 1e9 == pytest.approx(published, abs=0.001)

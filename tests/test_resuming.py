@@ -1,4 +1,4 @@
-"""--resume gives the unbroken result, or names what differs. test_release.py has older runs."""
+"""--resume gives the unbroken result, or names what differs. test_formats.py has older runs."""
 
 import json
 import os
@@ -141,11 +141,11 @@ def test_resume_names_what_differs(tiny, monkeypatch, capsys):
         Path("set.csv").read_text(),
     )
     assert "lr was 0.03, and is now 0.1" in refusal(f"{resume} --lr 0.1", capsys)
-    picture("set/1/1-05.png", level=0)
-    assert "1-05.png" in refusal(resume, capsys)
-    for row, words in (("set/0/0-00.png,1,0.2", "another label"), ("", "are missing")):
-        Path("set.csv").write_text(table.replace("set/0/0-00.png,0,0.2", row))
-        assert re.search(f"{words}.*0-00.png", refusal(resume, capsys))
+    picture("set/1/patient_105.png", level=0)
+    assert "patient_105.png" in refusal(resume, capsys)
+    for row, words in (("set/0/patient_000.png,1,0.2", "another label"), ("", "are missing")):
+        Path("set.csv").write_text(table.replace("set/0/patient_000.png,0,0.2", row))
+        assert re.search(f"{words}.*patient_000.png", refusal(resume, capsys))
     assert contents("run") == before
     os.remove("run/last.pt")
     assert "last.pt" in refusal(resume, capsys) and Path("run/model.pt").exists()
@@ -180,8 +180,8 @@ def test_a_finished_cross_validation_keeps_its_named_test_split(finished, capsys
     Path("t.csv").write_text("\n".join(line for line in table.split() if "test" not in line))
     assert "test split, 12 frame(s) are missing" in refusal(f"{FOLDS} --out cv --resume", capsys)
     Path("t.csv").write_text(table)
-    os.remove("set/0/0-00.png")
-    assert "0-00.png" in refusal(f"{FOLDS} --out cv --resume", capsys)
+    os.remove("set/0/patient_000.png")
+    assert "patient_000.png" in refusal(f"{FOLDS} --out cv --resume", capsys)
     assert contents("cv") == before
 
 
@@ -300,15 +300,17 @@ def test_a_broken_prediction_resumes_to_the_same_tables(models_and_table, monkey
     assert sorted(os.listdir("p")) == sorted(os.listdir("whole"))
     for name in ("predictions.csv", "procedures.csv"):
         assert Path("p", name).read_bytes() == Path("whole", name).read_bytes()
-    assert "are missing" in refusal(f"{flags} --out p --resume --data set/0/0-00.png", capsys)
+    assert "are missing" in refusal(
+        f"{flags} --out p --resume --data set/0/patient_000.png", capsys
+    )
 
 
 def test_resuming_a_finished_prediction_hides_no_failure_and_no_changed_file(tiny, capsys):
     flags = f"--stage predict --checkpoint {checkpoint('model.pt')} --data set --out run --resume"
-    Path("set/0/0-00.png").write_text("cut")
+    Path("set/0/patient_000.png").write_text("cut")
     for _ in range(2):
-        assert "0-00.png" in refusal(flags, capsys)
-    picture("set/0/0-00.png")
+        assert "patient_000.png" in refusal(flags, capsys)
+    picture("set/0/patient_000.png")
     assert "have changed since they were graded" in refusal(flags, capsys)
 
 

@@ -18,6 +18,8 @@ import pytest
 from PIL import Image
 from support import (
     SMALL,
+    TINY,
+    assert_refused,
     checkpoint,
     cli,
     drawn,
@@ -32,6 +34,7 @@ from support import (
 )
 
 import data
+from harness.runs import run_tables
 
 
 def enter(tab, name, folder="runs/review"):
@@ -86,9 +89,9 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
 
     os.rename(file, "GRADES.csv")
     quality, mes = (shlex.split(line)[2:] for line in said.splitlines() if "python" in line)
-    cli([*quality, *SMALL.split()])
+    cli([*quality, *SMALL.split(), "--split-by", "procedure"])
     weighted = "--protocol weighted --quality runs/quality/model.pt"  # named, as it is near chance
-    cli([*mes, *f"{SMALL} {weighted} --out first".split()])
+    cli([*mes, *f"{SMALL} {weighted} --split-by procedure --out first".split()])
     assert {row["path"]: row["label"] for row in rows("runs/quality/frames.csv")} == {
         path: view for path, _, view in want
     }
@@ -101,7 +104,7 @@ def test_from_videos_to_two_readers_grades_and_back_into_training(tiny, tab, cap
     enter(tab, "B", "again")
     press(tab, *(str(int(Path(frame["path"]).name[0]) % 2) for frame in on_page("again")))
     second = download(tab)
-    cli(f"--stage mes --data GRADES.csv --grades {second} {SMALL} --protocol std-a --out both")
+    cli(f"{TINY} --data GRADES.csv --grades {second} --split-by procedure --out both")
     assert "raters" in read_json("both/metrics.json")["test"]
     assert len(rows("both/frames.csv")) <= 32  # one name for a frame, whichever page showed it
 
@@ -358,7 +361,11 @@ def test_named_classes_are_matched_with_the_models_by_position(tiny, tab, capsys
 
 
 def test_none_and_noisy_count_as_graded(tiny, capsys):
-    lines = ["set/0/0-00.png,none,clean", "set/0/0-01.png,,noisy", "set/0/0-02.png,,clean"]
+    lines = [
+        "set/0/patient_000.png,none,clean",
+        "set/0/patient_001.png,,noisy",
+        "set/0/patient_002.png,,clean",
+    ]
     Path("done.csv").write_text("\n".join(["path,label,view", *lines]))
     cli("--stage review --data set --skip-graded done.csv")
     assert "leaves out 2 of the 60" in capsys.readouterr().out
@@ -440,3 +447,51 @@ def test_grading_storing_and_downloading_in_firefox(tiny):
         firefox.quit(in_app=False)
     got = [(row["label"], row["view"]) for row in rows(file)]
     assert got == [("1", "clean"), ("2", "noisy"), ("0", "clean")]
+
+
+def test_a_key_that_was_sorted_apart_is_refused_and_an_older_one_reads(tiny, capsys):
+    cli("--stage review --data set --frames 9")
+    key, line = rows("runs/review/key.csv"), f"--stage eval --checkpoint {checkpoint('m.pt')}"
+
+    def grade(ids):
+        table = [row | {"id": id_} for row, id_ in zip(key, ids, strict=True)]
+        Path("key.csv").write_text(run_tables.format_table(table))
+        Path("g.csv").write_text("\n".join(["path,label", *(f"{id_},1" for id_ in ids)]))
+        return f"{line} --data g.csv --key key.csv --out e"
+
+    assert_refused(grade([row["id"] for row in key[1:] + key[:1]]), capsys, "sorted apart")
+    cli(grade([row["id"][:-2] for row in key]))
+    assert {row["path"] for row in rows("e/predictions.csv")} == {row["path"] for row in key}
+
+
+def test_a_full_disk_names_the_page_and_leaves_no_key(tiny, monkeypatch, capsys):
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > 30_000:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert_refused("--stage review --data set --out page", capsys, "review.html", "No space")
+    cli("--stage review --data set --out page --overwrite")
+    assert len(rows("page/key.csv")) == 60
+
+
+def test_a_review_page_hides_names_and_its_frames_keep_their_split(case, capsys):
+    case("review_of_test_frames")
+    cli("--stage review --data t.csv --frames 40")
+    page = Path("runs/review/review.html").read_text(encoding="utf-8")
+    assert "Quillfeather" not in page and "MRN4417" not in page and "label" not in on_page()[0]
+    grades = [f"{frame['path']},{i % 4}" for i, frame in enumerate(on_page())]
+    Path("grades.csv").write_text("\n".join(["path,label", *grades]))
+    cli(f"{TINY} --data grades.csv --out back")
+    tested = {row["patient"] for row in rows("t.csv") if row["split"] == "test"}
+    assert {row["patient"] for row in rows("back/predictions.csv")} == tested
+
+    cli(f"{TINY} --data t.csv --out a")
+    capsys.readouterr()
+    cli("--stage review --data a --out second")
+    said = capsys.readouterr().out
+    assert "--stage eval" in said and "--stage mes" not in said
+    assert {row["split"] for row in rows("second/key.csv")} == {"test"}
+    Path("t.csv").write_text(Path("t.csv").read_text().replace(",test", ",train"))
+    assert_refused(f"{TINY} --data t.csv --out a --resume", capsys, "another split", "--overwrite")

@@ -1,20 +1,28 @@
 """Runs that differ are never mixed, and nothing finished is lost."""
 
-import os
 import shutil
 from pathlib import Path
 
-import pytest
-import torch
-from support import FOLDS, SMALL, checkpoint, cli, contents, picture, read_json, refusal, rows
+from support import (
+    FOLDS,
+    ORDINARY,
+    QUICK,
+    SMALL,
+    assert_refused,
+    checkpoint,
+    cli,
+    contents,
+    interrupted,
+    picture,
+    read_json,
+    refusal,
+    rows,
+)
 
 import ablate
-import data
-import models
-from harness.reading import cache
-from harness.runs import formats, same_run
+from harness.runs import same_run, source
 
-MES = f"--stage mes --data set.csv {SMALL} --protocol std-a --lr 0.03 --epochs 1"
+STUDY = f"--data set.csv {SMALL} --epochs 1 --lr 0.03"
 
 
 def test_a_study_pairs_only_runs_with_the_same_scores_and_pixels(tiny, capsys):
@@ -25,7 +33,7 @@ def test_a_study_pairs_only_runs_with_the_same_scores_and_pixels(tiny, capsys):
     more = flags.replace(" cl ", " cl shuffled ")
     assert "21 frame(s) have another quality" in refusal(more, capsys, ablate.main)
     Path("set.csv").write_text(table)
-    picture("set/0/0-00.png", level=0)
+    picture("set/0/patient_000.png", level=0)
     assert "pixels differ" in refusal(more, capsys, ablate.main)
     assert not list(Path("grid").glob("*shuffled*"))
 
@@ -46,53 +54,63 @@ def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(finis
         assert "metrics.json is empty or damaged" in refusal(flags, capsys)
 
 
-def test_a_repeated_row_is_named_in_a_comparison(finished, capsys):
-    table = Path(shutil.copytree("run", "b"), "predictions.csv")
-    table.write_text(table.read_text() + table.read_text().splitlines()[1])
-    said = refusal("--compare run b", capsys, lambda words: ablate.main(words[2:]))
-    assert "repeats the row of" in said
-
-
 def test_other_pixels_mention_a_changed_pillow():
     before = same_run.Description({"libraries": {"PIL": "1.0"}}, pixels={"a.png": {1}})
     (change,) = same_run.differences(before, same_run.Description(pixels={"a.png": {2}}))
     assert change.startswith("the pixels differ in a.png (Pillow was 1.0 and is now")
 
 
-def test_a_run_under_older_rules_goes_on_with_the_right_video_frames():
-    frames = [data.Frame("v.mp4#t=4"), data.Frame("a.png")]
-    with pytest.warns(match="goes on with the right ones"):
-        assert formats.pixels({"rules": 2}, frames, [11, 22], None) == {"a.png": {22}}
-    assert len(formats.pixels({"rules": 3}, frames, [11, 22], None)) == 2
+def test_folds_with_other_scores_pixels_or_first_weights_are_refused(tiny, capsys):
+    checkpoint("start.pt", classes=[0, 1, 2])
+    flags = QUICK.replace("--weights none", "--checkpoint start.pt") + " --folds 2 --out cv --fold"
+    cli(f"{flags} 0")
+    table, tested = Path("set.csv").read_text(), rows("cv/fold-0/predictions.csv")[0]["path"]
+    Path("set.csv").write_text(table.replace("patient_003.png,0,0.2", "patient_003.png,0,0.3"))
+    assert "have another quality" in refusal(f"{flags} 1", capsys)
+    Path("set.csv").write_text(table)
+    kept = Path(tested).read_bytes()
+    picture(tested, level=0)
+    assert f"pixels differ in {tested}" in refusal(f"{flags} 1", capsys)
+    Path(tested).write_bytes(kept)
+    checkpoint("start.pt", classes=[0, 1, 2], temperature=2.0)
+    assert "contents of --checkpoint" in refusal(f"{flags} 1", capsys)
 
 
-@pytest.mark.parametrize("more", ["", "--freeze"])
-def test_folders_that_swap_names_are_not_read_from_the_cache(more, tiny):
-    for grade in (0, 1):
-        for i in range(20):
-            os.utime(picture(f"bmps/{grade}/{i}.bmp", 40 + 140 * grade), (0, 0))
-    torch.save(models.build("any", 2).state_dict(), "start.pth")
-    checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
-    flags = f"{MES} --data bmps --weights start.pth --quality judge.pt {more}"
-    cli(f"{flags} --out first")
-    for old, new in (("0", "x"), ("1", "0"), ("x", "1")):
-        os.rename(f"bmps/{old}", f"bmps/{new}")
-    cli(f"{flags} --out second")
-    first, second = (read_json(f"{run}/digests.json") for run in ("first", "second"))
-    assert second == first[20:] + first[:20]
-    first, second = (
-        [float(r["quality"]) for r in rows(f"{run}/frames.csv")] for run in ("first", "second")
-    )
-    assert second == pytest.approx(first[20:] + first[:20], abs=1e-5)
+def test_an_ablation_never_pairs_other_frames(tiny, capsys):
+    flags = f"--protocols std-a --data set {SMALL} --epochs 1 --out grid --seeds 0"
+    ablate.main(flags.split())
+    picture("set/0/patient_999.png")
+    assert "1 frame(s) were added" in refusal(f"{flags} 1", capsys, ablate.main)
+    stray = "grid/convnext_tiny-std-a-resizemix-seed1"
+    assert not Path(stray).exists()
+    cli(f"--stage mes --protocol std-a --data set {SMALL} --epochs 1 --seed 1 --out {stray}")
+    assert "patient_999.png" in refusal(f"{flags} 1", capsys, ablate.main)
 
 
-def test_a_cache_file_is_not_mapped_while_it_is_replaced(tiny, monkeypatch):
-    paths = [row["path"] for row in rows("set.csv")]
-    cache.Images(paths, 32)
-    mapped, real = [], cache.Images._fill
-    monkeypatch.setattr(cache, "is_stale", lambda *_: not mapped)
+def test_only_the_code_counts_in_a_digest():
+    plain = source.digest("def f(x):\n    return x + 1")
+    assert source.digest(""""Module."\ndef f(x):\n    "Adds."\n    return x+1  # one""") == plain
+    assert source.digest("def f(x):\n    return x + 2") != plain
+
+
+def edit_code(monkeypatch):
+    now = source.current()
     monkeypatch.setattr(
-        cache.Images, "_fill", lambda s, f: mapped.append(hasattr(s, "pixels")) or real(s, f)
+        source, "current", lambda: now | {"digests": now["digests"] | {"cloe.py": "x"}}
     )
-    cache.Images(paths, 32)
-    assert mapped == [False]
+
+
+def test_a_study_never_mixes_versions_of_the_code(tiny, monkeypatch, capsys):
+    study = f"{STUDY} --protocols std-a --out study --seeds 0"
+    ablate.main(study.split())
+    cli(f"{ORDINARY} --folds 2 --fold 0 --out cv")
+    interrupted(f"{ORDINARY} --out run", monkeypatch, capsys)
+    edit_code(monkeypatch)
+    expected = "cloe.py", "another --out", "--allow-new-code"
+    assert_refused(f"{study} 1", capsys, *expected, main=ablate.main)
+    assert_refused(f"{ORDINARY} --folds 2 --out cv --resume", capsys, *expected)
+    ablate.main(study.split())  # this adds no run
+    ablate.main(f"{study} 1 --allow-new-code".split())
+    assert "another version of cloe.py" in Path("study/table-test.md").read_text(encoding="utf-8")
+    cli(f"{ORDINARY} --out run --resume")
+    assert read_json("run/config.json")["resumed_with"]["digests"]["cloe.py"] == "x"

@@ -1,111 +1,18 @@
 """From a hospital's screens and videos to a grade for each procedure."""
 
-import io
 import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from support import (
-    CODECS,
-    LAYOUTS,
-    SHARED,
-    SMALL,
-    checkpoint,
-    cli,
-    drawn,
-    film,
-    needs_shared,
-    read_json,
-    refusal,
-    rows,
-    screen,
-)
+from support import CODECS, SMALL, checkpoint, cli, drawn, film, needs_shared, refusal, rows, screen
 
 import demo
 import grader
 from harness.pages import report
-from harness.reading import decoding, trimming, videos
-
-
-@pytest.fixture(scope="module")
-def real():
-    paths = sorted((SHARED / "data/hyperkvasir-grade-1").iterdir())
-    return [Image.open(path).convert("RGB") for path in paths]
-
-
-def overlap(a, b):
-    def area(left, top, right, bottom):
-        return max(right - left, 0) * max(bottom - top, 0)
-
-    both = area(*np.maximum(a, b)[:2], *np.minimum(a, b)[2:])
-    return both / (area(*a) + area(*b) - both)
-
-
-def as_jpeg(image):
-    image.save(file := io.BytesIO(), "JPEG")
-    return Image.open(file)
-
-
-# Trimming
-
-
-@needs_shared
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_picture_is_found_on_a_screen(real, layout):
-    boxes = [trimming.find_picture(as_jpeg(screen(image, layout))) for image in real[::3]]
-    assert np.mean([overlap(box, LAYOUTS[layout][1]) >= 0.85 for box in boxes]) >= 0.95
-
-
-@needs_shared
-def test_bare_frames_keep_their_area(real):
-    assert min(overlap(trimming.find_picture(image), (0, 0, *image.size)) for image in real) >= 0.9
-
-
-@pytest.mark.parametrize("colour", ["black", "white", "#802020"])
-def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
-    flat, (still,) = Image.new("RGB", (99, 99), colour), drawn(1)
-    for image in (flat, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
-        assert decoding.decode(image, 32).facts.blank
-    assert not decoding.decode(screen(still), 32).facts.blank
-    beside = screen(flat)
-    beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
-    assert decoding.decode(beside, 32).facts.blank
-    assert decoding.decode(screen(flat), 32, trim=True).facts.aspect == 1280 / 720  # kept whole
-
-
-def test_trimming_is_remembered_and_the_same_everywhere(tiny):
-    for grade in (0, 3):
-        for i, image in enumerate(drawn(10, grade)):
-            demo.save(screen(image).reduce(4), Path(f"screens/{grade}/{i}.png"))
-    flags = f"--stage mes --data screens {SMALL} --protocol std-a --epochs 1"
-    for out, more in (
-        ("whole", "--no-trim"),
-        ("cut", "--trim"),
-        ("tuned", "--checkpoint cut/model.pt"),
-    ):
-        cli(
-            f"{flags} --out {out} {more}".replace(
-                "--weights none", "" if "pt" in more else "--weights none"
-            )
-        )
-        assert torch.load(f"{out}/model.pt")["trim"] == (out != "whole")
-
-    # Training read its frames from the cache, and these digests are of the pixels that it saw.
-    seen = set(torch.cat(list(torch.load("cut/model.pt")["seen"].values())).tolist())
-    path = next(row["path"] for row in rows("cut/frames.csv") if row["split"] == "train")
-    assert next(grader.Grader("cut/model.pt", device="cpu").stream(path))["facts"].digest in seen
-
-    cli(f"--stage predict --checkpoint whole/model.pt --data {path} --trim --out asked")
-    picture = Image.open(path).crop(trimming.find_picture(Image.open(path)))
-    want = grader.Grader("whole/model.pt", device="cpu")(picture)["p_0"]
-    assert float(rows("asked/predictions.csv")[0]["p_0"]) == pytest.approx(want, abs=1e-5)
-
-
-# Videos
+from harness.reading import decoding, videos
 
 
 @pytest.mark.parametrize("suffix", [*CODECS, ".MP4"])
@@ -169,58 +76,6 @@ def test_grader_takes_a_video_and_a_missing_extra_is_named(tiny, monkeypatch, ca
     assert "video extra" in capsys.readouterr().err and len(rows("p/predictions.csv")) == 60
 
 
-# Procedures
-
-
-def test_the_procedure_rule_by_hand():
-    def procedure(grades, reviews=(), share=0.1):
-        frames = [
-            {"path": "v.mp4", "procedure": "v", "seconds": i, "label": i % 2, "prediction": grade}
-            | {"expected_grade": grade + i / 1000, "review": dict(enumerate(reviews)).get(i, "")}
-            for i, grade in enumerate(grades)
-        ]
-        return grader.procedures(frames, [0, 1, 2, 3], share)[0]
-
-    got = procedure([3] * 11 + [2] * 12 + [0] * 27, ["blank"] * 5 + ["quality"] * 5 + ["uncertain"])
-    assert got == {
-        **{"procedure": "v", "patient": None, "label": 1, "prediction": 2},
-        **{"frames": 50, "usable": 40, "worst_frame": "v.mp4#t=10", "review": "", "reasons": ""},
-        **{"share_0": 27 / 40, "share_1": 0, "share_2": 12 / 40, "share_3": 1 / 40},
-    }
-    for threes, grade, review in (
-        (1, 0, ""),
-        (2, 0, "borderline"),
-        (3, 3, "borderline"),
-        (6, 3, ""),
-    ):
-        got = procedure([3] * threes + [0] * (30 - threes))
-        assert (got["prediction"], got["review"]) == (grade, review)
-    assert procedure([3] + [0] * 29, share=0)["prediction"] == 3
-    got = procedure([2, 2], ["blank", "quality"])
-    assert (got["prediction"], got["worst_frame"], got["review"]) == (None, None, "few frames")
-
-
-def test_a_tables_procedures_are_scored_and_keep_their_patients_apart(tiny):
-    lines = [
-        f"{row['path']},{row['label']},p{i % 20},{'=baseline' if i < 40 else 'week 8'}"
-        for i, row in enumerate(rows("set.csv"))
-    ]
-    Path("t.csv").write_text("\n".join(["path,label,patient,procedure", *lines]))
-    cli(f"--stage mes --data t.csv {SMALL} --protocol std-a --lr 0.03 --out run")
-    cli("--stage eval --checkpoint run/model.pt --data t.csv --allow-overlap --out e")
-    table, got = rows("e/procedures.csv"), read_json("e/metrics.json")["test"]["procedures"]
-    assert {(r["procedure"], r["label"], r["frames"]) for r in table} == {
-        ("'=baseline", "1", "2"),
-        ("week 8", "2", "1"),
-    }
-    right = np.mean([row["label"] == row["prediction"] for row in table])
-    assert (got["n"], got["ungraded"], got["accuracy"]) == (40, 0, pytest.approx(right))
-    assert read_json("run/metrics.json")["test"]["procedures"]["n"] == len(
-        rows("run/procedures.csv")
-    )
-    assert rows("run/predictions.csv")[0].keys() >= {"patient", "procedure", "low", "review"}
-
-
 @needs_shared
 def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
     """Grade 0 is a real frame, grade 3 the same one dimmed, and noisy frames are soiled."""
@@ -237,6 +92,7 @@ def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
             demo.save(image, Path(f"views/clean/{folder[-1]}-{i}.png"))
             demo.save(soiled(image), Path(f"views/noisy/{folder[-1]}-{i}.png"))
     learn = f"{SMALL} --epochs 12 --patience 12 --crop-scale 0.7 --optimizer adamw --lr 0.03"
+    learn += " --split-by image"
     cli(f"--stage quality --data views {learn} --out quality")
     cli(f"--stage mes --data uc {learn} --protocol std-a --mix none --out mes")
 
@@ -270,19 +126,6 @@ def test_one_command_from_a_folder_of_real_videos_to_procedures(real, tiny):
         and "not been validated" in html
         and "Left out" not in html
     )
-
-
-def test_the_quick_look_changes_no_blank_verdict():
-    rng, quick = np.random.default_rng(0), 0
-    for image in drawn(60):
-        side, gain = rng.integers(2, 80), 10 ** rng.uniform(-1.5, 0.7)
-        values = np.asarray(image.resize((side, side)).resize((160, 120)), float)
-        values = gain * (values - values.mean()) + rng.normal(rng.uniform(0, 255), 2, values.shape)
-        changed = Image.fromarray(values.clip(0, 255).astype(np.uint8))
-        facts = decoding.decode(changed, 32).facts
-        assert facts.blank == (facts.dark or trimming.find_picture(changed) is None)
-        quick += trimming.fills_frame(changed)
-    assert 5 < quick < 55
 
 
 def test_a_quality_model_of_the_same_size_shares_the_decoded_frames(tiny, monkeypatch):

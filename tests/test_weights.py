@@ -1,20 +1,27 @@
 """Other people's weights."""
 
 import argparse
+import os
+import re
 import shutil
 import urllib.error
 from pathlib import Path
 
 import huggingface_hub
+import inputs
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torchvision
-from support import from_hub
+from support import QUICK, checkpoint, cli, from_hub, notes, refusal
 
 import models
+import train
 from harness.networks import backbones, checkpoints, weights
+
+DINO = "timm:vit_small_patch14_dinov2"
 
 
 def test_a_vit_takes_weights_of_another_size_and_trains_only_its_last_blocks():
@@ -139,9 +146,6 @@ def test_a_file_for_a_timm_backbone_with_another_normalisation_needs_the_flags()
         weights.pretrained(backbone, 2, 32, "vit.pth")
 
 
-DINO = "timm:vit_small_patch14_dinov2"
-
-
 def features(backbone, size, source, images, **options):
     model, _ = weights.pretrained(backbone, 2, size, source, **options)
     return model.eval().forward_features(images)[:, 0]
@@ -175,3 +179,121 @@ def test_dinov2_with_registers_gives_the_features_of_transformers_and_keeps_its_
     torch.testing.assert_close(model.forward_features(images)[:, 0], want, atol=1e-3, rtol=0)
     with pytest.raises(ValueError, match="has register tokens"):
         weights.load_backbone(backbones.build(DINO, 2, 28), state, "file")
+
+
+def test_hub_weights_never_take_a_guessed_normalisation(tiny, monkeypatch, capsys):
+    safetensors.torch.save_file(models.build("any", 3).state_dict(), "model.safetensors")
+
+    def offline(repo, name):
+        if name == "config.json":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+        return name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    assert "--mean and --std" in refusal(f"{QUICK} --weights hf:some/model", capsys)
+    cli(
+        f"{QUICK} --weights hf:some/model --mean 0.5 0.5 0.5 --std 1 1 1 --train-blocks 1 --out run"
+    )
+    assert "--train-blocks has no effect" in notes("run")
+    assert "more than once" in refusal("--stage eval --checkpoint a.pt --checkpoint=b.pt", capsys)
+
+
+@pytest.mark.parametrize("backbone", ["seresnet50", "resnet50"])
+def test_a_resnet_with_timms_weights_gives_timms_outputs(backbone):
+    torch.manual_seed(0)
+    # timm starts each block's last norm at zero, which would hide the block from this test.
+    theirs = timm.create_model(backbone, num_classes=4, zero_init_last=False).eval()
+    safetensors.torch.save_file(theirs.state_dict(), "weights.safetensors")
+    ours, _ = weights.pretrained(backbone, 4, weights="weights.safetensors")
+    ours.fc = theirs.fc
+    images = torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(ours.eval()(images), theirs(images), rtol=1e-4, atol=1e-4)
+
+
+def test_a_timm_model_that_needs_a_larger_input_says_so():
+    with pytest.raises(ValueError, match="--image-size"):
+        backbones.build("timm:inception_v3", 4, image_size=32)
+
+
+def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks():
+    model, about = weights.pretrained("timm:vit_tiny_patch16_224", 4, 48, weights="none")
+    assert about["mean"] == about["std"] == [0.5] * 3
+    assert model(torch.zeros(1, 3, 48, 48)).shape == (1, 4)
+    models.freeze_early_blocks(model, 1)
+    final = ("blocks.11.", "norm.", "head.")
+    assert all(p.requires_grad == name.startswith(final) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3", "deit_tiny_distilled_patch16_224"])
+def test_other_vits_load_from_a_file_with_imagenets_normalisation_and_freeze(name):
+    theirs = timm.create_model(name, img_size=32)
+    torch.save(theirs.state_dict(), "weights.pth")
+    model, about = weights.pretrained(f"timm:{name}", 4, 32, weights="weights.pth")
+    assert model.blocks[3].mlp.fc1.weight.equal(theirs.blocks[3].mlp.fc1.weight)
+    assert (about["mean"], about["std"]) == (models.IMAGENET_MEAN, models.IMAGENET_STD)
+    models.freeze_early_blocks(model, 1)
+    final = ("blocks.11.", "norm.", "fc_norm.", "head")
+    assert all(p.requires_grad == name.startswith(final) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize(
+    "backbone", ["efficientnet_b4", "timm:efficientnet_b0", "timm:mobilenetv3_small_100"]
+)
+def test_a_new_head_starts_near_chance(backbone):
+    torch.manual_seed(0)
+    logits = backbones.build(backbone, 4, 64)(torch.randn(8, 3, 64, 64))
+    loss = torch.nn.functional.cross_entropy(logits, torch.arange(8) % 4)
+    assert loss.item() == pytest.approx(np.log(4), abs=0.15)
+
+
+def test_the_hubs_own_reason_is_kept(monkeypatch):
+    def gated(*_):
+        raise OSError("401 Client Error.\n\nAccess to this model is restricted. Please log in.")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
+    with pytest.raises(OSError, match="Please log in"):
+        weights.pretrained("resnet18", 4, weights="hf:some/model")
+
+
+def test_a_hub_backbone_loads_from_its_local_configuration(monkeypatch):
+    Path("config.json").write_text('{"architecture": "resnet10t", "pretrained_cfg": {}}')
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "./config.json")
+    checkpoint("model.pt", "timm:resnet10t")
+    torch.save(torch.load("model.pt") | {"backbone": "timm:hf-hub:some/model"}, "model.pt")
+    assert checkpoints.load_model("model.pt")[0](torch.zeros(1, 3, 32, 32)).shape == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "name, backbone, size, expected",
+    [
+        ("whole_model", "resnet18", 32, "saved.state_dict()"),
+        ("mean_pooled_vit", "timm:vit_tiny_patch16_224", 224, "fc_norm"),
+        ("inception", "inception_v3", 96, "timm:inception_v3"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_for_the_right_reason(name, backbone, size, expected):
+    getattr(inputs, name)()
+    (file,) = Path().glob("w.pt*")
+    with pytest.raises(train.INPUT_ERRORS, match=re.escape(expected)):
+        weights.pretrained(backbone, 4, size, str(file))
+    if name == "inception":
+        weights.pretrained(expected, 4, size, str(file), normalised=True)
+    file.unlink()
+
+
+@pytest.mark.parametrize(
+    "name, backbone",
+    [
+        ("dinov3_from_meta", "vit_small_patch16_dinov3"),
+        ("swin_at_another_size", "swin_tiny_patch4_window7_224"),
+    ],
+)
+def test_a_file_loads_as_timm_loads_it(name, backbone):
+    getattr(inputs, name)()
+    model, _ = weights.pretrained(f"timm:{backbone}", 4, 64, "w.pth")
+    overlay = {"file": "w.pth", "num_classes": 0}
+    want = timm.create_model(
+        backbone, True, pretrained_cfg_overlay=overlay, img_size=64
+    ).state_dict()
+    assert len(want) > 160 and all(model.state_dict()[key].equal(want[key]) for key in want)
+    os.remove("w.pth")

@@ -11,12 +11,11 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from support import checkpoint, cli, rows
+from support import checkpoint, cli, drawn, rows
 
 import data
-import demo
 from grader import Grader
-from harness.reading import decoding, playback, trimming, videos
+from harness.reading import decoding, playback, videos
 
 EVEN = [i / 2 for i in range(12)]
 
@@ -169,20 +168,6 @@ def test_a_forked_worker_reads_a_video_after_its_parent(tiny):
     assert worker.exitcode == want == 12
 
 
-@pytest.mark.parametrize("turn", range(4))
-@pytest.mark.parametrize("panel, glare", [("black", True), (None, True), ("white", False)])
-def test_trimming_keeps_glare_but_no_white_panel(panel, glare, turn):
-    shown = Image.new("RGB", (640, 360), panel or "black")
-    left = 240 if panel else 0
-    shown.paste(demo.draw_frame(np.random.default_rng(0), 1).resize((640 - left, 360)), (left, 0))
-    pixels, inside = np.array(shown), np.zeros((360, 640), np.uint8)
-    y, x = np.mgrid[:360, :640]
-    pixels[glare & (((x - 640) / 170) ** 2 + ((y - 180) / 200) ** 2 < 1)] = 255
-    inside[:, left:] = 1
-    got, want = (Image.fromarray(np.rot90(array, turn)) for array in (pixels, inside))
-    assert trimming.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
-
-
 @pytest.mark.parametrize("name, form", [("v.mp4", "mp4"), ("v.ts", "mpegts")])
 def test_a_time_in_a_path_names_the_first_frame_from_then_on(name, form):
     record(name, form, "libx264")
@@ -253,3 +238,26 @@ def test_a_time_names_the_frame_that_decoding_from_the_start_gives(name, all_key
         assert decoding.read_image(f"{path}#t={time}").tobytes() == want.tobytes(), time
     if not (all_keyframes or "refresh" in name):  # an ordinary file keeps its fast seek
         assert next(playback.frames_from(path, 4.9))[0] > 3
+
+
+def test_a_timecode_track_hides_no_cut():
+    import av
+
+    with av.open("v.mov", "w", options={"movflags": "faststart"}) as file:
+        file.metadata["timecode"] = "01:00:00:00"
+        stream = file.add_stream("mjpeg", rate=10, width=96, height=96, pix_fmt="yuvj420p")
+        for image in drawn(60):
+            file.mux(stream.encode(av.VideoFrame.from_image(image)))
+    with av.open("v.mov") as file:
+        assert file.streams.data
+        ends = [p.pos + p.size for p in file.demux(video=0) if p.size]
+    Path("v.mov").write_bytes(Path("v.mov").read_bytes()[: ends[29]])
+    with pytest.raises(ValueError, match="cut short"):
+        list(videos.read_video("v.mov", 2))
+
+
+def test_an_odd_colour_tag_costs_at_most_its_own_video(case):
+    case("odd_colour_tag")
+    cli(f"--stage predict --checkpoint {checkpoint('m.pt')} --data . --skip-unreadable --out p")
+    graded = {Path(row["path"]).stem for row in rows("p/predictions.csv") if row["prediction"]}
+    assert graded >= {"a", "c"} and len(rows("p/procedures.csv")) == 3

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from support import (
+    QUICK,
     RELEASED_CV,
     SMALL,
     assert_refused,
@@ -21,6 +23,8 @@ from support import (
     contents,
     graded,
     interrupted,
+    notes,
+    picture,
     read_json,
     read_log,
     refusal,
@@ -29,6 +33,7 @@ from support import (
 )
 
 import ablate
+import data
 from harness import files
 from harness.networks import backbones
 from harness.pages import report
@@ -36,11 +41,7 @@ from harness.runs import formats
 from harness.stages import saved_grades, studies
 
 MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
-
-
-@pytest.fixture
-def version_1(tiny):
-    unpack(1)
+FROZEN = "--stage mes --data uneven.csv --freeze --weights start.pth --image-size 32 --epochs 2"
 
 
 @pytest.mark.parametrize("version", [1, 2, "0bd0fde"])
@@ -93,6 +94,11 @@ def test_an_unfinished_run_of_0_2_0_resumes_to_the_released_result(tiny):
     torch.testing.assert_close(got["state_dict"], want["state_dict"], atol=2e-2, rtol=0)
 
 
+@pytest.fixture
+def version_1(tiny):
+    unpack(1)
+
+
 def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_1, capsys):
     cli("--stage eval --checkpoint finished/model.pt --data set --out e")
     assert len(rows("e/predictions.csv")) == 12
@@ -105,14 +111,11 @@ def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_
 
 def test_a_report_never_describes_a_model_that_replaced_the_one_scored(version_1):
     cli("--stage eval --checkpoint finished/model.pt --data set --out recent")
-    cli(f"{MES} --out finished --overwrite --seed 1")
+    cli(f"{MES} --out finished --overwrite --seed 1 --split-by image")
     for run in ("scored", "recent"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
         assert "has been replaced" in html and "multiply-adds" not in html
         assert 'alt="t-SNE' not in html
-
-
-FROZEN = "--stage mes --data uneven.csv --freeze --weights start.pth --image-size 32 --epochs 2"
 
 
 def column(file, name="p_0"):
@@ -132,7 +135,7 @@ def test_a_released_frozen_run_resumes_to_the_released_result(third_release):
 
 
 def test_a_released_cross_validation_goes_on_only_from_the_same_start(third_release, capsys):
-    line = f"{FROZEN} --protocol std-a --folds 2 --out cv --resume"
+    line = f"{FROZEN} --protocol std-a --folds 2 --split-by image --out cv --resume"
     before = contents("cv/fold-0")
     assert re.search("did not start from the grades' shares.*another --out", refusal(line, capsys))
     assert contents("cv/fold-0").items() >= before.items()
@@ -145,7 +148,7 @@ def test_a_released_cross_validation_goes_on_only_from_the_same_start(third_rele
 
 def test_config_json_keeps_its_released_keys(tiny):
     unpack("0bd0fde")
-    cli(f"{MES} --out run")
+    cli(f"{MES} --out run --split-by image")
     gone = read_json("finished/config.json").keys() - read_json("run/config.json").keys()
     assert gone == {"rules", "resumes", "replaces_folds"}
 
@@ -216,3 +219,46 @@ def test_a_head_on_features_that_were_since_corrected_trains_again(rules, correc
 def test_an_older_quality_model_is_judged_by_its_runs_metrics():
     test = {"confusion": [[3, 2], [2, 3]], "qwk": 0.2, "intervals": {"qwk": [-0.3, 0.7]}}
     assert formats.checkpoint({}, {"stage": "quality"}, {"test": test})["near_chance"]
+
+
+def test_a_run_under_older_rules_goes_on_with_the_right_video_frames():
+    frames = [data.Frame("v.mp4#t=4"), data.Frame("a.png")]
+    with pytest.warns(match="goes on with the right ones"):
+        assert formats.pixels({"rules": 2}, frames, [11, 22], None) == {"a.png": {22}}
+    assert len(formats.pixels({"rules": 3}, frames, [11, 22], None)) == 2
+
+
+def test_procedures_stay_whole_and_folds_that_cut_them_are_not_continued(tiny, capsys):
+    unpack(2)
+    cli(f"{RELEASED_CV} --out new")
+    for fold in (0, 1):
+        assert (
+            len({(r["procedure"], r["split"]) for r in rows(f"new/fold-{fold}/frames.csv")}) == 18
+        )
+    assert read_json("new/metrics.json")["test"]["resampled"] == "procedures"
+
+    shutil.rmtree("cv/fold-1")
+    trained = next(r["path"] for r in rows("cv/fold-0/frames.csv") if r["split"] == "train")
+    kept = Path(trained).read_bytes()
+    picture(trained, level=0)
+    assert "pixels differ" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
+    Path(trained).write_bytes(kept)
+    assert "drawn in another way" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
+
+
+def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
+    unpack(2)
+    for path in Path("set").glob("*/*.png"):
+        shown = Image.new("RGB", (32, 12))
+        shown.paste(Image.open(path), (16, 0))
+        shown.paste("white", (28, 0, 32, 12))
+        Path("screens", path.parent.name).mkdir(parents=True, exist_ok=True)
+        shown.save(Path("screens", *path.parts[1:]))
+    flags = f"{QUICK} --epochs 2 --data screens --trim --out trimmed --resume"
+    trained = next(r["path"] for r in rows("trimmed/frames.csv") if r["split"] == "train")
+    kept = Path(trained).read_bytes()
+    picture(trained)
+    assert "pixels differ" in refusal(flags, capsys)
+    Path(trained).write_bytes(kept)
+    cli(flags)
+    assert len(read_log("trimmed")) == 2 and "--trim has changed" in notes("trimmed")

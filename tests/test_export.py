@@ -1,0 +1,50 @@
+"""The ONNX export."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from support import assert_refused, checkpoint, cli
+
+import demo
+from grader import Grader
+from harness.runs.run_tables import probabilities
+
+GRADES = [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
+)
+@pytest.mark.slow
+def test_the_export_gives_graders_probabilities(backbone, size):
+    checkpoint("model.pt", backbone, size=size, temperature=0.8)
+    cli("--stage export --checkpoint model.pt --out exported --device cpu")
+    session = onnxruntime.InferenceSession("exported/model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == GRADES
+    assert b"export.py" not in Path("exported/model.onnx").read_bytes()
+
+    rng = np.random.default_rng(0)
+    drawn = [demo.draw_frame(rng, i % 4, side=288) for i in range(8)]
+    frames = np.stack([image.resize((352, 288)) for image in drawn])
+    # Flat areas would put many pixels on a tie in rounding, which the two may break differently.
+    frames = (frames + rng.integers(-20, 20, frames.shape)).clip(0, 255).astype(np.uint8)
+    batches = [frames, frames[:1, :, :100], frames[1:2, ::10], frames[2:3, :201, :333]]
+    grader = Grader("model.pt", device="cpu")
+    got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
+    want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])
+    assert abs(got - want).max() < 1e-3 < want.std(axis=0).max() / 10
+    for file in ("model.pt", "exported/model.onnx"):
+        Path(file).unlink()  # pytest keeps its folders, and these are large
+
+
+def test_a_failed_export_is_one_line(tiny, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise torch.onnx.OnnxExporterError("pages of advice")
+
+    monkeypatch.setattr(torch.onnx, "export", fail)
+    said = assert_refused(f"--stage export --checkpoint {checkpoint('m.pt')}", capsys, "resnet18")
+    assert "pages" not in said

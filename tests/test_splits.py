@@ -1,0 +1,119 @@
+"""What a split or a fold keeps together."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support import (
+    SMALL,
+    TINY,
+    assert_refused,
+    cli,
+    column,
+    drawn,
+    film,
+    find_frames,
+    graded,
+    read_json,
+    refusal,
+    rows,
+    splits_of,
+    table,
+    write_lines,
+)
+
+import ablate
+import data
+from harness.reading import splits
+from harness.settings import Settings
+
+
+@pytest.mark.parametrize(
+    "a, b, alike",
+    [("p7", "P7", 1), ("a 7", "a\xa07", 1), ("007", "7", 1), ("7", "7.0", 1), ("70", "7", 0)],
+)
+def test_ids_that_differ_only_in_spelling_are_one_unit(a, b, alike):
+    first, second = splits.units([data.Frame("a.png", patient=a), data.Frame("b.png", patient=b)])
+    assert (first == second) == alike
+
+
+def test_folds_match_by_path_and_by_name_only_where_that_is_unique():
+    files = [f"p{i // 2}/frame_{i % 2}.png" for i in range(6)] + ["p3/only.png"]
+    frames = find_frames(table("path,label", [f"{file},1" for file in files], files))
+    want = ["train", "train", "test", "test", "train", "train", "test"]
+    for name, prefix in (("f.csv", ""), ("lists/f.csv", "old/root/")):
+        lines = [f"{prefix}{file},{i // 2 % 2}" for i, file in enumerate(files[:6])] + [
+            "only.jpg,1"
+        ]
+        splits.apply_fold(frames, table("path,fold", lines, name=name), 1, Settings())
+        assert column(frames, "split") == want
+    with pytest.raises(ValueError, match="another frame has the same name"):
+        splits.apply_fold(
+            frames, table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1, Settings()
+        )
+
+
+def test_a_video_lies_in_one_split_and_other_times_of_it_are_no_test(tiny, capsys):
+    lines = []
+    for v in range(12):
+        film(f"{v}.mp4", drawn(8 + v, v % 2)[::-1])
+        lines += [f"{v}.mp4#t=0.{i},{v % 2},{v}-{'ab'[i // 2]}" for i in range(4)]
+    write_lines("t.csv", "path,label,procedure", *lines)
+    cli(f"{TINY} --data t.csv --split-by procedure --out run")
+    cli(f"{TINY} --data t.csv --split-by procedure --folds 2 --out cv")
+    for run in ("run", "cv/fold-0", "cv/fold-1"):
+        assert len({(r["path"].split("#")[0], r["split"]) for r in rows(f"{run}/frames.csv")}) == 12
+
+    write_lines("later.csv", "path,label", *(f"{v}.mp4#t=0.7,{v % 2}" for v in range(12)))
+    cli(f"--stage eval --checkpoint {shutil.copy('run/model.pt', '.')} --data later.csv --out e")
+    assert len(rows("e/predictions.csv")) == len(rows("run/predictions.csv")) / 4
+    named = [f"{line},train" for line in lines] + [f"{v}.mp4#t=0.7,{v},late,test" for v in (0, 1)]
+    write_lines("t.csv", "path,label,procedure,split", *named)
+    for more in ("", "--folds 2"):
+        assert "2 video(s) are in both" in refusal(
+            f"{TINY} --data t.csv --split-by procedure {more}", capsys
+        )
+
+
+def is_whole(run, key):
+    return all(len(own) == 1 for own in splits_of(run, key).values())
+
+
+def test_spellings_stay_together_and_mended_data_is_never_resumed(case, capsys):
+    case("id_spellings")
+    study = f"--data t.csv --protocols std-a --seeds 0 {SMALL} --epochs 1 --out study"
+    cli(f"{TINY} --data t.csv --out run")
+    ablate.main(study.split())
+    assert is_whole("run", lambda row: int(row["patient"]))
+    Path("t.csv").write_text(re.sub(r",0+(\d+)$", r",\1", Path("t.csv").read_text(), flags=re.M))
+    assert_refused(f"{TINY} --data t.csv --out run --resume", capsys, "another patient", "--out")
+    assert_refused(study, capsys, "another patient", main=ablate.main)
+
+
+def test_copies_stay_together(case):
+    case("copies")
+    cli(f"{TINY} --data t.csv --out same")
+    cli(f"{TINY} --data t.csv --folds 2 --out cv")
+    cli(f"{TINY} --data rf --split-by image --out augmented")
+    assert is_whole("same", lambda row: row["patient"][1:])
+    assert is_whole("cv/fold-1", lambda row: row["patient"][1:])
+    assert is_whole("augmented", lambda row: row["path"].partition(".rf.")[0])
+
+
+@pytest.mark.parametrize("way", ["", "--plain"])
+def test_a_copy_of_a_test_picture_is_left_out_of_training(way, tiny, capsys):
+    graded("d/train", (9, 9))
+    graded("d/test", (3, 3), prefix="patient_9")
+    shutil.copy("d/test/0/patient_9000.png", "d/train/0/patient_8_copy.png")
+    cli(f"{TINY} --data d --out run {way}")
+    assert re.search("left out of training.*copy.png", capsys.readouterr().out)
+    if not way:
+        assert len(rows("run/frames.csv")) == 24
+        cli(f"{TINY} --data d --out run --resume")
+
+
+def test_allowed_overlap_is_stated_in_the_metrics(case):
+    case("named_splits_overlap")
+    cli(f"{TINY} --data t.csv --allow-overlap --out run")
+    assert "are optimistic" in str(read_json("run/metrics.json")["warnings"])

@@ -1,0 +1,140 @@
+"""Screens, blank frames and --trim."""
+
+import io
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import (
+    LAYOUTS,
+    SMALL,
+    TINY,
+    assert_refused,
+    checkpoint,
+    cli,
+    drawn,
+    needs_shared,
+    rows,
+    screen,
+)
+
+import demo
+import grader
+from grader import Grader
+from harness.reading import decoding, trimming
+
+
+@pytest.mark.parametrize("turn", range(4))
+@pytest.mark.parametrize("panel, glare", [("black", True), (None, True), ("white", False)])
+def test_trimming_keeps_glare_but_no_white_panel(panel, glare, turn):
+    shown = Image.new("RGB", (640, 360), panel or "black")
+    left = 240 if panel else 0
+    shown.paste(demo.draw_frame(np.random.default_rng(0), 1).resize((640 - left, 360)), (left, 0))
+    pixels, inside = np.array(shown), np.zeros((360, 640), np.uint8)
+    y, x = np.mgrid[:360, :640]
+    pixels[glare & (((x - 640) / 170) ** 2 + ((y - 180) / 200) ** 2 < 1)] = 255
+    inside[:, left:] = 1
+    got, want = (Image.fromarray(np.rot90(array, turn)) for array in (pixels, inside))
+    assert trimming.find_picture(got) == pytest.approx(want.getbbox(), abs=8)
+
+
+def overlap(a, b):
+    def area(left, top, right, bottom):
+        return max(right - left, 0) * max(bottom - top, 0)
+
+    both = area(*np.maximum(a, b)[:2], *np.minimum(a, b)[2:])
+    return both / (area(*a) + area(*b) - both)
+
+
+def as_jpeg(image):
+    image.save(file := io.BytesIO(), "JPEG")
+    return Image.open(file)
+
+
+@needs_shared
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_picture_is_found_on_a_screen(real, layout):
+    boxes = [trimming.find_picture(as_jpeg(screen(image, layout))) for image in real[::3]]
+    assert np.mean([overlap(box, LAYOUTS[layout][1]) >= 0.85 for box in boxes]) >= 0.95
+
+
+@needs_shared
+def test_bare_frames_keep_their_area(real):
+    assert min(overlap(trimming.find_picture(image), (0, 0, *image.size)) for image in real) >= 0.9
+
+
+@pytest.mark.parametrize("colour", ["black", "white", "#802020"])
+def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
+    flat, (still,) = Image.new("RGB", (99, 99), colour), drawn(1)
+    for image in (flat, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
+        assert decoding.decode(image, 32).facts.blank
+    assert not decoding.decode(screen(still), 32).facts.blank
+    beside = screen(flat)
+    beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
+    assert decoding.decode(beside, 32).facts.blank
+    assert decoding.decode(screen(flat), 32, trim=True).facts.aspect == 1280 / 720  # kept whole
+
+
+def test_trimming_is_remembered_and_the_same_everywhere(tiny):
+    for grade in (0, 3):
+        for i, image in enumerate(drawn(10, grade)):
+            demo.save(screen(image).reduce(4), Path(f"screens/{grade}/patient_{grade}{i}.png"))
+    flags = f"--stage mes --data screens {SMALL} --protocol std-a --epochs 1"
+    for out, more in (
+        ("whole", "--no-trim"),
+        ("cut", "--trim"),
+        ("tuned", "--checkpoint cut/model.pt"),
+    ):
+        cli(
+            f"{flags} --out {out} {more}".replace(
+                "--weights none", "" if "pt" in more else "--weights none"
+            )
+        )
+        assert torch.load(f"{out}/model.pt")["trim"] == (out != "whole")
+
+    # Training read its frames from the cache, and these digests are of the pixels that it saw.
+    seen = set(torch.cat(list(torch.load("cut/model.pt")["seen"].values())).tolist())
+    path = next(row["path"] for row in rows("cut/frames.csv") if row["split"] == "train")
+    assert next(grader.Grader("cut/model.pt", device="cpu").stream(path))["facts"].digest in seen
+
+    cli(f"--stage predict --checkpoint whole/model.pt --data {path} --trim --out asked")
+    picture = Image.open(path).crop(trimming.find_picture(Image.open(path)))
+    want = grader.Grader("whole/model.pt", device="cpu")(picture)["p_0"]
+    assert float(rows("asked/predictions.csv")[0]["p_0"]) == pytest.approx(want, abs=1e-5)
+
+
+def test_the_quick_look_changes_no_blank_verdict():
+    rng, quick = np.random.default_rng(0), 0
+    for image in drawn(60):
+        side, gain = rng.integers(2, 80), 10 ** rng.uniform(-1.5, 0.7)
+        values = np.asarray(image.resize((side, side)).resize((160, 120)), float)
+        values = gain * (values - values.mean()) + rng.normal(rng.uniform(0, 255), 2, values.shape)
+        changed = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+        facts = decoding.decode(changed, 32).facts
+        assert facts.blank == (facts.dark or trimming.find_picture(changed) is None)
+        quick += trimming.fills_frame(changed)
+    assert 5 < quick < 55
+
+
+@pytest.mark.parametrize("framed, refused", [(2, False), (3, True)])
+def test_screens_are_refused_above_a_tenth_of_the_frames(framed, refused):
+    facts = [decoding.Facts(dead=0.5 * (i < framed)) for i in range(20)]
+    with pytest.raises(ValueError, match="--no-trim") if refused else nullcontext():
+        decoding.refuse_screens(["a"] * 20, facts)
+
+
+def test_a_recorders_screen_is_never_used_whole_unasked(case, capsys):
+    case("screens")
+    model = checkpoint("model.pt")
+    for line in (f"predict --checkpoint {model}", "review"):
+        assert_refused(f"--stage {line} --data videos", capsys, "--trim", "--no-trim")
+    with pytest.raises(ValueError, match="trim=True or trim=False"):
+        Grader(model)("s0.png")
+    cli(f"{TINY} --data t.csv --no-trim --out whole")
+    cli("--stage predict --checkpoint whole/model.pt --data videos")
+    assert Grader("whole/model.pt")("s0.png") == Grader("whole/model.pt", trim=False)("s0.png")
+    cli(f"{TINY} --data t.csv --trim --out cut")
+    assert_refused("--stage export --checkpoint cut/model.pt", capsys, "--no-trim")
