@@ -60,16 +60,16 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
     parser.add_argument(
         "--out", type=Path, help="for runs and tables (default: runs[/demo]/ablate or runs/compare)"
     )
-    own, others = parser.parse_known_args(argv)
-    if own.compare:
-        changed = {name for name, value in vars(own).items() if value != parser.get_default(name)}
-        too_few = len(own.compare) < 2 and not studies.is_study(own.compare[0])
+    study, others = parser.parse_known_args(argv)
+    if study.compare:
+        changed = {name for name, value in vars(study).items() if value != parser.get_default(name)}
+        too_few = len(study.compare) < 2 and not studies.is_study(study.compare[0])
         if others or changed - {"compare", "out"} or too_few:
             parser.error("--compare takes two or more runs, and no other flag than --out")
-        if own.out and (own.out / "compare.csv").exists():
-            parser.error(f"--out {own.out} already holds a comparison. Choose another folder.")
-        return own, []
-    own.mixes = own.mixes or ["none" if "--freeze" in others else "resizemix"]
+        if study.out and (study.out / "compare.csv").exists():
+            parser.error(f"--out {study.out} already holds a comparison. Choose another folder.")
+        return study, []
+    study.mixes = study.mixes or ["none" if "--freeze" in others else "resizemix"]
     given = {word.partition("=")[0] for word in others}
     if clash := given & {"--protocol", "--mix", "--backbone", "--seed", "--stage", "--overwrite"}:
         parser.error(
@@ -77,28 +77,28 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
             "to start again, choose another --out."
         )
 
-    epochs = dict(entry.rpartition("=")[::2] for entry in own.epochs)  # "" holds a bare N
-    if stray := epochs.keys() - {"", *(entry.partition(":")[0] for entry in own.protocols)}:
+    epochs = dict(entry.rpartition("=")[::2] for entry in study.epochs)  # "" holds a bare N
+    if stray := epochs.keys() - {"", *(entry.partition(":")[0] for entry in study.protocols)}:
         parser.error(f"--epochs names {min(stray)}, which is not among the --protocols")
 
     if not all(limit.isdecimal() for limit in epochs.values()):
         parser.error("--epochs takes whole numbers, as N or PROTOCOL=N")
 
     planned = {}
-    grid = itertools.product(own.backbones, own.protocols, own.mixes, own.seeds)
+    grid = itertools.product(study.backbones, study.protocols, study.mixes, study.seeds)
     for backbone, entry, mix, seed in grid:
         protocol, _, fixed = entry.partition(":")
         words = ["--stage", "mes", "--backbone", backbone, "--protocol", protocol, "--resume"]
         if limit := epochs.get(protocol, epochs.get("")):
             words += ["--epochs", limit]
         run = flags.parse_args([*words, "--mix", fixed or mix, "--seed", str(seed), *others])
-        if run.fold_count and (own.split == "val" or run.fold is not None):
+        if run.fold_count and (study.split == "val" or run.fold is not None):
             parser.error("--folds N pools all test folds, so it takes no --fold or --split val")
-        own.out = own.out or run.root / "ablate"
+        study.out = study.out or run.root / "ablate"
         name = f"{run.backbone}-{protocol}-{run.mix}-seed{seed}"
-        out = own.out / re.sub(r"[^\w.-]", "-", name)
+        out = study.out / re.sub(r"[^\w.-]", "-", name)
         planned[out] = replace(run, out=out)
-    return own, list(planned.values())
+    return study, list(planned.values())
 
 
 def _train_paired(run: Settings, planned: list[Settings]) -> None:
@@ -112,12 +112,12 @@ def _train_paired(run: Settings, planned: list[Settings]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    own, planned = plan(argv)
-    if own.compare:
+    study, planned = plan(argv)
+    if study.compare:
         with terminal.plain_errors():
-            kind = studies if any(map(studies.is_study, own.compare)) else comparing
-            out = own.out or run_folder.default_folder(Path("runs/compare"), resume=False)
-            return kind.compare(own.compare, out)
+            kind = studies if any(map(studies.is_study, study.compare)) else comparing
+            out = study.out or run_folder.default_folder(Path("runs/compare"), resume=False)
+            return kind.compare(study.compare, out)
     devices.tune_process(not planned[0].no_malloc_tuning)
     with terminal.plain_errors(terminal.memory_advice(planned[0])):
         for backbone in {run.backbone for run in planned}:
@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"\nRun {i} of {len(planned)}: {run.out}")
             _train_paired(run, planned)
         trained = [run_folder.folder_for(run) for run in order]
-        studies.write_table(trained, own.select, own.decide, own.split, own.out)
+        studies.write_table(trained, study.select, study.decide, study.split, study.out)
 
 
 if __name__ == "__main__":

@@ -40,9 +40,8 @@ if TYPE_CHECKING or not __package__:
     from harness.networks import backbones, cuda_graph
     from harness.reading import decoding, folders, tables
     from harness.runs import records
-    from harness.runs.run import Run
     from harness.settings import Settings
-    from harness.stages import stores
+    from harness.stages import inputs, stores
 else:
     from . import demo
     from .harness import cli, data, devices, models, terminal, train
@@ -51,9 +50,8 @@ else:
     from .harness.networks import backbones, cuda_graph
     from .harness.reading import decoding, folders, tables
     from .harness.runs import records
-    from .harness.runs.run import Run
     from .harness.settings import Settings
-    from .harness.stages import stores
+    from .harness.stages import inputs, stores
 
 Epoch = Callable[[], Any]
 GRADES = 4
@@ -142,8 +140,8 @@ def ours(model: nn.Module, args: Settings) -> Epoch:
     parts = our_parts(model, args)
     with redirect_stdout(io.StringIO()):  # it would announce the dummy patients
         frames = folders.find_frames(tables.Reading(args))
-    run = replace(Run.of(args, args.data), mean=MEAN, std=STD, listed=frames)
-    store = stores.open_store(model, run)
+    listing = inputs.Listing(frames, list(range(GRADES)), {}, tables.Reading(args))
+    store = stores.open_store(listing, model, None, replace(args, mean=MEAN, std=STD))
     store.select(frames)
     targets = F.one_hot(data.class_indices(frames, list(range(GRADES))), GRADES).float()
     shuffle = partial(torch.randperm, len(frames))
@@ -321,8 +319,10 @@ def scale(flags: list[str], args: Settings, scratch: Path) -> None:
     checkpoint = as_checkpoint(models.build(judge.backbone, 2), judge, data.QUALITY_CLASSES)
     training = [*flags, "--split-by", "image", "--quality", str(checkpoint), "--weights", "none"]
     scoring = ["--stage", "predict", "--checkpoint", str(checkpoint), "--data", str(args.data)]
-    scoring += ["--no-malloc-tuning"] * args.no_malloc_tuning
-    scoring += ["--precision", args.precision] if "precision" in args.given else []
+    if args.no_malloc_tuning:
+        scoring.append("--no-malloc-tuning")
+    if "precision" in args.given:
+        scoring += ["--precision", args.precision]
     commands = {
         "first start-up": training,
         "second start-up": training,
@@ -365,35 +365,35 @@ def main() -> None:
     add("--data", type=Path, help="any folder of images (default: synthetic frames)")
     add("--frames", type=count, default=256, help="frames in an epoch (default: 256)")
     add("--rounds", type=count, default=3, help="timed epochs of each loop (default: 3)")
-    own, others = parser.parse_known_args()
+    bench, others = parser.parse_known_args()
 
     with (
         terminal.plain_errors("Lower --batch-size or --image-size."),
         tempfile.TemporaryDirectory() as scratch,
     ):
         os.environ["CLOE_CACHE"] = scratch  # so that start-up includes decoding
-        frames = link_frames(own.data, own.frames, Path(scratch))
+        frames = link_frames(bench.data, bench.frames, Path(scratch))
         flags = ["--stage", "mes", "--backbone", "mobilenet_v2", "--batch-size", "32", *others]
         flags += ["--data", str(frames), "--allow-overlap"]  # the frames repeat
-        args = replace(parse_args(flags), frames=own.frames)
+        args = replace(parse_args(flags), frames=bench.frames)
         backbones.build(args.backbone, GRADES, args.image_size)  # a wrong name stops us here
-        if own.task == "train" and own.frames % args.batch_size:
+        if bench.task == "train" and bench.frames % args.batch_size:
             parser.error(f"--frames must be a multiple of the batch size, {args.batch_size}")
-        if own.task == "scale" and own.frames < 200:
+        if bench.task == "scale" and bench.frames < 200:
             parser.error("--task scale needs --frames 200 or more, to make three splits")
         if args.optimizer == "lars":
             parser.error("the conventional loop has no LARS: pass --optimizer adamw or sgd")
         print(
-            f"{args.backbone}, {args.image_size} px, batch {args.batch_size}, {own.frames} frames "
-            f"of {own.data or 'synthetic data'}; {args.device}, {CORES} {platform.machine()} "
-            f"cores, torch {torch.__version__}"
+            f"{args.backbone}, {args.image_size} px, batch {args.batch_size}, {bench.frames} "
+            f"frames of {bench.data or 'synthetic data'}; {args.device}, {CORES} "
+            f"{platform.machine()} cores, torch {torch.__version__}"
         )
-        if own.task == "scale":
+        if bench.task == "scale":
             return scale(flags, args, Path(scratch))
-        contenders = contenders_for(own.task, args)
+        contenders = contenders_for(bench.task, args)
         for precision in dict.fromkeys(["fp32", args.precision]):
             print(f"\nIn {precision}:\n")
-            race(contenders, replace(args, precision=precision), own.rounds)
+            race(contenders, replace(args, precision=precision), bench.rounds)
 
 
 if __name__ == "__main__":

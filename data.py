@@ -27,7 +27,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -61,6 +61,10 @@ MAX_PIXELS = 80_000_000  # an 8K video frame has 33 million
 
 class InputError(ValueError):
     """A mistake in the flags or the data. A command prints it without a traceback."""
+
+
+class TooFewBits(InputError):
+    """A 16-bit image that would be nearly black."""
 
 
 @dataclass(slots=True)
@@ -179,7 +183,11 @@ def _patient(folders: Sequence[str], path: str) -> str | None:
 def read_scores(table: Path, frames: Sequence[Frame]) -> None:
     """Give the frames their scores from a CSV with `path` and `quality`."""
     with open(table, encoding="utf-8-sig", errors="replace", newline="") as file:
-        cells = {row.get("path") or "": row.get("quality") or "" for row in csv.DictReader(file)}
+        try:
+            rows = list(csv.DictReader(file, strict=True))
+        except csv.Error as error:
+            raise InputError(f"{table} cannot be read ({error}). Close every quote.") from error
+    cells = {row.get("path") or "": row.get("quality") or "" for row in rows}
     scores = {os.path.realpath(table.parent / path): cell for path, cell in cells.items()}
     for frame in frames:
         with suppress(ValueError):
@@ -314,7 +322,7 @@ def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
 # Reading
 
 
-def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
+def open_image(path: str | Path, side: int | None = None) -> Image.Image:
     """Read an image as upright 8-bit RGB. A large JPEG may be reduced, but not below `side`."""
     with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
         if file.width * file.height > MAX_PIXELS:
@@ -327,10 +335,10 @@ def open_image(path: str | BinaryIO, side: int | None = None) -> Image.Image:
             raise InputError("several pictures in one file are unsupported")
         if side:
             file.draft("RGB", (side, side))  # a JPEG can be decoded at a fraction of its size
-        is_deep = ";16" in str(file.tile)
+        is_deep = ";16" in str(file.tile) and file.format != "BMP"  # a BMP's are per pixel
         image = upright_rgb(file)
     if is_deep and 0 < np.asarray(image).max() <= 16:
-        raise InputError("it holds 12 bits or fewer in a 16-bit file. Rescale it to the full range")
+        raise TooFewBits("it holds 12 bits or fewer in a 16-bit file. Rescale it to the full range")
     if file.format == "PNG":  # decoding skips the checksums, which show a half-copied file
         with Image.open(path) as again:
             again.verify()

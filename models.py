@@ -293,6 +293,8 @@ def fill_body(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
     # A deeper or richer network (ResNet-34 for ResNet-18) fills every tensor and is still wrong.
     stages = {name.split(".")[0] for name in wanted}
     unused = [name for name in found if name not in wanted]
+    if unfilled and all("pos_embed" in name and name in found for name in unfilled):
+        raise InputError(f"--weights {source} is for another --image-size. Most ViTs need 224.")
     if unfilled or any(name.split(".")[0] in stages for name in unused):
         raise InputError(
             f"--weights {source} does not fit this backbone. The file lacks {len(unfilled)} of its "

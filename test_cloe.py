@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from PIL import Image
 from torch import nn
 from torchvision import transforms
@@ -297,6 +298,12 @@ def test_recipes(backbone, optimizer, expected, monkeypatch):
 def test_an_unusable_backbone_is_refused_with_the_reason(backbone, reason):
     with pytest.raises(ValueError, match=reason):
         models.build(backbone, 4, image_size=48)
+
+
+def test_a_vits_weights_for_another_size_are_named_so():
+    small, large = (torchvision.models.VisionTransformer(n, 4, 1, 1, 8, 8) for n in (8, 16))
+    with pytest.raises(ValueError, match="another --image-size"):
+        models.fill_body(small, large.state_dict(), "w.pth")
 
 
 def test_schedules():
@@ -669,6 +676,7 @@ def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history
         ("--weights run/model.pt", "not a plain state dict"),
         ("--data table.csv", "no folder table.csv"),
         ("--quality table.csv", "needs a row with a quality"),
+        ("--quality quote.csv", "quote.csv cannot be read .* Close every quote"),
         ("--resume", "--resume .* whole project"),
         ("--backbone seresnet50 --weights imagenet", "whole project"),
         ("--quality trimmed.pt", "--trim, so it needs the whole project"),
@@ -681,6 +689,7 @@ def test_a_mistake_gets_one_line(flags, words, watch, monkeypatch):
     shutil.copytree("set", "broken")
     Path("broken/train/0/bad.png").write_text("no picture")
     Path("table.csv").touch()
+    Path("quote.csv").write_text('path,quality\n"a.png,1\n' + "b.png,1\n" * 20_000)
     judge = torch.load("run/model.pt") | {"stage": "quality"}
     torch.save(judge | {"trim": True}, "trimmed.pt")
     common = "--plain --stage mes --data set --weights none --image-size 32 --protocol std-a"

@@ -15,6 +15,7 @@ import importlib
 import math
 import os
 import random
+import shlex
 import sys
 import time
 import warnings
@@ -142,6 +143,8 @@ def train_model(frames: list[data.Frame], classes: list[data.Label], args: Confi
     test = data.positions(frames, "test")
     probs = evaluate(model, store, test, args.device)
     print_test(plan.labels[test], probs, classes, args.decide)
+    if args.stage == "quality":
+        print(f"Next, train the grader with: --stage mes --quality {shlex.quote(str(path))}")
 
 
 # The curriculum loop

@@ -11,6 +11,6 @@ if TYPE_CHECKING or __package__ == "harness":
 else:
     from .. import cloe, data, metrics, models, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 InputError = data.InputError
 __all__ = ["InputError", "cloe", "data", "metrics", "models", "train"]

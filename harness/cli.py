@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
         print(banner, end="")
         run_stage(args)
         print(banner, end="")
-    if dist.is_initialized():
+    if devices.ranks()[1] > 1:
         dist.destroy_process_group()
 
 
@@ -39,10 +39,14 @@ def run_stage(args: Settings, peers: Sequence[Path] | None = None) -> None:
         _prepare_demo(args)
     if args.fold_count:
         return folds.cross_validate(args, peers)
-    run = Run.of(args, devices.on_rank_zero(lambda: run_folder.folder_for(args)), peers)
-    other_stage = reviewing.make_page if args.stage == "review" else applying.apply
+    run = Run(args, devices.on_rank_zero(lambda: run_folder.folder_for(args)))
     with terminal.noted_warnings(run.warnings):
-        (training.train_once if args.training else other_stage)(run)
+        if args.training:
+            training.train_once(run, peers)
+        elif args.stage == "review":
+            reviewing.make_page(run)
+        else:
+            applying.apply(run)
 
 
 def _prepare_demo(args: Settings) -> None:

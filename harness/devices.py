@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,16 +15,23 @@ from . import InputError
 from .settings import Settings
 
 T = TypeVar("T")
+_alone = ContextVar("alone", default=False)
 
 
 def set_up(args: Settings) -> None:
     """Take the GPU and, under torchrun, join the other ranks."""
     if args.device.type == "cuda":
         _take_gpu(args.device, args.training)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and args.training and not dist.is_initialized():
-        backend = "nccl" if args.device.type == "cuda" else "gloo"
-        # The others wait while rank 0 decodes and scores the frames, which can take a while.
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not args.training or ranks()[1] > 1:
+        return
+    if not dist.is_available() or args.device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"this torch cannot train on {args.device.type} in several processes. Run the command "
+            "with python, in place of torchrun."
+        )
+    backend = "nccl" if args.device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    # The others wait while rank 0 decodes and scores the frames, which can take a while.
+    dist.init_process_group(backend, timeout=timedelta(hours=2))
 
 
 def _take_gpu(device: torch.device, shared: bool) -> None:
@@ -61,18 +69,25 @@ def tune_process(keep_memory: bool = True) -> None:
 
 
 def ranks() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    """This process's rank, and how many there are. Within `on_rank_zero`, it works alone."""
+    if _alone.get() or not (dist.is_available() and dist.is_initialized()):
+        return 0, 1
+    return dist.get_rank(), dist.get_world_size()
 
 
 def on_rank_zero(work: Callable[[], T]) -> T:
     """Do some work once, and give every rank its result or its error."""
+    rank, world = ranks()
+    if world == 1:
+        return work()
+    token = _alone.set(True)
     try:
-        result: list[Any] = [work() if ranks()[0] == 0 else None]
+        result: list[Any] = [work() if rank == 0 else None]
     except (ValueError, OSError, FloatingPointError) as error:
         result = [error]
-    if dist.is_initialized():
-        dist.broadcast_object_list(result)
+    finally:
+        _alone.reset(token)
+    dist.broadcast_object_list(result)
     if isinstance(result[0], Exception):
         raise result[0]
     return result[0]

@@ -4,13 +4,13 @@ import hashlib
 import json
 import math
 import os
-import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+import filelock
 
 from . import models
 
@@ -42,49 +42,33 @@ def files_digest(files: list[Path]) -> int:
 
 
 @contextmanager
-def lock(out: Path, shared: bool = False) -> Iterator[None]:
-    """Lock the folder against other writers. Several `shared` locks can be held at once.
+def lock(out: Path, wait: float = 0) -> Iterator[None]:
+    """Lock the folder against other writers, waiting up to `wait` seconds for one to finish.
 
     The system drops the lock if the process dies. A new folder that stays empty is removed.
     """
-    new = not out.exists()
+    is_new, held = not out.exists(), filelock.FileLock(out / ".lock")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise OSError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    with ExitStack() as held:
-        if new and not shared:
-            held.callback(remove_if_empty, out)  # last, since Windows deletes no open file
-        file = held.enter_context(open(out / ".lock", "a+b"))
-        try:
-            _lock_file(file, shared)
-        except (BlockingIOError, PermissionError):
-            held.pop_all()  # the folder is the other run's
-            file.close()
-            raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
-        except OSError as error:  # Lustre and some NFS mounts have no locks
-            warnings.warn(f"cannot lock {out} ({error.strerror}). Let only one run write to it.")
+        held.acquire(timeout=wait)
+    except filelock.Timeout:
+        raise OSError(f"another run is writing {out}. Wait, or choose another --out.") from None
+    except (OSError, NotImplementedError) as error:
+        if not (out.is_dir() and os.access(out, os.W_OK)):
+            raise OSError(f"cannot write to {out}: {error}. Choose another --out.") from None
+        warnings.warn(f"cannot lock {out} ({error}). Let only one run write to it.")  # as on Lustre
+    try:
         yield
-
-
-def _lock_file(file: BinaryIO, shared: bool) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        if shared:  # Windows has no such lock, so only see that nobody holds the other kind
-            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    finally:
+        held.release()
+        if is_new:
+            remove_if_empty(out)
 
 
 def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         (folder / "figures").rmdir()
     with suppress(OSError):
-        if os.listdir(folder) == [".lock"]:
-            (folder / ".lock").unlink()
+        if set(os.listdir(folder)) <= {".lock"}:
+            (folder / ".lock").unlink(missing_ok=True)
             folder.rmdir()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import InputError, data, models, settings, terminal, train
+from . import InputError, __version__, data, models, settings, terminal, train
 from .networks import checkpoints
 from .reading import splits, tables, videos
 from .runs import run_folder
@@ -51,6 +51,7 @@ def make_parser() -> train.Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"CLoE {__version__}")
     for entry in fields(Settings):
         if entry.name in SECTIONS:
             section = parser.add_argument_group(SECTIONS[entry.name])
@@ -66,6 +67,9 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         given = train.given_flags(parsed, argv)
         if given["device"].type == "cuda" and "LOCAL_RANK" in os.environ:
             given["device"] = torch.device("cuda")  # under torchrun, each rank takes its own GPU
+        for name in given.keys() & {"checkpoint", "quality", "weights"}:
+            if (model := run_folder.model_in(Path(given[name]))) != Path(given[name]):
+                given[name] = str(model) if name == "weights" else model
         # A number counts folds, unless it is the name of a folder or table of folds.
         folds = given.get("folds", Path())
         if str(folds).isdecimal() and not ("fold" in given and folds.exists()):
@@ -139,7 +143,8 @@ def _check_paths(args: Settings) -> None:
     named = [args.data, args.quality, args.folds, *further["grades"], *further["skip_graded"]]
     if (args.columns or args.key) and not any(map(tables.is_table, named)):
         raise InputError("--columns and --key are for a table: pass one as --data")
-    of_a_run = args.resume or (args.stage == "review" and args.data and args.data.is_dir())
+    reviews_folder = args.stage == "review" and args.data and args.data.is_dir()
+    of_a_run = args.resume or args.fold_count or reviews_folder
     if args.images and not (of_a_run or any(map(tables.is_table, named))):
         raise InputError("--images is for a table, or for a run whose files have moved")
     for name in ("data", "images", "quality", "checkpoint", "folds"):
@@ -148,7 +153,7 @@ def _check_paths(args: Settings) -> None:
     if args.weights not in ("imagenet", "none") and Path(args.weights).is_dir():
         raise InputError(
             f"--weights {args.weights} is a folder. Pass the file of weights in it, such as "
-            "model.safetensors or model.pt."
+            "model.safetensors."
         )
     for name, path in ((name, path) for name, paths in further.items() for path in paths):
         if not (tables.is_table(path) and path.exists()):
@@ -206,10 +211,10 @@ def _inherited(args: Settings, given: dict[str, Any]) -> dict[str, Any]:
     fixed = {name: about[name] for name in ("backbone", "image_size", "classes", "mean", "std")}
     for name in fixed.keys() & given.keys():
         if given[name] != fixed[name]:
-            other = ", or pass the model as --weights to keep its backbone only" * args.training
+            other = ", or pass the model as --weights to keep its backbone only"
             raise InputError(
                 f"--checkpoint fixes {terminal.flag(name)} at {fixed[name]}. Leave that flag "
-                f"out{other}."
+                f"out{other if args.training else ''}."
             )
     fixed |= _trimming(about, args)
     if args.training:

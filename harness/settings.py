@@ -1,4 +1,4 @@
-"""The flags of the tools, beside those of the method. They never change after parsing."""
+"""The flags of the tools, beside those of the method."""
 
 import argparse
 import re
@@ -65,7 +65,7 @@ def area(text: str) -> list[float]:
 
 @dataclass(frozen=True)
 class Settings(train.Config):
-    """What a command finds out later is in its `Run`."""
+    """A flag that is left open, such as --classes, is filled in by `Run.with_flags`."""
 
     stage: str = flag(
         "mes",
@@ -92,22 +92,24 @@ class Settings(train.Config):
     )
     weights: str = flag(train.Config.weights, "imagenet, none, FILE or hf:OWNER/NAME")
 
-    checkpoint: Path | None = flag(None, "a run's model.pt, or a cross-validation's folder")
+    checkpoint: Path | None = flag(None, "a model.pt, or the folder of a run or a cross-validation")
     resume: bool = flag(False, "continue the run in --out (else the newest), or start it")
     overwrite: bool = flag(False, "replace the run in --out")
-    allow_new_code: bool = flag(False, "add runs to a study although the code has changed")
+    allow_new_code: bool = flag(
+        False, "add a run or a fold, or resume, although the code has changed"
+    )
     freeze: bool = flag(False, "train the head alone, on features computed once")
-    mean: list[float] | None = flag(
+    mean: list[float] = flag(
         None, "the mean that inputs are normalised by", type=train.number(float, 0, 1), **_RGB
     )
-    std: list[float] | None = flag(
+    std: list[float] = flag(
         None,
         "their standard deviation (default for both: the weights' own, else ImageNet's)",
         type=train.number(float, 1e-6, 1),
         **_RGB,
     )
 
-    classes: list[Any] | None = flag(
+    classes: list[Any] = flag(
         None, "the grades in order, such as mild,moderate,severe", type=class_list
     )
     columns: dict[str, str] | None = flag(

@@ -27,6 +27,7 @@ import models  # noqa: E402
 import train  # noqa: E402
 from harness.networks import backbones  # noqa: E402
 from harness.reading import folders, tables  # noqa: E402
+from harness.runs import run_folder  # noqa: E402
 from harness.runs.run import Run  # noqa: E402
 from harness.settings import Settings  # noqa: E402
 
@@ -120,6 +121,14 @@ def copy_here(folder, root):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
     for file in [*Path().rglob("*.csv"), *Path().rglob("*.json*")]:
         file.write_text(file.read_text().replace(root, os.getcwd()))
+    record_folds_again()
+
+
+def record_folds_again():
+    """A fold records its tables' digests, which change with the paths in them."""
+    for file in Path().rglob("fold-*/metrics.json"):
+        if "frames_digest" in (results := read_json(file)):
+            file.write_text(json.dumps(results | run_folder.fold_digests(file.parent)))
 
 
 def unpack(release):
@@ -243,7 +252,7 @@ def splits_of(run, key):
     return found
 
 
-def interrupted(flags, monkeypatch, capsys, epoch=2):
+def interrupted(flags, monkeypatch, capsys, epoch=2, main=train.main):
     """Run until Ctrl-C comes at the start of an epoch."""
     epochs, real = iter(range(1, epoch)), train.train_epoch
 
@@ -254,7 +263,7 @@ def interrupted(flags, monkeypatch, capsys, epoch=2):
 
     with monkeypatch.context() as patch:
         patch.setattr(train, "train_epoch", until_interrupted)
-        assert "--resume" in refusal(flags, capsys)
+        assert "--resume" in refusal(flags, capsys, main)
 
 
 def read_json(path):

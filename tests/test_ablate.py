@@ -1,12 +1,24 @@
 """ablate.py: studies and comparisons."""
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SMALL, assert_refused, checkpoint, cli, read_json, read_log, refusal, rows
+from support import (
+    ORDINARY,
+    SMALL,
+    assert_refused,
+    checkpoint,
+    cli,
+    picture,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+)
 
 import ablate
 import metrics
@@ -118,3 +130,13 @@ def test_studies_are_compared_as_one_study_would_be(tiny, capsys):
     assert [row | {"minutes": 0} for row in got] == [row | {"minutes": 0} for row in want]
     ablate.main(f"{STUDY} --protocols std-a --seeds 0 --out one".split())
     assert_refused("--compare a one", capsys, "same --seeds", main=lambda w: ablate.main(w[2:]))
+
+
+def test_the_advice_for_runs_on_other_frames_works(finished, capsys):
+    for number in (900, 901):
+        picture(f"set/1/patient_{number}.png")
+    cli(f"{ORDINARY} --data set --out grown")
+    said = refusal("--compare run grown", capsys, lambda words: ablate.main(words[2:]))
+    cli(f"{ORDINARY} {re.search('--data [^,]*', said)[0]} --seed 1 --out again")
+    ablate.main(["--compare", "run", "again"])
+    assert len(rows("runs/compare/compare.csv")) == 2

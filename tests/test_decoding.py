@@ -23,6 +23,7 @@ from support import (
     rows,
 )
 
+import data
 from grader import Grader
 from harness.pages import report
 from harness.reading import cache, decoding
@@ -118,16 +119,17 @@ def test_damaged_exif_never_costs_a_picture(suffix):
         assert abs(decoding.decode(f"a.{suffix}", 32)[0].astype(int) - RED).max() <= 4
 
 
-@pytest.mark.parametrize(
-    "name, contents", [(b"tEXt", b"a\0b"), (b"iCCP", b"a\0\7"), (b"pHYs", b"1")]
-)
-def test_a_bad_chunk_of_metadata_never_costs_a_png(name, contents):
-    png, want = picture("a.png").read_bytes(), decoding.read_image("a.png").tobytes()
-    checksum = 0 if name == b"tEXt" else zlib.crc32(name + contents)
-    chunk = struct.pack(">I", len(contents)) + name + contents + struct.pack(">I", checksum)
-    for at in (33, -12):  # before and after the pixels
-        Path("a.png").write_bytes(png[:at] + chunk + png[at:])
-        assert decoding.read_image("a.png").tobytes() == want
+def test_a_large_colour_profile_costs_no_png():
+    image = Image.open(picture("a.png"))
+    image.save("b.png", icc_profile=bytes(3_000_000))
+    assert decoding.read_image("b.png").tobytes() == image.tobytes()
+
+
+def test_a_dark_bmp_with_16_bits_for_each_pixel_is_read():
+    pixels = struct.pack("<H", 1 << 10) * 16  # five bits for each colour, and a red of 1
+    header = struct.pack("<IiiHHIIiiII", 40, 4, 4, 1, 16, 0, len(pixels), 0, 0, 0, 0)
+    Path("a.bmp").write_bytes(b"BM" + struct.pack("<III", 86, 0, 54) + header + pixels)
+    assert data.open_image("a.bmp").getpixel((0, 0)) == (8, 0, 0)
 
 
 def test_large_pictures_are_reduced_as_they_arrive(tiny, monkeypatch):

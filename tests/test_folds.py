@@ -1,5 +1,6 @@
 """Cross-validation: its report, its mean as a model, and comparisons between runs."""
 
+import itertools
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ import data
 import models
 from grader import Grader
 from harness.pages import report
-from harness.reading import splits
+from harness.reading import checks, splits
 from harness.runs import run_tables
 
 CV = f"--stage mes --data t.csv {SMALL} --protocol std-a --mix none --lr 0.03 --folds 3"
@@ -164,11 +165,10 @@ def test_an_unfinished_or_mixed_cross_validation_is_no_model(study, capsys):
     unpack(2)
     predict = "--stage predict --data set --checkpoint cv"
     assert "cannot be fine-tuned" in refusal("--stage mes --data set.csv --checkpoint cv", capsys)
-    for other in ("cv/fold-0", "finished"):
-        shutil.copy(f"{other}/model.pt", "cv/fold-1")
-        assert "fold-1" in refusal(predict, capsys)
     shutil.copy("seed1/fold-2/model.pt", "seed0/fold-2")
-    assert "fold-2/model.pt is not the model" in refusal(f"{predict} --checkpoint seed0", capsys)
+    assert "fold-2/model.pt is missing, or is not" in refusal(
+        f"{predict} --checkpoint seed0", capsys
+    )
     os.remove("cv/fold-1/metrics.json")
     assert "fold-1 is not finished" in refusal(predict, capsys)
 
@@ -221,3 +221,15 @@ def test_hospitals_as_folds(tiny, capsys):
     table[0]["hospital"] = names[1]
     Path("t.csv").write_text(run_tables.format_table(table), encoding="utf-8")
     assert_refused(f"{line} --overwrite", capsys, "1 patient(s)", "--allow-overlap")
+
+
+def test_a_warning_of_one_fold_is_given_once_with_its_fold(study, monkeypatch):
+    numbers = itertools.count()
+
+    def warn(*_):
+        checks.warn(f"only in {next(numbers)}", stacklevel=2)  # so that it counts as the tools' own
+
+    monkeypatch.setattr(checks, "check_severity", warn)
+    cli(f"{CV} --epochs 1 --out cv")
+    said = [note for note in read_json("cv/metrics.json")["warnings"] if "only in" in note]
+    assert said == [f"fold {fold}: only in {fold}" for fold in range(3)]

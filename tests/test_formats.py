@@ -7,7 +7,6 @@ those commits wrote with the tiny model, with {root} for the folder that held se
 import hashlib
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -21,21 +20,14 @@ from support import (
     assert_refused,
     cli,
     contents,
-    graded,
-    interrupted,
     notes,
-    picture,
     read_json,
     read_log,
-    refusal,
     rows,
     unpack,
 )
 
 import ablate
-import data
-from harness import files
-from harness.networks import backbones
 from harness.pages import report
 from harness.runs import formats
 from harness.stages import saved_grades, studies
@@ -44,7 +36,7 @@ MES = f"--stage mes --data set.csv {SMALL} --lr 0.03"
 FROZEN = "--stage mes --data uneven.csv --freeze --weights start.pth --image-size 32 --epochs 2"
 
 
-@pytest.mark.parametrize("version", [1, 2, "0bd0fde"])
+@pytest.mark.parametrize("version", [1, 2, "0bd0fde", "1182886"])
 def test_released_folders_open_and_give_whole_reports(version, tiny, capsys):
     unpack(version)
     cli("--stage eval --checkpoint finished/model.pt --data finished/frames.csv --device cpu")
@@ -56,7 +48,8 @@ def test_released_folders_open_and_give_whole_reports(version, tiny, capsys):
     for run in ("finished", "scored"):
         html = report.write_report(Path(run)).read_text(encoding="utf-8")
         assert 'alt="t-SNE' in html and 'alt="Confusion' in html and "multiply-adds" in html
-    cli(f"{MES} --out finished --resume")
+    table = "people.csv" if version == "1182886" else "set.csv"
+    cli(f"{MES} --data {table} --out finished --resume")
     assert "already finished" in capsys.readouterr().out
 
 
@@ -64,6 +57,7 @@ def test_a_released_cross_validation_pools_to_the_same_and_gives_a_whole_report(
     unpack(2)
     before = rows("cv/predictions.csv"), read_json("cv/metrics.json")["test"]["confusion"]
     assert "Left out" not in report.write_report(Path("cv")).read_text(encoding="utf-8")
+    os.remove("cv/metrics.json")
     cli(f"{RELEASED_CV} --out cv --resume")
     assert before == (rows("cv/predictions.csv"), read_json("cv/metrics.json")["test"]["confusion"])
 
@@ -73,6 +67,7 @@ def test_an_unfinished_run_resumes_from_its_weights(version, tiny):
     unpack(version)
     assert len(read_log("unfinished")) == 3
     cli(f"{MES} --out unfinished --resume")
+    assert "two versions of the code trained this run" in notes("unfinished")
     got, want = read_log("unfinished"), read_log("finished")
     assert [line["phase"] for line in got] == [line["phase"] for line in want]
     # Today's rule ranks the new epochs, so the third phase may start from other weights.
@@ -134,16 +129,35 @@ def test_a_released_frozen_run_resumes_to_the_released_result(third_release):
     assert column("frozen/predictions.csv") == pytest.approx(want, abs=1e-3)
 
 
-def test_a_released_cross_validation_goes_on_only_from_the_same_start(third_release, capsys):
-    line = f"{FROZEN} --protocol std-a --folds 2 --split-by image --out cv --resume"
-    before = contents("cv/fold-0")
-    assert re.search("did not start from the grades' shares.*another --out", refusal(line, capsys))
+@pytest.mark.parametrize(
+    "release, flags",
+    [
+        ("90b451a", f"{FROZEN} --split-by image"),
+        ("0bd0fde", f"{FROZEN} --split-by image --data set.csv"),
+        ("1182886", f"{MES} --data people.csv"),
+    ],
+)
+def test_a_released_cross_validation_takes_a_new_fold_only_with_the_flag(
+    release, flags, tiny, capsys
+):
+    unpack(release)
+    line, before = f"{flags} --protocol std-a --folds 2 --out cv --resume", contents("cv/fold-0")
+    assert_refused(line, capsys, "the version (then", "--allow-new-code")
+    cli(f"{line} --allow-new-code")
+    assert "two versions of the code" in notes("cv")
     assert contents("cv/fold-0").items() >= before.items()
 
-    shutil.rmtree("cv")
-    unpack("0bd0fde")
-    cli(f"{line} --data set.csv")
-    assert column("cv/predictions.csv") == pytest.approx(column("cv-predictions.csv"), abs=1e-3)
+
+def test_a_released_head_on_other_features_is_refused(third_release, capsys):
+    config = read_json("frozen/config.json")
+    Path("frozen/config.json").write_text(json.dumps(config | {"backbone_digest": 7}))
+    assert_refused(f"{FROZEN} --out frozen --resume", capsys, "other features", "--overwrite")
+
+
+def test_an_optimizer_for_other_layers_is_started_afresh():
+    stored = {"log": [], "optimizer": {"state": {0: {}}, "param_groups": [{"params": [0, 1]}]}}
+    assert formats.state(stored, {}, trainable=2)["optimizer"]["state"]
+    assert not formats.state(stored, {}, trainable=1)["optimizer"]["state"]
 
 
 def test_config_json_keeps_its_released_keys(tiny):
@@ -174,21 +188,6 @@ def test_a_released_prediction_keeps_what_it_had_graded(third_release, monkeypat
     assert column("predict/predictions.csv") == pytest.approx(want, abs=1e-5)
 
 
-def test_a_version_1_run_keeps_its_normalisation_and_its_trainable_layers(monkeypatch, capsys):
-    graded("set", (6, 6))
-    backbone = "timm:deit_tiny_distilled_patch16_224"
-    torch.save(backbones.build(backbone, 2, 32).state_dict(), "weights.pth")
-    flags = f"{MES} --protocol std-a --backbone {backbone} --weights weights.pth --lr 1e-4"
-    as_released = "--train-blocks 12 --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"
-    cli(f"{flags} {as_released} --out whole")
-    interrupted(f"{flags} {as_released} --out run", monkeypatch, capsys)
-    config = read_json("run/config.json") | {"version": 1, "train_blocks": 2}
-    Path("run/config.json").write_text(files.to_json(config))
-    cli(f"{flags} --out run --resume")
-    assert read_log("run") == read_log("whole")
-    assert torch.load("run/model.pt")["std"] == [0.5] * 3
-
-
 def test_a_version_1_run_is_tabulated_and_compared_without_saved_probabilities(version_1):
     assert not Path("finished/probabilities.npz").exists()
     got = studies.score(Path("finished"), "test", "best", "argmax")
@@ -207,25 +206,11 @@ def test_older_rows_and_metrics_are_converted():
     assert got["val"]["raters"]["interval"] is None
 
 
-@pytest.mark.parametrize("rules, corrected", [(2, True), (3, False)])
-def test_a_head_on_features_that_were_since_corrected_trains_again(rules, corrected):
-    stored = {"rules": rules, "backbone": "timm:vit_small_patch14_dinov2", "weights": "meta.pth"}
-    config = formats.config(stored | {"freeze": True, "backbone_digest": 7})
-    assert ("backbone_digest" not in config) == corrected
-    assert ("resized" in formats.other_start(config)) == corrected
-    assert (formats.state({"log": []}, config) == {}) == corrected
-
-
 def test_an_older_quality_model_is_judged_by_its_runs_metrics():
     test = {"confusion": [[3, 2], [2, 3]], "qwk": 0.2, "intervals": {"qwk": [-0.3, 0.7]}}
-    assert formats.checkpoint({}, {"stage": "quality"}, {"test": test})["near_chance"]
-
-
-def test_a_run_under_older_rules_goes_on_with_the_right_video_frames():
-    frames = [data.Frame("v.mp4#t=4"), data.Frame("a.png")]
-    with pytest.warns(match="goes on with the right ones"):
-        assert formats.pixels({"rules": 2}, frames, [11, 22], None) == {"a.png": {22}}
-    assert len(formats.pixels({"rules": 3}, frames, [11, 22], None)) == 2
+    assert formats.checkpoint({}, formats.config({"stage": "quality"}), {"test": test})[
+        "near_chance"
+    ]
 
 
 def test_procedures_stay_whole_and_folds_that_cut_them_are_not_continued(tiny, capsys):
@@ -238,15 +223,10 @@ def test_procedures_stay_whole_and_folds_that_cut_them_are_not_continued(tiny, c
     assert read_json("new/metrics.json")["test"]["resampled"] == "procedures"
 
     shutil.rmtree("cv/fold-1")
-    trained = next(r["path"] for r in rows("cv/fold-0/frames.csv") if r["split"] == "train")
-    kept = Path(trained).read_bytes()
-    picture(trained, level=0)
-    assert "pixels differ" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
-    Path(trained).write_bytes(kept)
-    assert "drawn in another way" in refusal(f"{RELEASED_CV} --out cv --resume", capsys)
+    assert_refused(f"{RELEASED_CV} --out cv --resume --allow-new-code", capsys, "other folds")
 
 
-def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
+def test_a_released_trimmed_run_is_refused_since_its_pixels_differ(tiny, capsys):
     unpack(2)
     for path in Path("set").glob("*/*.png"):
         shown = Image.new("RGB", (32, 12))
@@ -255,10 +235,4 @@ def test_a_released_trimmed_run_goes_on_with_the_new_pixels(tiny, capsys):
         Path("screens", path.parent.name).mkdir(parents=True, exist_ok=True)
         shown.save(Path("screens", *path.parts[1:]))
     flags = f"{QUICK} --epochs 2 --data screens --trim --out trimmed --resume"
-    trained = next(r["path"] for r in rows("trimmed/frames.csv") if r["split"] == "train")
-    kept = Path(trained).read_bytes()
-    picture(trained)
-    assert "pixels differ" in refusal(flags, capsys)
-    Path(trained).write_bytes(kept)
-    cli(flags)
-    assert len(read_log("trimmed")) == 2 and "--trim has changed" in notes("trimmed")
+    assert_refused(flags, capsys, "pixels differ", "another release of CLoE began")

@@ -152,3 +152,16 @@ def test_half_precision_is_warned_of_in_training_and_in_use(start):
     for model in (shutil.copy("run/model.pt", "alone.pt"), "frozen-finished/model.pt"):
         with pytest.warns(match="rounding errors of bf16"):
             Grader(model, precision="bf16")
+
+
+def test_a_frozen_backbone_never_runs_in_tf32(start, monkeypatch):
+    seen, real = set(), torch.nn.Conv2d.forward
+
+    def forward(layer, images):
+        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        return real(layer, images)
+
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", forward)
+    cli(f"{FROZEN} --out run")
+    Grader("run")("set/0/patient_000.png")
+    assert seen == {"ieee"} and torch.backends.cudnn.allow_tf32

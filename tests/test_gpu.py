@@ -1,6 +1,7 @@
 """The replayed step: its guards with a stand-in for the graph, and the real one on CUDA."""
 
 import gc
+import itertools
 import threading
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -109,11 +110,11 @@ def test_recording_leaves_no_trace_and_short_batches_run_eagerly(tiny, stand_ins
     assert read_json("replayed/metrics.json") == read_json("eager/metrics.json")
 
 
-def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, monkeypatch):
+def test_no_graph_is_alive_before_a_recording_or_after_a_failed_one(stand_ins, monkeypatch):
     model, images, events = tiny_model("any", 3), torch.randn(8, 3, 8, 8), []
     model[0].register_forward_hook(lambda *_: events.append(len(Graph.alive)))
     assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images)
-    assert events == [0, 2, 2, 2, 2]  # the eager step, three to warm up, and the recording
+    assert events == [0, 2, 2, 2, 2, 2]  # eager, three to warm up, the recording, and eager again
 
     events.clear()
     monkeypatch.setattr(Graph, "replay", lambda graph: None)
@@ -122,7 +123,7 @@ def test_no_graph_is_alive_during_an_eager_step_or_another_recording(stand_ins, 
     )
     with pytest.warns(match="differ"):
         assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images) is None
-    assert events[1:] == ["0 left", 2, 2, 2, 2, "0 left"]
+    assert events[1:] == ["0 left", 2, 2, 2, 2, 2, "0 left"]
 
 
 def test_an_invalidated_recording_stops_the_run(tiny, stand_ins, monkeypatch, capsys):
@@ -288,3 +289,17 @@ def test_a_gpu_run_repeats_when_resumed_and_eval_repeats_its_figures(monkeypatch
     assert "CUDA graph" not in Path("run/metrics.json").read_text()
     cli("--stage eval --checkpoint run/model.pt --data run/frames.csv --out again --device cuda")
     assert rows("again/predictions.csv") == rows("run/predictions.csv")
+
+
+def test_a_graph_that_leaves_no_room_for_a_short_batch_is_dropped(stand_ins):
+    model, calls = tiny_model("any", 3), itertools.count(1)
+
+    def allocate(*_):
+        if next(calls) == 6:  # the first eager step after the recording
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model[0].register_forward_hook(allocate)
+    with pytest.warns(match="too little memory"):
+        images = torch.randn(8, 3, 8, 8)
+        assert cuda_graph.record_and_check(cuda_graph.record_graph, model, images) is None
+    assert not Graph.alive

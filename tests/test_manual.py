@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import ROOT, blocks, drawn, film, from_hub, rows
+from support import ROOT, blocks, drawn, film, from_hub, record_folds_again, rows
 from test_docs import PAGES, install_wheel
 from test_reference import FIVE, make_documented_edits
 
@@ -177,6 +177,7 @@ def code(request, prepared, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", "torch")
     for file in itertools.chain(Path("runs").rglob("*.csv"), Path("runs").rglob("*.json")):
         file.write_text(file.read_text().replace(str(prepared), os.getcwd()))
+    record_folds_again()
     yield Path(request.param).resolve()
     shutil.rmtree(os.getcwd())  # pytest keeps its folders, and this one is large
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import checkpoint
+from support import checkpoint, drawn
 
 import models
 from grader import Grader
@@ -41,3 +41,14 @@ def test_the_quick_depthwise_gradients_equal_torchs(bias, size):
     assert "Depthwise" in output.grad_fn.name()
     for got, exact in zip(torch.autograd.grad(output, inputs, upstream), want, strict=True):
         assert (got - exact).norm() < 0.01 * exact.norm()  # bf16 keeps about three digits
+
+
+def test_a_grader_that_was_built_in_inference_mode_grades(monkeypatch):
+    path, (image,) = checkpoint("model.pt", "convnext_tiny"), drawn(1)
+    want = Grader(path, device="cpu")(image)["p_0"]
+    monkeypatch.setattr(onednn, "_mkl_is_slow", lambda: True)
+    with torch.inference_mode():
+        assert Grader(path, device="cpu")(image)["p_0"] == pytest.approx(want, abs=1e-5)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(onednn, "_linear", None)
+    assert Grader(path, device="cpu")(image)["p_0"] == pytest.approx(want, abs=1e-5)

@@ -12,7 +12,10 @@ import torch
 from support import (
     CURRICULUM,
     ORDINARY,
+    QUICK,
     ROOT,
+    assert_refused,
+    checkpoint,
     cli,
     find_frames,
     graded,
@@ -23,7 +26,9 @@ from support import (
 
 import data
 import models
+from harness import devices
 from harness.runs import run_tables
+from harness.settings import Settings
 
 SCRIPT = str(ROOT / "tests/support.py")
 SHARED_HEAD = f"{ORDINARY} --freeze --weights start.pth --lr 0.003 --batch-size 15"
@@ -61,24 +66,52 @@ def test_two_processes_train_one_run(noisy, tiny):
     alone = read_json("alone/metrics.json")["test"]
     for key in ("confusion", "brier", "coverage"):  # not the intervals: tests draw fewer rounds
         assert test[key] == alone[key]
+    kept = read_log(run)[read_json(f"{run}/metrics.json")["selected"]["epoch"] - 1]
+    assert kept["val_accuracy"] == read_json(f"{run}/metrics.json")["val"]["accuracy"]
     assert test["n"] == 42 and test["accuracy"] > 0.6
 
 
-def _frozen_rank(rank, folder, cache, port):
+def _rank(rank, folder, cache, port, flags):
     os.chdir(folder)
     os.environ |= {"CLOE_CACHE": cache, "GLOO_SOCKET_IFNAME": "lo"}
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     models.build = tiny_model
-    cli(f"{SHARED_HEAD} --split-by image --out two")
+    cli(flags)
+
+
+def in_two_processes(flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    where = os.getcwd(), os.environ["CLOE_CACHE"], port, flags
+    torch.multiprocessing.start_processes(_rank, where, 2, start_method="forkserver")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_give_a_frozen_head_the_weights_of_one(tiny):
     torch.save(models.build("any", 3).state_dict(), "start.pth")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    where = os.getcwd(), os.environ["CLOE_CACHE"], port
-    torch.multiprocessing.start_processes(_frozen_rank, where, 2, start_method="forkserver")
+    in_two_processes(f"{SHARED_HEAD} --out two")
     cli(f"{SHARED_HEAD} --out one")
     one, two = (torch.load(f"{run}/model.pt")["state_dict"]["6.weight"] for run in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_score_a_cross_validations_named_test_split(finished):
+    torch.save(models.build("any", 3).state_dict(), "start.pth")
+    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    in_two_processes(f"{SHARED_HEAD} --data t.csv --folds 2 --quality {judge} --out two")
+    assert read_json("two/metrics.json")["held_out"]["n"] == 12
+
+
+def test_a_torch_without_distributed_trains_alone_and_refuses_torchrun(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    monkeypatch.delattr(torch.distributed, "is_initialized")
+    cli(f"{QUICK} --out run")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert_refused(QUICK, capsys, "in place of torchrun")
+
+
+def test_torchrun_is_refused_on_mps(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="cannot train on mps"):
+        devices.set_up(Settings(device=torch.device("mps")))

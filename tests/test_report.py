@@ -260,3 +260,11 @@ def test_multiply_adds_equal_torchvisions(backbone):
     published = torchvision.models.get_model_weights(backbone).DEFAULT.meta["_ops"]
     count = report.multiply_adds(backbones.build(backbone, 1000).eval(), 224)
     assert count / 1e9 == pytest.approx(published, abs=0.001)
+
+
+@pytest.mark.parametrize("model", ["run", "cv"])
+def test_a_predictions_report_needs_none_of_the_models_tables(model, finished):
+    cli(f"--stage predict --checkpoint {model} --data set --out p")
+    for file in Path(model).rglob("*.csv"):
+        file.unlink()
+    assert "The model agrees with the label for" in page("p")

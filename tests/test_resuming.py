@@ -15,6 +15,7 @@ from support import (
     FROM_REPORTS,
     FROZEN,
     ORDINARY,
+    QUICK,
     SMALL,
     assert_refused,
     broken_run,
@@ -23,6 +24,7 @@ from support import (
     contents,
     graded,
     interrupted,
+    notes,
     picture,
     read_json,
     read_log,
@@ -33,6 +35,7 @@ from support import (
 )
 from test_review import on_page
 
+import ablate
 import models
 import train
 from grader import Grader
@@ -178,10 +181,10 @@ def test_timed_rows_of_a_procedure_have_real_digests(reports, monkeypatch, capsy
 def test_a_finished_cross_validation_keeps_its_named_test_split(finished, capsys):
     before, table = contents("cv"), Path("t.csv").read_text()
     Path("t.csv").write_text("\n".join(line for line in table.split() if "test" not in line))
-    assert "test split, 12 frame(s) are missing" in refusal(f"{FOLDS} --out cv --resume", capsys)
+    assert "named test split has other" in refusal(f"{FOLDS} --out cv --resume", capsys)
     Path("t.csv").write_text(table)
     os.remove("set/0/patient_000.png")
-    assert "patient_000.png" in refusal(f"{FOLDS} --out cv --resume", capsys)
+    assert "named test split has other" in refusal(f"{FOLDS} --out cv --resume", capsys)
     assert contents("cv") == before
 
 
@@ -190,11 +193,11 @@ def test_a_finished_cross_validation_keeps_its_held_out_result(reports, capsys):
     cli(line := f"{FROM_REPORTS} --quality {judge} --tau 0 --folds 2 --out cv --resume")
     before, table, video = contents("cv"), Path("reports.csv").read_text(), Path("videos/0/0.mp4")
     Path("reports.csv").write_text(table.replace("0.mp4,0,p0", "0.mp4,2,p0"))
-    assert_refused(line, capsys, "another label")
+    assert_refused(line, capsys, "named test split has other")
     Path("reports.csv").write_text(table)
     kept = video.read_bytes()
     record_procedure(video, 2, 77)
-    assert_refused(line, capsys, "named test split", "0.mp4")
+    assert_refused(line, capsys, "named test split")
     video.write_bytes(kept)
     cli(line)
     checkpoint(judge, classes=["noisy", "clean"], stage="quality", temperature=2.0)
@@ -330,3 +333,43 @@ def test_optimizer_state_survives_a_change_of_memory_layout(name):
     step(second, resuming.restore(torch.load("last.pt"), second, None, args))
     step(first, state)
     torch.testing.assert_close(second.weight, first.weight)
+
+
+def test_a_cross_validation_and_a_study_go_on_after_a_move_and_rewrite_nothing(
+    tiny, monkeypatch, capsys
+):
+    graded("d/train")
+    graded("d/test", (4, 4, 4), prefix="patient_9")
+    cv = f"{QUICK} --folds 2"
+    study = f"{SMALL} --protocols std-a --seeds 0 1 --out study"
+    cli(f"{cv} --data d --out whole")
+    cli(f"{cv} --data d --out apart --fold 0")
+    cli(f"{QUICK} --data d --out before")
+    interrupted(f"{study} --data d", monkeypatch, capsys, epoch=4, main=ablate.main)
+    before = contents("whole") | contents("apart/fold-0")
+    shutil.move("d", "moved")
+
+    moved = "--data moved --images moved"
+    cli(f"{cv} {moved} --out whole --resume")
+    cli(f"{cv} {moved} --out apart --fold 1")
+    assert contents("whole") | contents("apart/fold-0") == before
+    for name in ("predictions.csv", "held-out.csv"):
+        want = Path("whole", name).read_text().replace("/d/", "/moved/")
+        assert Path("apart", name).read_text() == want
+    ablate.main(f"{study} {moved}".split())
+    assert rows("study/table-test.csv")[0]["seeds"] == "2"
+    cli(f"{QUICK} --data moved --out after")
+    ablate.main(["--compare", "before", "after"])
+    assert rows("runs/compare/compare.csv")[1]["accuracy_diff"] == "0.0"
+
+
+def test_a_named_test_split_is_scored_after_it_was_mended_and_the_run_was_killed(finished):
+    kept = Path("set/0/patient_000.png").read_bytes()
+    Path("set/0/patient_000.png").write_text("no picture")
+    cli(line := f"{FOLDS} --out late --resume")
+    assert "is not scored" in notes("late")
+    Path("set/0/patient_000.png").write_bytes(kept)
+    shutil.copy("cv/held-out.csv", "late")  # as a kill before metrics.json would leave it
+    cli(line)
+    assert read_json("late/metrics.json")["held_out"] == read_json("cv/metrics.json")["held_out"]
+    assert "is not scored" not in notes("late")

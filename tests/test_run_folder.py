@@ -19,13 +19,17 @@ from support import (
     read_json,
     read_log,
     refusal,
+    rows,
 )
 
 import ablate
+from grader import Grader
 from harness import files
+from harness.runs import saving
 
 
-def test_overwriting_removes_no_input_and_no_running_jobs_files(tiny, capsys):
+def test_overwriting_removes_no_input_and_no_running_jobs_files(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(saving, "JOINING_SECONDS", 0.1)
     cli(f"{QUICK} --folds 2 --out cv")
     cli(f"{QUICK} --out live")
     before = contents(".")
@@ -37,16 +41,16 @@ def test_overwriting_removes_no_input_and_no_running_jobs_files(tiny, capsys):
         f"{QUICK} --data cv/predictions.csv --folds 2 --fold 0 --overwrite",
     ):
         assert "inputs" in refusal(f"{flags} --out cv", capsys)
-    for held, shared, flags in (
-        ("live", False, "--folds 2 --out live"),
-        ("cv/fold-1", False, "--out cv"),
-        ("cv/fold-1", False, "--folds 2 --out cv"),
-        ("cv", True, "--out cv"),  # as a --fold job holds it, also before and after its fold
+    for held, flags in (
+        ("live", "--folds 2 --out live"),
+        ("cv/fold-1", "--out cv"),
+        ("cv/fold-1", "--folds 2 --out cv"),
+        ("cv", "--folds 2 --fold 1 --out cv"),
     ):
-        with files.lock(Path(held), shared):
+        with files.lock(Path(held)):
             assert "another run" in refusal(f"{QUICK} {flags} --overwrite", capsys)
     assert before.items() <= contents(".").items()
-    with files.lock(Path("cv"), shared=True):
+    with files.lock(Path("cv/fold-0")):  # as another --fold job holds it
         cli(f"{QUICK} --folds 2 --fold 1 --out cv --overwrite")
     cli(f"{QUICK} --out cv --overwrite")
     assert sorted(os.listdir("cv")) == sorted(os.listdir("live"))
@@ -105,10 +109,10 @@ def test_a_folder_is_never_reused_by_accident(tiny, capsys):
 
 
 def test_a_file_system_without_locks_gets_a_warning(tiny, monkeypatch):
-    def unsupported(*_):
+    def unsupported(*_, **__):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    monkeypatch.setattr(files.filelock.FileLock, "acquire", unsupported)
     cli(f"{ORDINARY} --out run")
     assert "cannot lock run" in read_json("run/metrics.json")["warnings"][-1]
 
@@ -128,3 +132,28 @@ def test_finished_work_is_never_replaced_and_the_cache_is_private(case, capsys):
         file.unlink()
     assert_refused(f"{TINY} --data t.csv --out m --resume", capsys, "no last.pt")
     assert Path("m/model.pt").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    "line, big",
+    [
+        (f"{TINY} --data set --plain", "model.pt"),
+        ("--stage eval --checkpoint run/model.pt --data set", "predictions.csv"),
+    ],
+)
+def test_a_command_that_met_a_full_disk_can_be_repeated(line, big, finished, monkeypatch, capsys):
+    def full(descriptor):
+        if list(Path("out").glob(f".{big}.*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert "--resume" not in assert_refused(f"{line} --out out", capsys, "repeat the command")
+    cli(f"{line} --out out")
+    assert Path("out", big).stat().st_size
+
+
+def test_a_runs_folder_stands_for_its_model(finished):
+    cli("--stage eval --checkpoint run --data set --out e")
+    assert rows("e/predictions.csv")[0]["p_0"] == rows("run/predictions.csv")[0]["p_0"]
+    assert Grader("run").name == os.path.join("run", "model.pt")

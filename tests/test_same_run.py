@@ -1,5 +1,6 @@
 """Runs that differ are never mixed, and nothing finished is lost."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support import (
     cli,
     contents,
     interrupted,
+    notes,
     picture,
     read_json,
     refusal,
@@ -48,8 +50,9 @@ def test_a_fold_with_damaged_files_is_named_and_a_users_copy_is_left_alone(finis
 
     table = Path("cv/fold-1/predictions.csv")
     table.write_text("\n".join(table.read_text().splitlines()[:-3]))
-    assert "has 21 rows, and the fold tested 24" in refusal(predict, capsys)
+    assert "fold-1/predictions.csv is missing, or is not" in refusal(predict, capsys)
     Path("cv/fold-1/metrics.json").write_text("")
+    os.remove("cv/metrics.json")
     for flags in (predict, f"{FOLDS} --out cv --seed 1 --resume"):
         assert "metrics.json is empty or damaged" in refusal(flags, capsys)
 
@@ -111,6 +114,9 @@ def test_a_study_never_mixes_versions_of_the_code(tiny, monkeypatch, capsys):
     assert_refused(f"{ORDINARY} --folds 2 --out cv --resume", capsys, *expected)
     ablate.main(study.split())  # this adds no run
     ablate.main(f"{study} 1 --allow-new-code".split())
-    assert "another version of cloe.py" in Path("study/table-test.md").read_text(encoding="utf-8")
-    cli(f"{ORDINARY} --out run --resume")
+    assert "They differ in cloe.py" in Path("study/table-test.md").read_text(encoding="utf-8")
+    assert_refused(f"{ORDINARY} --out run --resume", capsys, *expected)
+    interrupted(f"{ORDINARY} --out run --resume --allow-new-code", monkeypatch, capsys, epoch=1)
+    cli(f"{ORDINARY} --out run --resume")  # the edit has been accepted
+    assert "two versions of the code trained this run" in notes("run")
     assert read_json("run/config.json")["resumed_with"]["digests"]["cloe.py"] == "x"

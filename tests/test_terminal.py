@@ -1,11 +1,13 @@
 """How errors and commands are printed."""
 
+import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import ORDINARY, QUICK, assert_refused, checkpoint, cli, refusal
+from support import ORDINARY, QUICK, ROOT, SMALL, assert_refused, checkpoint, cli, graded, refusal
 
 import cloe
 import train
@@ -44,3 +46,19 @@ def test_a_fault_in_a_loss_keeps_its_traceback_and_the_run_starts_again(way, tin
         cli(f"{ORDINARY} --data set --out run {way}")
     cli(f"{ORDINARY} --data set --out run {way}")
     assert list(Path("run").rglob("model.pt"))
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        train.main(["--version"])
+    newest = re.search(r"## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))[1]
+    assert capsys.readouterr().out == f"CLoE {newest}\n"
+
+
+@pytest.mark.parametrize("way", ["--plain", ""])
+def test_the_quality_stage_ends_with_the_next_command(way, tiny, capsys):
+    graded("views", (20, 20), ["noisy", "clean"])
+    cli(f"--stage quality --data views {SMALL} --out other {way}")
+    (advice,) = re.findall("--stage mes --quality .*", capsys.readouterr().out)
+    cli(f"{advice} --data set {SMALL} {way}")
+    assert os.path.join("other", "model.pt") in capsys.readouterr().out

@@ -297,3 +297,18 @@ def test_a_file_loads_as_timm_loads_it(name, backbone):
     ).state_dict()
     assert len(want) > 160 and all(model.state_dict()[key].equal(want[key]) for key in want)
     os.remove("w.pth")
+
+
+@pytest.mark.parametrize("name", ["iformer_t", "flexivit_small", "deit3_small_patch16_224"])
+def test_timms_own_files_give_the_weights_that_timm_loads(name):
+    state = timm.create_model(name).state_dict()
+    as_meta = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", key): value for key, value in state.items()}
+    torch.save(as_meta if "deit" in name else state, "w.pth")
+    model, _ = weights.pretrained(f"timm:{name}", 4, 64, "w.pth", normalised=True)
+    sized = {} if "iformer" in name else {"img_size": 64}
+    theirs = timm.create_model(
+        name, True, pretrained_cfg_overlay={"file": "w.pth", "custom_load": False}, **sized
+    )
+    want = models.body(theirs, theirs.state_dict())
+    assert all(model.state_dict()[key].equal(value) for key, value in want.items())
+    os.remove("w.pth")

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from contextlib import nullcontext
 from itertools import repeat
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from .. import InputError, data, metrics, models, train
 from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
+from ..runs import run_folder
 from ..runs.records import Row
 from . import calibration, ensemble, unfamiliar
 
@@ -41,9 +43,9 @@ class Grader:
         grader = Grader("runs/mes-convnext_tiny/model.pt")
         grader("frame.png")["prediction"]
 
-    `checkpoint` is a run's model.pt, or a cross-validation's folder. `quality` is a quality model,
-    which adds each frame's score. The keyword arguments are train.py's flags of those names, and
-    None keeps the checkpoint's own value.
+    `checkpoint` is a model.pt, or a run's or cross-validation's folder. `quality` is a quality
+    model, which adds each frame's score. The keyword arguments are train.py's flags of those names,
+    and None keeps the checkpoint's own value.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Grader:
         fps: float = 2,
         precision: str = "fp32",
     ) -> None:
-        self.name = os.fspath(checkpoint)
+        self.name = str(run_folder.model_in(Path(checkpoint)))
         self.model, about = ensemble.load(self.name)
         if about["backbone"] in models.RECIPES:
             checkpoints.fold_batch_norm(self.model)
@@ -190,19 +192,21 @@ class Grader:
         if self.judge:
             judged = self.judge._grade(known, for_judge, [])
             known = [
-                row | {"quality": got.get("quality")}
-                for row, got in zip(known, judged, strict=True)
+                row | {"quality": frame.get("quality")}
+                for row, frame in zip(known, judged, strict=True)
             ]
-        readable = [got for got in decoded if not isinstance(got, str)]
-        rows = [row for row, got in zip(known, decoded, strict=True) if not isinstance(got, str)]
-        facts = [got.facts for got in readable]
+        readable = [frame for frame in decoded if not isinstance(frame, str)]
+        rows = [
+            row for row, frame in zip(known, decoded, strict=True) if not isinstance(frame, str)
+        ]
+        facts = [frame.facts for frame in readable]
         if self.refuses_screens:
             decoding.refuse_screens([row.get("path", "an image") for row in rows], facts, share=0.5)
         if readable:
             rows = self.rows(Outputs(*self.infer([self.view(readable)]), facts, rows))
         graded = iter(rows)
-        for got, row in zip(decoded, known, strict=True):
-            yield Row(error=got) | row if isinstance(got, str) else next(graded)
+        for frame, row in zip(decoded, known, strict=True):
+            yield Row(error=frame) | row if isinstance(frame, str) else next(graded)
 
     def view(self, frames: Sequence[decoding.Decoded]) -> Tensor:
         """What the model sees of decoded frames: normalised images (B, 3, size, size)."""
@@ -223,7 +227,10 @@ class Grader:
         size = max(2, _CPU_PIXELS // self.preprocess.size**2)
         parts = []
         for images in batches:
-            with onednn.for_linear_layers(self._dtype) if quick else nullcontext():
+            with (
+                onednn.for_linear_layers(self._dtype) if quick else nullcontext(),
+                frozen.without_tf32() if self.about["freeze"] else nullcontext(),
+            ):
                 for part in images.split(size if quick else len(images)):
                     parts.append(frozen.infer(self.model, part, self._dtype, self.networks))
         logits, by_part = zip(*parts, strict=True)
@@ -245,14 +252,14 @@ class Grader:
         """What `stream` yields, for frames whose outputs are at hand."""
         logits, features, facts, known = outputs
         rows = [
-            self._row(probs, row, got.blank)
-            for probs, got, row in zip(self.probabilities(logits), facts, known, strict=True)
+            self._row(probs, row, fact.blank)
+            for probs, fact, row in zip(self.probabilities(logits), facts, known, strict=True)
         ]
         if fitted := self.about.get("familiar"):
             for row, distance in zip(rows, unfamiliar.distances(features, fitted), strict=True):
                 row["review"] = row["review"] or ("unfamiliar" if distance > 1 else "")
                 row["distance"] = distance
-        return [{**row, "facts": got} for row, got in zip(rows, facts, strict=True)]
+        return [{**row, "facts": fact} for row, fact in zip(rows, facts, strict=True)]
 
     def _threshold(self) -> float:
         return calibration.conformal_threshold(self.about["conformal"], self.about["coverage"])

@@ -130,7 +130,7 @@ def of_parent(args: Settings) -> Past:
 def record(frames: list[data.Frame], facts: Facts, past: Past, run: Run) -> Seen:
     """What a run's model will have seen, its ancestors' frames included."""
     seen = {split: set(past.seen.get(split, ())) for split in ("train", "val")}
-    only_clean = cloe.PROTOCOLS[run.protocol].phases == ("clean",)
+    only_clean = cloe.PROTOCOLS[run.args.protocol].phases == ("clean",)
     for split, digests in seen.items():
         used = [frame for frame in frames if frame.split == split]
         if split == "train" and only_clean:

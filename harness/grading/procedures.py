@@ -30,8 +30,8 @@ def is_usable(row: Row) -> bool:
 def usable(facts: Sequence[decoding.Facts], known: Sequence[Row], tau: float) -> list[bool]:
     """`is_usable`, for frames that are not yet graded."""
     return [
-        not got.blank and (row["quality"] is None or row["quality"] >= tau)
-        for got, row in zip(facts, known, strict=True)
+        not fact.blank and (row["quality"] is None or row["quality"] >= tau)
+        for fact, row in zip(facts, known, strict=True)
     ]
 
 

@@ -24,16 +24,19 @@ def scores(rows: list[Row], listed: Sequence[data.Frame], run: Run) -> Scores:
     """All metrics of one split, for metrics.json. The `listed` frames give any raters' grades."""
     by_procedure = per_procedure(rows, run)  # an unreadable frame still gives its procedure a label
     graded, of_procedures = run_tables.graded(rows), _of_procedures(by_procedure, run)
-    if not (of_procedures if run.procedure_labels else graded):
+    if not (of_procedures if run.args.procedure_labels else graded):
         raise InputError(
             "nothing in a split can be graded, since its frames are all blank, noisy or "
             "unreadable. Check the files, --quality and --trim."
         )
-    if run.procedure_labels:  # no frame's own grade is known
+    if run.args.procedure_labels:  # no frame's own grade is known
         of_raters = _raters_of_procedures(by_procedure, listed, run)
         return Scores(n=len(graded)) | of_procedures | of_raters
     blank = sum("error" not in row for row in rows) - len(graded)
-    return _of_frames(graded, listed, run) | ({"ungraded": blank} if blank else {}) | of_procedures
+    found = _of_frames(graded, listed, run)
+    if blank:
+        found["ungraded"] = blank
+    return found | of_procedures
 
 
 def _indices(column: str, rows: Sequence[Mapping[str, Any]], run: Run) -> list[int]:
@@ -100,9 +103,9 @@ def _raters_of_procedures(
     """A rater's grade for a procedure is the highest that they gave to any of its rows."""
     given: dict[Any, raters.Grades] = defaultdict(dict)
     for frame in videos.as_procedures(listed):
-        own = given[frame.procedure, frame.patient]
+        highest = given[frame.procedure, frame.patient]
         for rater, grade in raters.grades_of(frame).items():
-            own[rater] = raters.rising([grade, own.get(rater, grade)], run.classes)[-1]
+            highest[rater] = raters.rising([grade, highest.get(rater, grade)], run.classes)[-1]
     graded = _judged(by_procedure)
     grades = [given[row["procedure"], row["patient"]] for row in graded]
     answers = [row["prediction"] for row in graded]
@@ -112,10 +115,9 @@ def _raters_of_procedures(
 def per_procedure(rows: list[Row], run: Run) -> list[ProcedureRow]:
     if run.is_quality:
         return []
-    if not run.procedure_labels:
-        return procedures.procedures(rows, run.classes, run.args.share)
-    rows = [row | {"label": run.given_labels[row["path"]]} for row in rows]
     found = procedures.procedures(rows, run.classes, run.args.share)
+    if not run.args.procedure_labels:
+        return found
     # A label counts only if the model saw a frame of the video that earned it.
     seen = {(r["procedure"], r.get("patient"), r["label"]) for r in rows if procedures.is_usable(r)}
     for row in found:
@@ -136,7 +138,7 @@ def save_tables(rows: list[Row], run: Run, held_out: bool = False) -> list[Proce
         run.save(f"{names[1]}.csv", run_tables.format_table(by_procedure))
         if loose := [row["path"] for row in rows if not row.get("procedure")]:
             warnings.warn(f"{len(loose)} frame(s) belong to no procedure: {data.examples(loose)}")
-    if run.procedure_labels:  # no frame's own grade is known
+    if run.args.procedure_labels:  # no frame's own grade is known
         rows = [row | {"label": ""} for row in rows]
     elif run.args.stage != "predict":
         rows = [row for row in rows if "error" not in row]

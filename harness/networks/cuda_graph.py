@@ -94,7 +94,7 @@ def record_and_check(record: Recorder, model: nn.Module, images: Tensor) -> Forw
             return replay
         problem = "its loss or gradients differ from the eager step's"
     except Exception as error:  # a model can defeat recording in any way
-        problem = "recording failed: " + str(error).partition("\n")[0]
+        problem = "recording failed, or left too little memory: " + str(error).partition("\n")[0]
     if _is_stuck(images.device):
         raise InputError(
             f"the GPU is unusable after recording a CUDA graph, because {problem}\nRun the command "
@@ -127,6 +127,7 @@ def _record_if_faithful(record: Recorder, model: nn.Module, images: Tensor) -> F
         # Recorded on other values, so that a replay that ignores its input fails the check.
         replay = record(model, torch.zeros_like(images))
     got = _trial(replay, model, images)
+    _trial(model, model, images)  # an epoch's short last batch needs room beside the graph
     # Some kernels add in a varying order, and some gradients are zero but for rounding.
     floor = 1e-4 * torch.stack([value.norm() for value in want[1:]]).norm()
     close = all((a - b).norm() <= 0.02 * a.norm() + floor for a, b in zip(want, got, strict=True))

@@ -1,15 +1,14 @@
 """DINOv2's weights, which come in three layouts: Meta's own, timm's and that of transformers."""
 
-import math
 import re
 import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import InputError
+from . import backbones
 
 _NAMES = {  # from those of the transformers library to timm's
     "embeddings.cls_token": "cls_token",
@@ -69,13 +68,11 @@ def fitted(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
         found["reg_token"] = found.pop("register_tokens")
         found["cls_token"] = found["cls_token"] + positions[:, :1]
         positions = positions[:, 1:]
-    return found | {"pos_embed": _resized(positions, size // 14, antialias="reg_token" in found)}
-
-
-def _resized(positions: Tensor, side: int, antialias: bool) -> Tensor:
-    """Resize the grid of embeddings (1, n * n, D) as transformers does. A class token may lead."""
-    old = math.isqrt(positions.shape[1])
-    first, grid = positions[:, : -old * old], positions[:, -old * old :]
-    grid = grid.float().mT.unflatten(2, (old, old))  # (1, D, n, n)
-    grid = F.interpolate(grid, side, mode="bicubic", align_corners=False, antialias=antialias)
-    return torch.cat([first, grid.flatten(2).mT], dim=1)
+    resample = backbones.hub_library("timm.layers").resample_abs_pos_embed
+    found["pos_embed"] = resample(
+        positions.float(),
+        [size // 14] * 2,
+        num_prefix_tokens=0 if "reg_token" in found else 1,
+        antialias="reg_token" in found,  # as transformers does
+    )
+    return found

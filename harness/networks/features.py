@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .. import InputError, data, files, models, train
 from ..reading import cache, decoding, videos
 from ..runs.records import Row
-from ..runs.run import Run
+from ..settings import Settings
 from . import frozen
 
 Judge = Callable[[list[decoding.Source]], list[float]]  # from frames to their quality scores
@@ -35,12 +35,12 @@ class Sample:
 
 
 class Extractor:
-    def __init__(self, model: nn.Module, run: Run) -> None:
-        self.model, self.args = model.eval(), run.args
+    def __init__(self, model: nn.Module, backbone_digest: int | None, args: Settings) -> None:
+        self.model, self.args = model.eval(), args
         self.width = frozen.feature_count(model)
-        self.preprocess = data.Preprocess(run.args.image_size, run.mean, run.std)
-        self.key = [run.args.backbone, run.backbone_digest, run.mean, run.std]
-        self.key += [run.args.trim, run.args.precision]
+        self.preprocess = data.Preprocess(args.image_size, args.mean, args.std)
+        self.key = [args.backbone, backbone_digest, args.mean, args.std]
+        self.key += [args.trim, args.precision, args.device.type]
 
     def _file(self, paths: Sequence[str], *more: Any) -> Path:
         """A name in the cache, which follows all that decides the features."""
@@ -72,11 +72,11 @@ class Extractor:
         cache.make_room(file, values.nbytes)
 
         def readable() -> Iterator[tuple[int, decoding.Decoded]]:
-            for i, got in enumerate(data.progress(self._decode(paths), len(paths), "features")):
-                if isinstance(got, str):
-                    errors[paths[i]] = got
+            for i, frame in enumerate(data.progress(self._decode(paths), len(paths), "features")):
+                if isinstance(frame, str):
+                    errors[paths[i]] = frame
                 else:
-                    yield i, got
+                    yield i, frame
 
         with cache.writing(file) as out:
             for batch in decoding.batched(readable(), train.EVAL_BATCH):
@@ -96,7 +96,7 @@ class Extractor:
         """
         most = self.args.frames_per_procedure
         names = [self._file(sum(own, []), self.args.fps, most, mark, len(own)) for own in groups]
-        samples = {i: got for i, file in enumerate(names) if (got := _read(file))}
+        samples = {i: saved for i, file in enumerate(names) if (saved := _read(file))}
         new = [i for i in range(len(groups)) if i not in samples]
         print(f"Features: {len(samples)} procedure(s) are in the cache, and {len(new)} are new.")
         if new:
@@ -117,11 +117,11 @@ class Extractor:
         sample = Sample(torch.empty(0, self.width), [], [], errors)
         for batch in decoding.in_chunks(_pictures(wanted, errors)):
             decoded, readable = self._decode([source for _, source in batch]), []
-            for (row, source), got in zip(batch, decoded, strict=True):
-                if isinstance(got, str):
-                    errors[row["path"]] = got
+            for (row, source), frame in zip(batch, decoded, strict=True):
+                if isinstance(frame, str):
+                    errors[row["path"]] = frame
                 else:
-                    readable.append((row, source, got))
+                    readable.append((row, source, frame))
             if not readable:
                 continue
             rows, sources, frames = map(list, zip(*readable, strict=True))

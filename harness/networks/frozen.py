@@ -7,8 +7,8 @@ import hashlib
 import itertools
 import threading
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -84,13 +84,25 @@ def infer(
 
 
 def extract(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
-    return infer(model, images, dtype, [model])[1][0]
+    with without_tf32():
+        return infer(model, images, dtype, [model])[1][0]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN's convolutions round fp32 to TF32 by default, and a frozen head magnifies that."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def check_head(model: nn.Module, args: Settings) -> None:
     """Refuse a model whose logits are not just its last layers' output."""
     images = torch.rand(1, 3, args.image_size, args.image_size).to(args.device)
-    with suppress(RuntimeError, AttributeError), torch.no_grad():
+    with suppress(RuntimeError, AttributeError), torch.no_grad(), without_tf32():
         whole = model.eval()(images).cpu()
         if whole.allclose(logits(model, extract(model, images, torch.float32)), 0.01, 0.01):
             return
@@ -126,7 +138,9 @@ class Head(nn.Module):
         self.register_buffer("mean", training.mean(dim=0))
         # A feature that hardly varies in training must not be blown up where it does.
         self.register_buffer("std", std.clamp(min=max(0.05 * std.mean().item(), 1e-20)))
-        weight, bias = (value * continued for value in _last_weights(model))
+        weight, bias = _last_weights(model)
+        if not continued:
+            weight, bias = torch.zeros_like(weight), torch.zeros_like(bias)
 
         # The basis (K, K + 1) turns the directions (K + 1, D) into the layer's weight (K, D).
         severity = torch.arange(len(bias))[:, None] - (len(bias) - 1) / 2

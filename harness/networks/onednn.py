@@ -25,8 +25,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if input.dim() < 3:  # a head, which is too small to gain
         return F.linear(input, weight, bias)
     # oneDNN wants weights in a layout of its own, and would rearrange them in every call.
-    if weight not in _packed or _packed[weight][0] != weight._version:
-        _packed[weight] = weight._version, torch.ops.mkldnn._reorder_linear_weight(weight, 784)
+    version = 0 if weight.is_inference() else weight._version
+    if weight not in _packed or _packed[weight][0] != version:
+        _packed[weight] = version, torch.ops.mkldnn._reorder_linear_weight(weight, 784)
     return torch.ops.mkldnn._linear_pointwise(input, _packed[weight][1], bias, "none", [], "")
 
 
@@ -46,7 +47,7 @@ def for_linear_layers(dtype: torch.dtype) -> AbstractContextManager[Any]:
 
     torch multiplies fp32 matrices with MKL, which runs at half speed on an AMD CPU with AVX-512.
     """
-    quicker = dtype == torch.float32 and _mkl_is_slow()
+    quicker = dtype == torch.float32 and torch.backends.mkldnn.is_available() and _mkl_is_slow()
     return _Redirect(F.linear, _linear) if quicker else nullcontext()
 
 

@@ -3,12 +3,12 @@
 import json
 import math
 import re
-import sys
 import warnings
 from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torchvision
@@ -135,12 +135,16 @@ def _hub_weights(repo: str, normalised: bool = False) -> tuple[dict[str, Any], d
     return checkpoints.read_tensors(Path(path)), config.get("pretrained_cfg", {})
 
 
+def _unwrapped(name: str) -> str:
+    """DistributedDataParallel and torch.compile each add a level to the names."""
+    return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", name)
+
+
 def _flatten(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
     """A file's tensors by dotted name, through any dictionaries that contain them."""
     tensors = {}
     for key, value in saved.items():
-        # DistributedDataParallel and torch.compile each add a level to the names.
-        name = re.sub(r"(?<![^.])(module|_orig_mod)\.", "", f"{prefix}{key}.")
+        name = _unwrapped(f"{prefix}{key}.")
         if isinstance(value, Tensor):
             tensors[name[:-1]] = value
         elif isinstance(value, dict):
@@ -148,7 +152,7 @@ def _flatten(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:
     return tensors
 
 
-def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], source: str) -> str:
+def _find_prefix(tensors: dict[str, Tensor], wanted: set[str], source: str) -> str:
     """The prefix under which the most wanted names lie. A momentum copy is never chosen."""
     fits = defaultdict(list)
     for name, value in tensors.items():
@@ -181,8 +185,10 @@ def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
     tensors, wanted = _flatten(saved), models.body(model, model.state_dict())
     if "encoder.layer.0.layer_scale1.lambda1" in tensors:
         tensors = dinov2.from_transformers(tensors, model, source)
-    prefix = _find_prefix(tensors, wanted, source)
+    prefix = _find_prefix(tensors, set(map(_unwrapped, wanted)), source)
     found = {n.removeprefix(prefix): value for n, value in tensors.items() if n.startswith(prefix)}
+    full_names = {_unwrapped(name): name for name in model.state_dict()}  # some have a `module`
+    found = {full_names.get(name, name): value for name, value in found.items()}
     if found.keys() & {"register_tokens", "reg_token"} and "reg_token" not in wanted:
         raise InputError(
             f"--weights {source} has register tokens, and this backbone has none. Pass a backbone "
@@ -190,13 +196,25 @@ def load_backbone(model: Any, saved: dict[str, Any], source: str) -> int:
         )
     if dinov2.is_dinov2(model):
         found = dinov2.fitted(found, model)
-    if timms_filter := getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None):
+    if timms_filter := _timms_filter(model):
         with suppress(KeyError, RuntimeError, AssertionError):  # the misfits are named below
             found = timms_filter(dict(found), model)
     elif (name := "encoder.pos_embedding") in found.keys() & wanted.keys():
         found[name] = _resize_positions(found[name], wanted[name].shape[1])
     models.fill_body(model, found, source)
     return len(wanted)
+
+
+def _timms_filter(model: Any) -> Any:
+    """The function by which timm renames and resizes this model's weights, if it has one.
+
+    Its arguments depend on the variant, and timm shows them only to its own loader.
+    """
+    if not (name := getattr(model, "pretrained_cfg", {}).get("architecture")):
+        return None
+    with patch("timm.models._builder.load_pretrained") as loader, torch.random.fork_rng([]):
+        backbones.hub_library("timm").create_model(name, pretrained=True)
+    return loader.call_args and loader.call_args.kwargs.get("filter_fn")
 
 
 def _resize_positions(embedding: Tensor, tokens: int) -> Tensor:

@@ -237,9 +237,9 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
         pairs = zip(marked, times, strict=True)
         for is_marked, stretch in itertools.groupby(pairs, lambda pair: pair[0]):
             if is_marked:
-                first, *_, last = [time for _, time in stretch] * 2
-                width = max(x(last + step) - x(first), _NARROWEST)
-                shapes.append(bar(x(first), top, width, 13, colour))
+                shown = [time for _, time in stretch]
+                width = max(x(shown[-1] + step) - x(shown[0]), _NARROWEST)
+                shapes.append(bar(x(shown[0]), top, width, 13, colour))
     gap = next((s for s in (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800) if end / s <= 6), end // 5)
     for tick in np.arange(0, end, gap).tolist():
         shapes += [

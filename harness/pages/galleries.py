@@ -114,15 +114,12 @@ def _disputed(
         rater = given["rater"]
         name = os.path.basename(rater) if os.path.isabs(rater) else rater  # a file is one rater
         readers[given["path"]].append(f"{name} gave {given['grade']}.")
-    pictures = [
-        (
-            procedures.frame_name(row),
-            f"{row['label']} → {row['prediction']}\n{score(row)}"
-            + ", noisy" * (row.get("review") == "quality"),
-            *readers[row["path"]],
-        )
-        for row in _varied(rows, 12)
-    ]
+    pictures = []
+    for row in _varied(rows, 12):
+        title = f"{row['label']} → {row['prediction']}\n{score(row)}"
+        if row.get("review") == "quality":
+            title += ", noisy"
+        pictures.append((procedures.frame_name(row), title, *readers[row["path"]]))
     figure, files = by_sixes(pictures, run)
     return figure, files.replace("<details>", "<details open>") if any(readers.values()) else files
 

@@ -90,22 +90,24 @@ def _splits(run: Finished) -> dict[str, Scores]:
 
 
 def headline(run: Finished) -> str:
-    splits = {name: records.flatten(records.headline(got)) for name, got in _splits(run).items()}
+    splits = {
+        name: records.flatten(records.headline(scores)) for name, scores in _splits(run).items()
+    }
     test = next(iter(splits.values()))
     _, constant = baseline.commonest(test["confusion"], run.classes)
-    header = ["", *(f"{name}, {got['n']} {got['unit']}" for name, got in splits.items())]
+    header = ["", *(f"{name}, {scores['n']} {scores['unit']}" for name, scores in splits.items())]
     rows = [
-        [NAMES[key], *(records.show_with_interval(got, key) for got in splits.values())]
+        [NAMES[key], *(records.show_with_interval(scores, key) for scores in splits.values())]
         + [terminal.show(constant[key]) if key in (*terminal.HEADLINE, "mae") else ""]
         for key in terminal.worth_showing(run.classes)
-        if all(key in got for got in splits.values())
+        if all(key in scores for scores in splits.values())
     ]
     for part in ("clean", "noisy", "procedures"):
-        if all(part in got for got in splits.values()):
-            found = [got[part] for got in splits.values()]
-            rows.append([f"{part.capitalize()}: number", *(got["n"] for got in found), ""])
+        if all(part in scores for scores in splits.values()):
+            found = [scores[part] for scores in splits.values()]
+            rows.append([f"{part.capitalize()}: number", *(scores["n"] for scores in found), ""])
             for key in ("accuracy", "qwk"):
-                cells = [records.show_with_interval(got, key) for got in found]
+                cells = [records.show_with_interval(scores, key) for scores in found]
                 rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells, ""])
     caption = (
         f"Brackets are 95% confidence intervals, from resampling the {test['resampled']} (for a "
@@ -124,10 +126,15 @@ def headline(run: Finished) -> str:
 def rater_table(run: Finished) -> str:
     rows = []
     for name, split in _splits(run).items():
-        if got := split.get("raters"):
-            shown = [terminal.show(got[key]) for key in ("rater_qwk", "model_qwk", "difference")]
+        if scores := split.get("raters"):
+            shown = [terminal.show(scores[key]) for key in ("rater_qwk", "model_qwk", "difference")]
             rows.append(
-                [name, got["n"], *shown, " to ".join(map(terminal.show, got["interval"] or ()))]
+                [
+                    name,
+                    scores["n"],
+                    *shown,
+                    " to ".join(map(terminal.show, scores["interval"] or ())),
+                ]
             )
     unit = "procedures" if run.by_procedure else "frames"
     header = ["split", unit, "readers' QWK", "model's QWK", "difference", "95% interval"]
@@ -140,14 +147,15 @@ def rater_table(run: Finished) -> str:
 
 def fold_table(run: Finished) -> str:
     shown = terminal.worth_showing(run.classes)
-    spread = {key: got for key, got in run.results["spread"].items() if key in shown}
+    spread = {key: scores for key, scores in run.results["spread"].items() if key in shown}
     rows = []
     for fold, folder in zip(run.results["folds"], run.trainings, strict=True):
         chosen_by = terminal.NAMES[run_folder.read_log(folder)[fold["epoch"] - 1]["ranked_by"]]
         shown = [terminal.show(fold[key]) for key in spread]
         rows.append([fold["fold"], fold["n"], *shown, chosen_by])
     means = [
-        f"{terminal.show(got['mean'])} ± {terminal.show(got['sd'])}" for got in spread.values()
+        f"{terminal.show(scores['mean'])} ± {terminal.show(scores['sd'])}"
+        for scores in spread.values()
     ]
     header = ["fold", "tested", *(NAMES[key] for key in spread), "epoch chosen by"]
     return table(header, [*rows, ["mean ± SD", "", *means, ""]])

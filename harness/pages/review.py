@@ -1,12 +1,10 @@
 """The page on which a clinician grades frames."""
 
 import base64
-import hashlib
 import io
 import json
 import math
 import re
-import shlex
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from PIL import Image
 
 from .. import InputError, data
 from ..reading import decoding, trimming, videos
+from ..runs import formats
 from ..runs.records import Row
 from ..runs.run import Run
 from ..settings import Settings
@@ -71,11 +70,7 @@ def _jpeg(picture: Image.Image) -> str:
 
 def page(frames: list[dict[str, Any]], run: Run) -> str:
     contents: dict[str, Any] = {"frames": frames, "classes": run.classes}
-    # The browser stores grades under this digest. Its recipe must stay as it is, so that a page
-    # made again finds the grades that were given on an earlier release's page.
-    scale = f" --classes {shlex.quote(','.join(map(str, run.classes)))}"
-    flags = {"scale": "" if run.classes == MAYO else scale, "trim": " --trim" * run.args.trim}
-    digest = hashlib.sha256(json.dumps(contents | flags).encode()).hexdigest()[:20]
+    digest = formats.page_digest(contents, run.args.trim)
     contents |= {"digest": digest, "mayo": run.classes == MAYO, "hidden": run.args.hide_names}
     html, script = (
         Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from .. import files, terminal
+from .. import InputError, files, terminal
 from ..grading import baseline, procedures, unfamiliar
 from ..runs import records, run_folder
 from ..runs.records import Scores
@@ -45,9 +45,8 @@ def _of_prediction(run: Finished) -> list[str]:
         flagged = [entry.name for entry in listed if entry.reasons]
         count = len(flagged)
         names = f": {', '.join(flagged)}" if 0 < count <= 5 else ""
-        said.append(
-            f"{count} of {len(listed)} procedures need{'s' * (count == 1)} a person{names}."
-        )
+        need = "needs" if count == 1 else "need"
+        said.append(f"{count} of {len(listed)} procedures {need} a person{names}.")
         if unsure := sum(entry.mostly_uncertain and not entry.reasons for entry in listed):
             said.append(f"In {unsure} more, the model is uncertain of most frames.")
     counted = run.rows if run.is_quality else filter(procedures.is_usable, run.rows)
@@ -75,7 +74,12 @@ def of_model(run: Finished) -> tuple[list[str], list[str], list[str]]:
     if not (same and run_folder.read_config(folder) and run_folder.is_finished(folder)):
         said.append("The model's test result is not at hand, so we cannot say how good it is.")
         return said, [], []
-    tested = read_run(folder)
+    try:
+        tested = read_run(folder)
+    except InputError:  # its tables name patients, so they may have been deleted
+        tested = Finished(
+            folder, run_folder.read_config(folder), run_folder.read_metrics(folder), []
+        )
     said.append("The figures below are from the model's own test, and not from this data:")
     return said, _of_test(tested.final()), tested.results["warnings"]
 
@@ -157,7 +161,7 @@ def _of_test(run: Finished) -> list[str]:
         said.append("The labels describe whole procedures, so single frames were not tested.")
     if test["resampled"] != "patients":
         said.append("No patients are known. If some appear twice, these results look too good.")
-    else:
+    elif run.test:
         count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
         few = ", too few for the confidence intervals to be trusted" if count < 30 else ""
         said.append(f"The test data comes from {count:,} patient(s){few}.")

@@ -45,8 +45,10 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
 def file_for(paths: Sequence[str], purpose: str) -> Path:
     """`cache_path` for what is computed from frames. The name also follows any video's contents."""
     clips = [file for file in _files(paths) if videos.is_video(file)]
-    mark = f"{files.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48:x}-"
-    return cache_path(paths, mark * bool(clips) + purpose)
+    if clips:
+        mark = files.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48
+        purpose = f"{mark:x}-{purpose}"
+    return cache_path(paths, purpose)
 
 
 def _files(paths: Iterable[str]) -> list[str]:
@@ -126,7 +128,8 @@ def make_room(keep: Path, needed: int) -> None:
         with suppress(OSError):  # another run may be tidying too
             if re.match(r"\.?[0-9a-f]{24}-(v\d+-|(\d+px|scores)-)", file.name):
                 file.chmod(0o600)
-                found += [(file.stat().st_mtime, file.stat().st_size, file)] * (file != keep)
+                if file != keep:
+                    found.append((file.stat().st_mtime, file.stat().st_size, file))
     for used, size, file in sorted(found, reverse=True):
         if file.suffix == ".tmp":
             unwanted = time.time() - used > 3600
@@ -194,11 +197,11 @@ class Images:
             if (free := shutil.disk_usage(file.parent).free) < self.total:
                 sizes = f"{self.total / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB"
                 raise OSError(f"the decoded frames need {sizes} are free")
-            for i, got in enumerate(data.progress(decoded, len(self.paths), "decoding")):
-                if isinstance(got, str):
+            for i, frame in enumerate(data.progress(decoded, len(self.paths), "decoding")):
+                if isinstance(frame, str):
                     pixels = bytes(math.prod(self.shape[1:]))
                 else:
-                    pixels, facts[i] = got.pixels.tobytes(), got.facts
+                    pixels, facts[i] = frame.pixels.tobytes(), frame.facts
                 out.write(pixels)
                 checksum = zlib.crc32(pixels, checksum)
             out.write(facts.tobytes())

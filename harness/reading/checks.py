@@ -143,12 +143,15 @@ def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> N
 
 def overlap(frames: Sequence[data.Frame]) -> str:
     """What the test split shares with the other frames, in words. Nothing, if it is apart."""
-    ties = [(frame, own.items()) for frame, own in zip(frames, splits.ties(frames), strict=True)]
-    trained = {tie for frame, own in ties if frame.split != "test" for tie in own}
+    ties = [
+        (frame, marks.items()) for frame, marks in zip(frames, splits.ties(frames), strict=True)
+    ]
+    trained = {tie for frame, marks in ties if frame.split != "test" for tie in marks}
     shared: dict[str, dict[Any, str]] = defaultdict(dict)
-    for frame, own in ties:
-        for kind, value in own & trained if frame.split == "test" else ():
-            shared[kind][value] = getattr(frame, kind, videos.file_and_time(frame.path)[0])
+    for frame, marks in ties:
+        if frame.split == "test":
+            for kind, value in marks & trained:
+                shared[kind][value] = getattr(frame, kind, videos.file_and_time(frame.path)[0])
     if not shared:
         return ""
     kind = min(shared, key=lambda kind: (kind != "patient", kind))
@@ -191,12 +194,16 @@ def report_doubles(frames: Sequence[data.Frame], pictures: Mapping[str, int]) ->
         # Names such as frame_1.png repeat harmlessly. One that holds its patient should not.
         if re.search(data.PATIENT, name := os.path.basename(frame.path)):
             by_name[name].append(frame)
-    if same := [own for own in by_picture.values() if len({f.split == "test" for f in own}) > 1]:
+    if same := [
+        group for group in by_picture.values() if len({f.split == "test" for f in group}) > 1
+    ]:
         warn(f"{len(same)} test picture(s) are in training too, so the metrics are optimistic")
-    if same := [own for own in by_picture.values() if len(data.grades(own)) > 1]:
-        pairs = (" = ".join({frame.label: frame.path for frame in own}.values()) for own in same)
+    if same := [group for group in by_picture.values() if len(data.grades(group)) > 1]:
+        pairs = (
+            " = ".join({frame.label: frame.path for frame in group}.values()) for group in same
+        )
         warn(f"{len(same)} picture(s) have the same pixels under two grades: {examples(pairs)}")
-    if twice := [name for name, own in by_name.items() if len(data.grades(own)) > 1]:
+    if twice := [name for name, group in by_name.items() if len(data.grades(group)) > 1]:
         warn(
             f"{len(twice)} file name(s) occur under two grades. All these files are used: "
             f"{examples(twice, 8)}"

@@ -1,8 +1,6 @@
 """From a file or a picture in memory to stored pixels, and what they show about the frame."""
 
-import io
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from .. import InputError, data, files
@@ -22,6 +20,8 @@ from . import trimming, videos
 
 T = TypeVar("T")
 Source = str | Image.Image  # a path, or a picture in memory
+# Pillow would refuse a whole PNG for a colour profile or a note of over 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class Facts(NamedTuple):
@@ -60,30 +60,10 @@ def as_source(image: Any) -> Source:
 
 
 def read_image(path: str, side: int | None = None) -> Image.Image:
-    """`data.open_image`, which here also gets past damaged metadata, and takes clip.mp4#t=1.5"""
+    """`data.open_image`, which here also takes clip.mp4#t=1.5"""
     if timed := videos.timed(path):
         return videos.Reader().frame_at(*timed)[1]
-    try:
-        return data.open_image(path, side)
-    except Exception:  # Pillow refuses a whole PNG for one bad note or colour profile
-        raw = Path(path).read_bytes()
-        if not raw.startswith(b"\x89PNG"):
-            raise
-        return data.open_image(io.BytesIO(_without_metadata(raw)), side)
-
-
-def _without_metadata(png: bytes) -> bytes:
-    """A PNG's essential chunks, its animation, and its orientation if that is intact."""
-    kept, at = [png[:8]], 8
-    while at < len(png):
-        length = int.from_bytes(png[at : at + 4], "big")
-        chunk = png[at : at + 12 + length]  # the length, a name, the data and a checksum
-        name, intact = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big")
-        essential = name[:1].isupper() or name in (b"acTL", b"fcTL", b"fdAT")
-        if essential or (name == b"eXIf" and intact):
-            kept.append(chunk)
-        at += len(chunk)
-    return b"".join(kept)
+    return data.open_image(path, side)
 
 
 def decode(path: Source, size: int, trim: bool = False) -> Decoded:
@@ -135,7 +115,7 @@ def reason(error: Exception, source: Source) -> str:
             )
         if isinstance(source, str) and Path(source).read_bytes()[128:132] == b"DICM":
             return "it is DICOM, which CLoE does not read. Export the frames as RGB PNG"
-        return "not a JPEG, PNG, BMP, TIFF or WebP image"
+        return "it is damaged, or not a JPEG, PNG, BMP, TIFF or WebP image"
     if isinstance(error, FileNotFoundError):
         return videos.why_missing(source)
     if isinstance(error, Image.DecompressionBombError):

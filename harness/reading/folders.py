@@ -28,8 +28,8 @@ def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data
     )
     if further:
         frames = raters.join(frames, args.data, further)
-    frames = raters.settle(frames, classes, args.labelled, args.combine)
-    if args.folds and args.fold is not None:
+    frames = raters.with_labels(frames, classes, args.labelled, args.combine)
+    if args.folds and not args.fold_count and args.fold is not None:
         splits.apply_fold(frames, args.folds, args.fold, args)
     return frames
 
@@ -159,7 +159,8 @@ def _frames_in_folder(
             left_out[name or os.path.join(root, *parts)] += len(paths)
             continue
         frames += [data.Frame(path, label, data.split_of(parts)) for path in paths]
-        parents |= {"/".join(levels[parts][:depth])} if label is not None else set()
+        if label is not None:
+            parents.add("/".join(levels[parts][:depth]))
     if left_out and not frames:
         raise InputError(_no_class_folders(root, levels, classes) + hint)
     if left_out:

@@ -71,9 +71,10 @@ def find_columns(header: list[str], need: str, given: Columns, where: str) -> di
     found = {  # a column's own name wins over its synonyms
         column: [i for i, name in free if name == column]
         or [i for i, name in free if re.fullmatch(synonyms, name)]
-        or [i for i, name in free if name == "score" and column == need != "path"]
         for column, synonyms in COLUMNS.items()
     }
+    if need in found and need != "path" and not found[need]:
+        found[need] = [i for i, name in free if name == "score"]
     if need not in ("path", "label", "view"):  # those are for grades
         found["rater"] = []
     for column, wanted in given.items():
@@ -106,7 +107,8 @@ def split_column(
     found = []
     for i in sorted(set(range(len(header))) - set(taken.values())):
         cells = {cell for _, row in lines for cell in row[i : i + 1] if cell.strip()}
-        found += [i] * (bool(cells) and all(map(data.parse_split, cells)))
+        if cells and all(map(data.parse_split, cells)):
+            found.append(i)
     if len(found) > 1:
         raise InputError(
             f"{path}: {examples(header[i] for i in found)} could each be the split. Choose one "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import InputError
-from ..runs import run_tables
+from ..runs import formats, run_tables
 
 KEY = "key.csv"
 Key = Mapping[str, dict[str, str]]  # by id: the frame's path, patient, procedure and any split
@@ -24,7 +24,9 @@ def _checked(random_part: str, path: str) -> str:
 def hide(frames: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
     """A page's frames as only ids, pictures and the model's grades, and the text of their key."""
     by_id = {_checked(f"id-{secrets.token_hex(8)}", frame["path"]): frame for frame in frames}
-    names = ["path", "patient", "procedure"] + ["split"] * any("split" in f for f in frames)
+    names = ["path", "patient", "procedure"]
+    if any("split" in frame for frame in frames):
+        names.append("split")
     key, hidden = [], []
     for id_, frame in sorted(by_id.items()):  # an order that came from a seed could be undone
         key.append({"id": id_, **{name: frame.get(name) for name in names}})
@@ -34,7 +36,8 @@ def hide(frames: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
 
 def check_key(file: Path, rows: Rows) -> None:
     for line, row in rows:
-        if len(row["id"]) == 21 and row["id"] != _checked(row["id"][:-2], row["path"]):
+        expected = _checked(row["id"][:-2], row["path"])
+        if formats.has_check_digits(row["id"]) and row["id"] != expected:
             raise InputError(
                 f"{file}, line {line}: the id does not belong to this row's path. Its columns were "
                 "sorted apart, or edited. Restore the file. If the frames moved, pass --images."

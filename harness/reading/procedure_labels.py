@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import InputError, data, terminal
-from ..runs.run import Run
 from ..settings import Settings
 from . import raters, videos
 
@@ -22,9 +21,9 @@ def only_videos(folder: Path) -> bool:
     return kinds == {True}
 
 
-def settle(frames: list[data.Frame], run: Run) -> list[data.Frame]:
-    """If the labels are procedures', give each row its procedure's, and set `procedure_labels`."""
-    args, whole = run.args, [frame for frame in frames if videos.is_video(frame.path)]
+def are_given(frames: list[data.Frame], args: Settings) -> bool:
+    """Whether the labels describe procedures, by the flag or because the rows are whole videos."""
+    whole = [frame for frame in frames if videos.is_video(frame.path)]
     mixed = 0 < len(whole) < len(frames)
     skipped = mixed and args.skip_unreadable and args.training
     implied = bool(whole) and args.stage != "quality" and not skipped
@@ -34,7 +33,7 @@ def settle(frames: list[data.Frame], run: Run) -> list[data.Frame]:
                 "--frames-per-procedure is for labels of whole procedures, and --data labels "
                 "single frames. Leave it out, or pass --procedure-labels."
             )
-        return frames
+        return False
     if mixed:
         still = next(frame.path for frame in frames if not videos.is_video(frame.path))
         raise InputError(
@@ -42,22 +41,12 @@ def settle(frames: list[data.Frame], run: Run) -> list[data.Frame]:
             f"({len(frames) - len(whole)}, such as {still}). A video's label is not that of each "
             "of its frames, so put the two kinds of row in separate tables."
         )
-    require_procedures(frames)
-    frames = videos.as_procedures(frames)
-    run.procedure_labels, run.given_labels = True, {frame.path: frame.label for frame in frames}
-    if args.training:
-        _check_flags(args, in_study=run.peers is not None)
-        _take_highest(frames, "video(s)" if whole else "image(s)", args)
-        run.protocol = "std-a"
-    return frames
-
-
-def require_procedures(frames: list[data.Frame]) -> None:
     if loose := [frame.path for frame in videos.as_procedures(frames) if not frame.procedure]:
         raise InputError(
             f"--procedure-labels needs a table with a `procedure` for every image. It is "
             f"missing for {data.examples(loose)}. Add that column, or name it with --columns."
         )
+    return True
 
 
 def grouped(frames: Sequence[data.Frame]) -> list[list[data.Frame]]:
@@ -68,7 +57,10 @@ def grouped(frames: Sequence[data.Frame]) -> list[list[data.Frame]]:
     return list(groups.values())
 
 
-def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
+def with_highest(frames: list[data.Frame], args: Settings) -> list[data.Frame]:
+    """Copies of the rows, each with its procedure and that procedure's highest label."""
+    frames = videos.as_procedures(frames)
+    kind = "video(s)" if videos.is_video(frames[0].path) else "image(s)"
     groups, raised = grouped(frames), []
     for rows in groups:
         if len({frame.split or "train" for frame in rows}) > 1:
@@ -90,9 +82,10 @@ def _take_highest(frames: list[data.Frame], kind: str, args: Settings) -> None:
             f"  {len(raised)} procedure(s) have rows with different labels, and take the highest: "
             f"{data.examples(raised)}"
         )
+    return frames
 
 
-def _check_flags(args: Settings, in_study: bool) -> None:
+def check_flags(args: Settings, in_study: bool) -> None:
     problem = "--data has one label for each procedure"
     if in_study:
         raise InputError(

@@ -128,7 +128,7 @@ def median(grades: Iterable[Any], classes: labels.Classes) -> Any:
     return ordered[len(ordered) // 2] if ordered else None
 
 
-def settle(
+def with_labels(
     frames: list[data.Frame],
     classes: labels.Classes,
     labelled: bool,

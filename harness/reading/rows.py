@@ -97,7 +97,8 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
         new = {
             k: labels.recoded(v, args) for k, v in row.items() if k.startswith(("label", "view"))
         }
-        emptied |= {line for column in new if row[column] and not new[column]}
+        if any(row[column] and not new[column] for column in new):
+            emptied.add(line)
         done.append((line, row | new))
     views = (data.parse_label(row.get("view", ""), data.QUALITY_CLASSES) for _, row in done)
     if any(views) or (done and done[0][1].keys() & {"view", "label"} == {"view"}):

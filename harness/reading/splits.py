@@ -50,7 +50,7 @@ def fold_names(table: Path, args: Settings) -> tuple[str, ...]:
     with warnings.catch_warnings(), redirect_stdout(None):  # it is read again with the frames
         warnings.simplefilter("ignore")
         names = set(read_folds(table, args).values())
-    return tuple(sorted(names, key=lambda name: (name.zfill(9) * name.isdigit(), name)))
+    return tuple(sorted(names, key=lambda name: (name.zfill(9) if name.isdigit() else "", name)))
 
 
 def named_folds(frames: Sequence[data.Frame], table: Path, args: Settings) -> list[str]:

@@ -80,7 +80,7 @@ class Results(TypedDict, total=False):
     held_out: Scores
     folds: list[dict[str, Any]]
     spread: dict[str, dict[str, float | None]]
-    model_digest: int
+    held_out_digest: int
 
 
 def headline(split: Scores) -> Scores:

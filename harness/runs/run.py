@@ -1,10 +1,10 @@
-"""What a command finds out as it runs, beside its flags."""
+"""A command at work: its flags, its folder and its warnings."""
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,55 +18,37 @@ from .. import data, devices, files, models, settings
 from ..settings import Settings
 from . import source
 
+_NOTHING_FOUND: dict[str, Any] = {  # the entries of config.json that are no flags
+    "weights_source": None,
+    "backbone_digest": None,  # of a frozen backbone's weights
+    "drawn": None,  # the splits that the data does not name
+    "copies": [],  # left out, to keep the test frames new
+    "skipped": [],  # the unreadable files
+}
 
-@dataclass
+
+@dataclass(frozen=True)
 class Run:
-    """A field that is named like a flag starts as that flag, and ends as what really applies."""
-
     args: Settings
     folder: Path
-    fold: int | None
-    classes: list[Any]
-    mean: list[float]
-    std: list[float]
-    quality: Path | None
-    protocol: str
-    procedure_labels: bool
-    peers: Sequence[Path] | None = None  # in a study, the runs that this one must pair with
-    resuming: bool = False
-    weights_source: str | None = None
-    backbone_digest: int | None = None  # of a frozen backbone's weights
-    listed: list[data.Frame] = field(default_factory=list)  # all that --data holds, as it has it
-    folds: dict[str, int] = field(default_factory=dict)  # in a cross-validation, by path
-    given_labels: dict[str, Any] = field(default_factory=dict)  # before a procedure's highest
-    drawn: list[str] | None = None  # the splits that the data does not name
-    copies: list[str] = field(default_factory=list)  # left out, to keep the test frames new
-    skipped: list[str] = field(default_factory=list)  # the unreadable files
     warnings: list[str] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, args: Settings, folder: Path, peers: Sequence[Path] | None = None) -> "Run":
-        return cls(
-            args,
-            folder,
-            fold=args.fold,
-            classes=args.classes or [],
-            mean=args.mean or [],
-            std=args.std or [],
-            quality=args.quality,
-            protocol=args.protocol,
-            procedure_labels=args.procedure_labels,
-            peers=peers,
-        )
+    def with_flags(self, **found: Any) -> "Run":
+        """The same run, with what a step has found for flags that the command left open."""
+        return replace(self, args=replace(self.args, **found))
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.args.classes
 
     @property
     def is_quality(self) -> bool:
         return self.classes == data.QUALITY_CLASSES
 
-    def config(self) -> dict[str, Any]:
+    def config(self, **found: Any) -> dict[str, Any]:
         """The contents of config.json. It stays flat, since runs are compared key by key."""
         values = {name: value for name, value in vars(self.args).items() if name != "given"}
-        values |= {name: getattr(self, name) for name in _RECORDED} | {"out": self.folder}
+        values |= _NOTHING_FOUND | found | {"warnings": self.warnings, "out": self.folder}
         if self.args.stage in ("eval", "predict"):  # its report may be written from elsewhere
             values["checkpoint"] = os.path.abspath(values["checkpoint"])
         if not self.args.training:
@@ -83,13 +65,12 @@ class Run:
         """Write text or a checkpoint into the run's folder, from rank 0 only."""
         if devices.ranks()[0] > 0:
             return
-        if isinstance(contents, str):
-            files.write_text(self.folder / name, contents)
-        else:
-            models.save_checkpoint(self.folder / name, dict(contents))
-
-
-_RECORDED = (
-    *("fold", "classes", "mean", "std", "quality", "protocol", "procedure_labels"),
-    *("weights_source", "backbone_digest", "drawn", "copies", "skipped", "warnings"),
-)
+        try:
+            if isinstance(contents, str):
+                files.write_text(self.folder / name, contents)
+            else:
+                models.save_checkpoint(self.folder / name, dict(contents))
+        except OSError as error:
+            if self.args.stage not in settings.RESUMABLE:
+                raise
+            raise OSError(f"{error} Add --resume to continue from what was saved.") from error

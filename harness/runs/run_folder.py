@@ -28,6 +28,12 @@ FILES = (
     "config.json",
 )
 _BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json"}
+_RESULTS = {"metrics.json", "model.onnx", "review.html"}  # of the stages that cannot be resumed
+_FOLD_FILES = {  # by the entry of a fold's metrics.json that holds the file's digest
+    "model_digest": "model.pt",
+    "frames_digest": "frames.csv",
+    "predictions_digest": "predictions.csv",
+}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -82,9 +88,30 @@ def fold_folders(top: Path, count: int | None = None) -> list[Path]:
     ]
 
 
+def fold_digests(fold: Path) -> Any:
+    return {key: files.files_digest([fold / name]) for key, name in _FOLD_FILES.items()}
+
+
+def check_fold(fold: Path) -> None:
+    """Refuse a finished fold whose files are not those that it wrote."""
+    recorded = read_metrics(fold)
+    for key, name in _FOLD_FILES.items():
+        file = fold / name
+        if not file.exists() or recorded.get(key) not in (None, files.files_digest([file])):
+            raise InputError(
+                f"{file} is missing, or is not the file that this fold wrote. Restore it, or train "
+                "the fold again with --fold and --overwrite."
+            )
+
+
 def is_cross_validation(folder: Path) -> bool:
     config = read_config(folder)
     return bool(config.get("fold_count")) and config["fold"] is None
+
+
+def model_in(path: Path) -> Path:
+    """A single run's folder stands for its model.pt."""
+    return path / "model.pt" if (path / "model.pt").is_file() else path
 
 
 def model_files(path: Path) -> list[Path]:
@@ -159,6 +186,8 @@ def check(out: Path, args: Settings) -> None:
     kept = {file.name for file in files_in([out, *fold_folders(out)]) if file.exists()}
     if was_training and kept <= _BEFORE_TRAINING:
         return  # it ended before its first epoch, so there is nothing to lose
+    if earlier == stage and stage not in settings.RESUMABLE and not kept & _RESULTS:
+        return  # nor is there here
     # Only its own cross-validation may replace a fold.
     replaced = args.overwrite and (args.fold_count or not folds or config["fold"] is None)
     if earlier is None:
@@ -197,8 +226,6 @@ def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
         remedy = "Undo that, or start again in another --out or (outside a study) with --overwrite."
-        if any("are missing" in change for change in changes):
-            remedy = f"If the files have moved, pass their new folder as --images.\n{remedy}"
         raise InputError("\n  ".join(lines) + f"\n{remedy}")
 
 
@@ -213,7 +240,8 @@ def clear_folds(top: Path, held: Path | None = None) -> None:
     with ExitStack() as locks:
         for fold in folds:
             locks.enter_context(files.lock(fold))
-        clear(top, FILES[:1] if folds else ())  # first, or a kill would leave it looking finished
+        if folds:
+            clear(top, ["metrics.json"])  # first, or a kill would leave it looking finished
         for fold in folds:
             clear(fold)
     for fold in folds:

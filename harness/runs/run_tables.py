@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -36,16 +37,16 @@ def probabilities(rows: Iterable[Mapping[str, Any]], classes: Sequence[Any]) -> 
 
 def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """CSV text in which no cell is a formula to a spreadsheet. Our readers undo the guard."""
+    # A spreadsheet may take any of these for the separator. The csv module quotes a cell that holds
+    # a character of its line ending, so they stand in for that.
+    special, lines = ";\t|\r\n", list[str]()
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator=special)
+    writer.writerows(map(_guard, cells) for cells in [rows[0], *(row.values() for row in rows)])
+    return "".join(line.removesuffix(special) + "\n" for line in lines)
 
-    def cell(value: Any) -> str:
-        if not isinstance(value, str):
-            return "" if value is None else str(value)
-        text = re.sub(r"^(?='*[=+@-])", "'", value)
-        # A spreadsheet may take any of these for the separator, and csv would quote only commas.
-        return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t|\r\n]', text) else text
 
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    return "".join(",".join(map(cell, line)) + "\n" for line in lines)
+def _guard(value: Any) -> Any:
+    return re.sub(r"^(?='*[=+@-])", "'", value) if isinstance(value, str) else value
 
 
 def unguard(cell: str) -> str:

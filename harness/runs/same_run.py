@@ -5,7 +5,6 @@ two `Description`s. The caller names what may differ, and everything else must m
 """
 
 import json
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import Any
 
 import PIL
 
-from .. import InputError, data, files, models, settings
-from . import formats, run_folder, run_tables, source
+from .. import InputError, __version__, data, files, settings
+from . import formats, moves, run_folder, run_tables, source
 from .records import Row
 
 _COLUMNS = ("label", "split", "patient", "procedure", "quality")
@@ -56,20 +55,24 @@ def read(folder: Path, with_pixels: bool = False) -> Description:
     frames = run_tables.read_frames(folder / "frames.csv", config["classes"])
     if not with_pixels:
         return Description(config, frames)
-    listed, model = folder / "digests.json", folder / "model.pt"
+    listed = folder / "digests.json"
     digests = json.loads(listed.read_bytes()) if listed.exists() else ()
-    seen = models.read_file(model).get("seen") if model.exists() and not digests else None
-    return Description(config, frames, formats.pixels(config, frames, digests, seen))
+    return Description(config, frames, formats.pixels(frames, digests))
 
 
 def differences(before: Description, now: Description, *may_differ: str) -> list[str]:
     """How two runs differ, in words.
 
     `may_differ` names settings and columns of frames.csv. It may also hold "added", for frames that
-    only `now` has, and "unscored", for quality scores that only one of the two has.
+    only `now` has, "unscored", for quality scores that only one of the two has, and "folder", for
+    data that has moved.
     """
+    if "folder" in may_differ and before.frames and now.frames:
+        move = moves.find([f.path for f in before.frames], [f.path for f in now.frames])
+        pixels = {move.path(path): digests for path, digests in before.pixels.items()}
+        before = Description(before.settings, list(map(move.frame, before.frames)), pixels)
     no_patients = before.frames and not any(frame.patient for frame in before.frames)
-    if no_patients and before.settings.get("split_by") == "patient":
+    if no_patients and "patient" in (before.settings.get("split_by"), now.settings.get("split_by")):
         may_differ += ("split_by",)  # it had no effect
     changes = _of_settings(before.settings, now.settings, may_differ)
     if not changes and before.frames is not None and now.frames is not None:
@@ -81,13 +84,16 @@ def _of_settings(before: dict[str, Any], now: dict[str, Any], free: Sequence[str
     before, now = (json.loads(files.to_json(config)) for config in (before, now))
     if before and now and before["stage"] not in settings.TRAINING_STAGES:
         free = [*free, *settings.unused(before), "backbone", "mean", "std"]  # see its checkpoint
-    changes = [
-        f"the contents of --{key.removesuffix('_digest').replace('backbone', 'weights')} differ"
-        if key.endswith("_digest")
-        else f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}"
-        for key in sorted((before.keys() & now.keys()) - INCIDENTAL - set(free))
-        if before[key] != now[key]
-    ]
+    changes = []
+    for key in sorted((before.keys() & now.keys()) - INCIDENTAL - set(free)):
+        if before[key] == now[key]:
+            continue
+        if key == "backbone_digest":
+            changes.append("the frozen backbone gets other --weights, and so gives other features")
+        elif key.endswith("_digest"):
+            changes.append(f"the contents of --{key.removesuffix('_digest')} differ")
+        else:
+            changes.append(f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}")
     # A run with frame labels has its scores in frames.csv. For other runs, the flag itself counts.
     if all(c.get("stage") == "predict" or c.get("procedure_labels") for c in (before, now)):
         old, new = (config.get("quality") for config in (before, now))
@@ -129,34 +135,18 @@ def _of_pixels(before: Description, now: Description) -> list[str]:
     ]
     if not changed:
         return []
-    old, new = before.settings.get("libraries", {}).get("PIL"), PIL.__version__
-    cause = f" (Pillow was {old} and is now {new}, which may resize differently)"
-    return [f"the pixels differ in {data.examples(changed)}{cause * (old not in (None, new))}"]
+    change = f"the pixels differ in {data.examples(changed)}"
+    pillow = before.settings.get("libraries", {}).get("PIL")
+    if pillow not in (None, PIL.__version__):
+        change += (
+            f" (Pillow was {pillow} and is now {PIL.__version__}, which may resize differently)"
+        )
+    if before.settings.get("code", source.current())["version"] != __version__:
+        change += " (another release of CLoE began the run, and may have read them differently)"
+    return [change]
 
 
 # Who may differ in what
-
-
-def _refuse_older(other: Path, reason: str) -> None:
-    if reason:
-        raise InputError(
-            f"no run can be added beside {other}, because {reason}. An earlier version of CLoE "
-            "began it. Its finished runs still open. To train them all, choose another --out."
-        )
-
-
-def _check_beginning(other: Path, theirs: Description, ours: Description) -> None:
-    """A new run must start as the others did, and with the same code."""
-    _refuse_older(other, formats.other_start(theirs.settings))
-    if not (changed := data.examples(source.changed_since(theirs.settings), 9)):
-        return
-    if not ours.settings["allow_new_code"]:
-        raise InputError(
-            f"the code has changed since {other} was trained: {changed}.\nChoose another --out, so "
-            "that no result mixes the two versions. If the change cannot affect training, pass "
-            "--allow-new-code."
-        )
-    warnings.warn(f"the runs beside this one were trained with another version of {changed}")
 
 
 def check_folds(fold: Path, ours: Description, drawn: dict[str, int] | None = None) -> None:
@@ -168,42 +158,25 @@ def check_folds(fold: Path, ours: Description, drawn: dict[str, int] | None = No
         if other == fold or not (other / "frames.csv").exists():
             continue
         theirs = read(other, with_pixels=bool(drawn))
-        if changes := differences(theirs, ours, "fold", "split"):
+        changes = differences(theirs, ours, "fold", "split", "folder")
+        if drawn and not changes:
+            frames = theirs.frames or ()
+            move = moves.find([frame.path for frame in frames], drawn)
+            tested = {move.path(frame.path) for frame in frames if frame.split == "test"}
+            wanted = {f.path for f in ours.frames or () if drawn[f.path] == theirs.settings["fold"]}
+            if tested != wanted:
+                changes = ["the frames are now divided into other folds"]
+        if changes:
             raise InputError(
                 f"{fold} differs from {other}: {'; '.join(changes)}.\n"
                 "Undo that, choose another --out, or replace all folds: --overwrite with no --fold."
             )
-        if drawn:
-            number, frames = theirs.settings["fold"], theirs.frames or ()
-            moved = any((f.split == "test") != (drawn[f.path] == number) for f in frames)
-            if moved and theirs.settings["fold_names"]:
-                raise InputError(f"--folds has changed since {other} began. Choose another --out.")
-            _refuse_older(other, "its folds were drawn in another way" * moved)
-            _check_beginning(other, theirs, ours)
-
-
-def tested_rows(fold: Path) -> list[Row]:
-    """A finished fold's predictions, which must be those of its test frames."""
-    run, file = read(fold), fold / "predictions.csv"
-    rows = run_tables.read_rows(file, run.settings["classes"])
-    test = Description(frames=[frame for frame in run.frames or () if frame.split == "test"])
-    changes = differences(test, of_rows(rows), "split", "patient", "procedure", "quality")
-    if run.settings["procedure_labels"]:  # the rows are sampled frames, so only their number counts
-        changes = []
-    graded = len(run_tables.graded(rows))
-    if graded != (count := run_folder.read_metrics(fold)["test"]["n"]):
-        changes = [f"it has {graded} rows, and the fold tested {count} frames"]
-    if changes:
-        raise InputError(f"{file} is not as its fold wrote it: {'; '.join(changes)}. Restore it.")
-    return rows
 
 
 def check_paired(other: Path, folder: Path, ours: Description, beginning: bool = False) -> None:
     """Refuse to put two runs in one study, unless they differ only in what a study varies."""
     theirs = read(other, with_pixels=beginning)
-    if beginning:
-        _check_beginning(other, theirs, ours)
-    varied = ["protocol", "mix", "seed", "epochs", "patience", "unscored"]
+    varied = ["protocol", "mix", "seed", "epochs", "patience", "unscored", "folder"]
     if theirs.settings["backbone"] != ours.settings["backbone"]:
         varied += ["backbone", "optimizer", "lr", "schedule", "batch_size", "mean", "std"]
     if "backbone" in varied or ours.settings["weights"] == "none":

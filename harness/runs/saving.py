@@ -2,9 +2,9 @@
 
 import json
 import time
-import warnings
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,51 +15,71 @@ from .. import InputError, cloe, data, files, models, train
 from . import run_folder, run_tables, same_run, source
 from .run import Run
 
+JOINING_SECONDS = 120  # how long a fold waits for others that are beginning
 _OPTIONAL = ("demo", "trim", "no_trim", "coverage", "freeze", "share")  # in model.pt
 
 
 def lock_run(held: ExitStack, run: Run) -> Path:
     """Lock the run's folder until `held` closes, and see that this command may write there."""
     # Another command may have taken the default folder since this one chose it.
-    out = run.folder if run.resuming or run.args.fold_count else run_folder.folder_for(run.args)
+    out = run.folder if run.args.resume or run.args.fold_count else run_folder.folder_for(run.args)
     held.enter_context(files.lock(out))
     run_folder.check(out, run.args)  # now nobody else can change the folder
     return out
 
 
-def full_config(run: Run) -> dict[str, Any]:
+def full_config(run: Run, **found: Any) -> dict[str, Any]:
     """With digests of the model files that the flags name, to notice if one is replaced."""
-    config = run.config()
+    config, quality = run.config(**found), run.args.quality
     names = ["checkpoint", "weights"]
     # A table's scores are compared in frames.csv instead, if the run has its scores there.
-    in_frames = run.args.training and not run.procedure_labels
-    if run.quality and (run.quality.suffix in (".pt", "") or not in_frames):
+    in_frames = run.args.training and not run.args.procedure_labels
+    if quality and (quality.suffix in (".pt", "") or not in_frames):
         names.append("quality")
     for name in names:
-        if found := run_folder.model_files(Path(config[name] or "-")):
-            config[f"{name}_digest"] = files.files_digest(found)
+        if named := run_folder.model_files(Path(config[name] or "-")):
+            config[f"{name}_digest"] = files.files_digest(named)
     return config
 
 
-def start_training(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> None:
+def runs_beside(run: Run, peers: Sequence[Path]) -> list[Path]:
+    """The folds and the runs of its study that a new run joins."""
+    if not run.args.fold_count:
+        return list(peers)
+    replaces_folds = run.args.overwrite and "fold" not in run.args.given
+    tops = peers if replaces_folds else [run.folder.parent, *peers]
+    folds = [fold for top in tops for fold in run_folder.fold_folders(top)]
+    return [fold for fold in folds if fold != run.folder and run_folder.has_begun(fold)]
+
+
+def start_training(
+    config: dict[str, Any],
+    frames: list[data.Frame],
+    pixels: same_run.Digests,
+    folds: dict[str, int],
+    peers: Sequence[Path],
+    run: Run,
+) -> None:
     """`start`, once the run is known to match the other folds and the other runs of its study."""
-    if run.resuming:
-        _remove_partial_files(run.folder)
-        if changed := source.changed_since(run_folder.read_config(run.folder)):
-            warnings.warn(f"the run was resumed after changes to {data.examples(changed, 9)}")
-            amend_config(run, resumed_with=source.current())
-        return
-    config = full_config(run)
     ours = same_run.describe(config, frames, pixels)
-    for peer in run.peers or ():
+    for peer in peers:
         other = peer / run.folder.name if run.args.fold_count else peer
         if run_folder.has_begun(other):
             same_run.check_paired(other, run.folder, ours, beginning=True)
     if run.args.fold_count:
-        _join_folds(run.folder.parent, ours, run)
+        _join_folds(run.folder.parent, ours, folds, run)
     start(config, run)
     run.save("frames.csv", run_tables.format_frames(frames))
     run.save("digests.json", files.to_json([digest for digest, _ in pixels]))
+
+
+def continue_training(run: Run) -> None:
+    """Tidy up after the kill, and record the code if it is not the one that began the run."""
+    _remove_partial_files(run.folder)
+    stored = json.loads((run.folder / "config.json").read_bytes())
+    if stored.get("resumed_with", stored.get("code")) != source.current():
+        stored["resumed_with"] = source.current()
+        run.save("config.json", files.to_json(stored, indent=2))
 
 
 def start(config: dict[str, Any], run: Run) -> None:
@@ -78,35 +98,33 @@ def start(config: dict[str, Any], run: Run) -> None:
     run.save("config.json", files.to_json(config, indent=2))
 
 
-def amend_config(run: Run, **entries: Any) -> None:
-    stored = json.loads((run.folder / "config.json").read_bytes())
-    run.save("config.json", files.to_json(stored | entries, indent=2))
-
-
 def _remove_partial_files(out: Path) -> None:
     for name in run_folder.FILES:
         for stale in out.glob(f".{name}.*.tmp"):  # left by a kill during a write
             stale.unlink()
 
 
-def _join_folds(top: Path, ours: same_run.Description, run: Run) -> None:
+def _join_folds(top: Path, ours: same_run.Description, folds: dict[str, int], run: Run) -> None:
     """Before a fold begins, check that it matches the others, and remove the pooled results."""
-    pooled = run_folder.FILES[:-1]  # config.json is replaced, since other folds may be reading it
-    run_folder.spare_inputs(
-        top, [top / name for name in pooled], run_folder.inputs_of(ours.settings)
-    )
-    if run.args.overwrite and run.args.fold is None and run.fold == 0:
-        run_folder.clear_folds(top, held=run.folder)
-    same_run.check_folds(run.folder, ours, run.folds)
-    run_folder.clear(top, pooled)
-    config = ours.settings | {"fold": None, "out": top}
-    files.write_text(top / "config.json", files.to_json(config, indent=2))
+    # Other folds may be reading config.json, so that one is replaced and not removed.
+    pooled = [name for name in run_folder.FILES if name != "config.json"]
+    inputs = run_folder.inputs_of(ours.settings)
+    run_folder.spare_inputs(top, [top / name for name in pooled], inputs)
+    # A command for all folds holds this lock throughout. Those for one fold take turns.
+    one_fold = "fold" in run.args.given
+    with files.lock(top, JOINING_SECONDS) if one_fold else nullcontext():
+        if run.args.overwrite and not one_fold and run.args.fold == 0:
+            run_folder.clear_folds(top, held=run.folder)
+        same_run.check_folds(run.folder, ours, folds)
+        run_folder.clear(top, pooled)
+        config: dict[str, Any] = ours.settings | {"fold": None, "out": top, "warnings": []}
+        files.write_text(top / "config.json", files.to_json(config, indent=2))
 
 
 def _save_model(
     name: str, weights: dict[str, Tensor], line: train.Line, seen: Any, run: Run
 ) -> None:
-    view = data.Preprocess(run.args.image_size, run.mean, run.std)
+    view = data.Preprocess(run.args.image_size, run.args.mean, run.args.std)
     contents = train.model_file(weights, line, run.classes, view, run.args)
     run.save(name, contents | {key: getattr(run.args, key) for key in _OPTIONAL} | {"seen": seen})
 

@@ -23,15 +23,17 @@ from . import inputs, saved_grades, summary
 def apply(run: Run) -> None:
     args = run.args
     with ExitStack() as held:
-        run.folder = saving.lock_run(held, run)  # first, so that no work is done in vain
+        run = replace(run, folder=saving.lock_run(held, run))  # first, so no work is done in vain
         model = _load(args)
         if args.stage == "export":
             return _export(model, run)
-        frames = _find_frames(model, run)
+        frames = _find_frames(model, args)
+        if args.stage == "eval" and procedure_labels.are_given(frames, args):
+            frames, run = videos.as_procedures(frames), run.with_flags(procedure_labels=True)
         inputs.look_at_sample(frames, args)
         print(f"Grading on {args.device} in {args.precision}.")
         if not model.judge:
-            inputs.add_quality(frames, run)
+            inputs.add_quality(frames, args)
         (_predict if args.stage == "predict" else _score)(model, frames, run)
 
 
@@ -50,8 +52,7 @@ def _load(args: Settings) -> grader.Grader:
     return model
 
 
-def _find_frames(model: grader.Grader, run: Run) -> list[data.Frame]:
-    args = run.args
+def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
     frames = folders.find_frames(tables.Reading(args), with_videos=True)
     stills = [frame for frame in frames if not videos.is_video(frame.path)]
     mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
@@ -72,7 +73,6 @@ def _find_frames(model: grader.Grader, run: Run) -> list[data.Frame]:
         frames = test or frames
         checks.check_labels(frames, model.classes, "the model")
         inputs.refuse_missing(frames, args)
-        frames = procedure_labels.settle(frames, run)
     elif not labels <= set(model.classes):
         warnings.warn(
             f"the data's labels are not all among {model.classes}, so no label is copied to the "
@@ -84,12 +84,11 @@ def _find_frames(model: grader.Grader, run: Run) -> list[data.Frame]:
     return frames
 
 
-def _check_rows(model: grader.Grader, rows: list[Row], run: Run) -> None:
-    """Warn of what grading has shown, and note the files that it skipped."""
+def _check_rows(model: grader.Grader, rows: list[Row]) -> None:
+    """Warn of what grading has shown."""
     if model.judge:
         checks.check_spread([row["quality"] for row in rows if "error" not in row])
     unfamiliar.warn_if_many(rows)
-    run.skipped = list(grader.errors(rows))
 
 
 def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
@@ -105,15 +104,16 @@ def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
     frames = past.new_among(frames, {r["path"]: r["facts"] for r in rows if "facts" in r}, allow)
     new = {frame.path for frame in frames}
     rows = [row for row in rows if row["path"] in new]
-    _check_rows(model, rows, run)
+    _check_rows(model, rows)
     _refuse_unreadable(rows, run.args)
     test = scoring.scores(rows, frames, run)
-    saving.start(saving.full_config(run), run)
+    skipped = list(grader.errors(rows))
+    saving.start(saving.full_config(run, skipped=skipped), run)
     scoring.save_raters(frames, run)
     scoring.save_tables(rows, run)
     print(f"Grades follow --decide {run.args.decide}.")
     _print_unfamiliar(rows)
-    summary.finish(Results(selected=scoring.origin(model), test=test), run)
+    summary.finish(Results(skipped=skipped, selected=scoring.origin(model), test=test), run)
 
 
 def _predict(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
@@ -129,9 +129,10 @@ def _predict(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
     rows = saved_grades.grade(frames, partial(scoring.grade, model), scored, run)
     split_of = {frame.path: frame.split for frame in frames}  # so that a review page keeps it
     rows = [row | {"split": split_of[row["path"]]} for row in rows]
-    _check_rows(model, rows, run)
+    _check_rows(model, rows)
     by_procedure = scoring.save_tables(rows, run)
-    run.save("config.json", files.to_json(config | run.config() | marks, indent=2))
+    config |= run.config(skipped=list(grader.errors(rows))) | marks
+    run.save("config.json", files.to_json(config, indent=2))
     (run.folder / saved_grades.NAME).unlink()
     _print_prediction(rows, by_procedure, run)
     _refuse_unreadable(rows, run.args)  # only now, so that the others are saved
@@ -175,7 +176,7 @@ def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], run: Ru
         print(f"Wrote {run.folder / 'procedures.csv'}")
         if sparse := procedures.too_sparse(rows):
             print(sparse)
-        if not run.quality and all(row.get("quality") is None for row in rows):
+        if not run.args.quality and all(row.get("quality") is None for row in rows):
             print("With no --quality model, soiled frames count towards a procedure's grade.")
     elif len(rows) > 1 and not run.is_quality:
         print("To get a grade for each procedure, pass a table with `path` and `procedure`.")

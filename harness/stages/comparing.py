@@ -13,7 +13,7 @@ import numpy as np
 from .. import InputError, data, files, metrics, terminal
 from ..grading import baseline, procedures
 from ..reading import splits, videos
-from ..runs import formats, run_folder, run_tables, same_run
+from ..runs import formats, moves, run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 
 _ENDS = ("diff", "low", "high")
@@ -78,15 +78,17 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     """Print and write each run's metrics, and its difference from the first."""
     results = [run_folder.read_metrics(folder) for folder in folders]
     classes = results[0]["classes"]
-    for folder, got in zip(folders, results, strict=True):
-        if got["classes"] != classes:
+    for folder, result in zip(folders, results, strict=True):
+        if result["classes"] != classes:
             raise InputError(
-                f"{folder} has the classes {got['classes']}, and {folders[0]} has {classes}. "
+                f"{folder} has the classes {result['classes']}, and {folders[0]} has {classes}. "
                 "Compare runs with the same --classes."
             )
     # A run that knows no frame labels can be compared only by its procedures.
-    unit = "frames" if all("accuracy" in got["test"] for got in results) else "procedures"
-    offers = [_test_sets(folder, got, unit) for folder, got in zip(folders, results, strict=True)]
+    unit = "frames" if all("accuracy" in result["test"] for result in results) else "procedures"
+    offers = [
+        _test_sets(folder, result, unit) for folder, result in zip(folders, results, strict=True)
+    ]
     chosen = _matching(folders, offers, unit)
     # Whichever run knows a frame's patient says it for all.
     units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
@@ -160,7 +162,8 @@ def _matching(
     refusals = []
     for wanted_name, wanted in offers[0].items():
         chosen, ours = [], same_run.of_rows(wanted)
-        for folder, sets in zip(folders, offers, strict=True):
+        for folder, offered in zip(folders, offers, strict=True):
+            sets = {name: where_first_is(rows, wanted) for name, rows in offered.items()}
             name = min(sets, key=lambda name: _distance(wanted, sets[name]))  # noqa: B023
             chosen.append((name, sets[name]))
             theirs = same_run.of_rows(sets[name])
@@ -175,9 +178,19 @@ def _matching(
             return chosen
     _, nearest = min(refusals)
     raise InputError(
-        f"{nearest}\nRun --stage eval for each model on the same --data, and compare those runs. "
-        "That data must be new to all of them, and a cross-validation has seen all its folds."
+        f"{nearest}\nTo test on the same frames, train the others with --data "
+        f"{terminal.quoted(folders[0] / 'frames.csv')}, or with a copy of it that has more rows "
+        "in the train split. Or run --stage eval for each model on data that is new to all of "
+        "them, and compare those runs."
     )
+
+
+def where_first_is(rows: list[Row], first: list[Row]) -> list[Row]:
+    """The rows under the first run's paths, if one of the two has lost its files."""
+    move = moves.find([row["path"] for row in rows], [row["path"] for row in first])
+    if rows and videos.exists(rows[0]["path"]) and videos.exists(move.path(rows[0]["path"])):
+        return rows
+    return list(map(move.row, rows))
 
 
 def _distance(first: list[Row], second: list[Row]) -> int:
@@ -209,7 +222,7 @@ def _format(table: list[dict[str, Any]], unit: str) -> str:
 
 
 def _caveats(folders: Sequence[Path], results: list[Results]) -> list[str]:
-    notes = [terminal.DEMO_NOTE.strip()] if any(got["demo"] for got in results) else []
-    for folder, got in zip(folders, results, strict=True):
-        notes += [f"Warning from {folder}: {warning}" for warning in got["warnings"]]
+    notes = [terminal.DEMO_NOTE.strip()] if any(result["demo"] for result in results) else []
+    for folder, result in zip(folders, results, strict=True):
+        notes += [f"Warning from {folder}: {warning}" for warning in result["warnings"]]
     return notes

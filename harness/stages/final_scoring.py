@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data, files, models, terminal
+from .. import data, models, terminal
 from ..grading import calibration, grader, lineage, procedures, scoring, unfamiliar
 from ..networks import checkpoints, frozen
 from ..reading import checks, decoding, videos
-from ..runs import records, run_tables
+from ..runs import records, run_folder, run_tables
 from ..runs.records import Results, Row
 from ..runs.run import Run
 from . import inputs, stores, summary
 from .stores import Store
 
 
-def conclude(frames: list[data.Frame], store: Store, run: Run) -> None:
+def conclude(frames: list[data.Frame], skipped: list[str], store: Store, run: Run) -> None:
     by_split = {split: [f for f in frames if f.split == split] for split in data.SPLITS}
     graded: dict[str, list[Row]] = {}
-    results = Results()
+    results = Results(skipped=skipped)
     paths = [run.folder / "model.pt", run.folder / "model-last-phase.pt"]
     for path in filter(Path.exists, paths):
         model = grader.Grader(path, device=run.args.device)
@@ -45,8 +45,8 @@ def conclude(frames: list[data.Frame], store: Store, run: Run) -> None:
     results["test"] = scoring.scores(graded["model-test"], frames, run)
     if run.args.stage == "quality" and records.near_chance(results["test"]):  # to warn its users
         run.save("model.pt", models.read_file(paths[0]) | {"near_chance": True})
-    if run.args.fold_count:  # the mean of the folds checks that it has this very model
-        results["model_digest"] = files.files_digest(paths[:1])
+    if run.args.fold_count:
+        results |= run_folder.fold_digests(run.folder)
     summary.print_selection(results, run)
     summary.finish(results, run)
     (run.folder / "last.pt").unlink()
@@ -57,7 +57,7 @@ def _rows(
 ) -> list[Row]:
     """The rows that `eval` would give, with those of any damaged files."""
     damaged = [
-        Row(path=frame.path, error=store.damaged[frame.path]) | run_tables.known(frame)
+        store.known(frame) | Row(error=store.damaged[frame.path])
         for frame in frames
         if frame.path in store.damaged
     ]
@@ -69,7 +69,7 @@ def _calibrate(
 ) -> None:
     """Fit the temperature, the grade intervals and the distance, for the model and for its file."""
     fitted, tau = checkpoints.About(), run.args.tau
-    if not run.procedure_labels:  # the first two need frame labels
+    if not run.args.procedure_labels:  # the first two need frame labels
         labels = data.class_indices(run_tables.frames_of(val.known), run.classes)
         probs = np.array(model.probabilities(val.logits))
         fitted["temperature"] = calibration.fit_temperature(labels, probs)
@@ -78,9 +78,11 @@ def _calibrate(
         # These frames were all trained on, the noisy ones too.
         training, tau = decoding.evenly(training, unfamiliar.MOST_FRAMES), 0
 
-    def usable(got: grader.Outputs) -> Tensor:
+    def usable(outputs: grader.Outputs) -> Tensor:
         """A blank frame must never become familiar."""
-        return got.features[0][torch.tensor(procedures.usable(got.facts, got.known, tau))]
+        return outputs.features[0][
+            torch.tensor(procedures.usable(outputs.facts, outputs.known, tau))
+        ]
 
     known = usable(store.outputs(model, training))
     known = known[decoding.evenly(range(len(known)), unfamiliar.MOST_FRAMES)]
@@ -94,21 +96,18 @@ def _calibrate(
     run.save(name, {**models.read_file(model.name), **model.about})
 
 
-def held_out(run: Run) -> list[Row]:
-    """The rows that a cross-validation's mean gives the named test split, if there is one."""
-    frames = [frame for frame in run.listed if frame.split == "test"]
-    if not frames:
-        return []
-    model = grader.Grader(run.folder, device=run.args.device)
-    checks.check_labels(run.listed, model.classes, "the model")
-    network = model.networks[0]
-    if run.procedure_labels:  # each is cached by itself, so take only these, as `eval` sees them
-        run = replace(run, listed=frames, backbone_digest=frozen.backbone_digest(network))
-    store = stores.open_store(network, run)
-    unreadable = {f.path: store.unreadable[f.path] for f in frames if f.path in store.unreadable}
-    frames = checks.drop_unreadable(frames, unreadable, run.args.skip_unreadable)
-    frames = lineage.of_parent(run.args).new_among(frames, store.facts, run.args.allow_overlap)
-    inputs.add_quality(frames, run, store.quality)
+def held_out(listing: inputs.Listing, run: Run) -> list[Row]:
+    """The rows that a cross-validation's mean gives its named test split."""
+    args, model = run.args, grader.Grader(run.folder, device=run.args.device)
+    checks.check_labels(listing.frames, model.classes, "the model")
+    network, frames = model.networks[0], list(map(replace, listing.held_out))
+    digest = run_folder.read_config(run.folder).get("backbone_digest")
+    if args.procedure_labels:  # each is cached by itself, so take only these, as `eval` sees them
+        listing, digest = listing._replace(frames=frames), frozen.backbone_digest(network)
+    store = stores.open_store(listing, network, digest, args)
+    frames = checks.drop_unreadable(frames, store.unreadable_among(frames), args.skip_unreadable)
+    frames = lineage.of_parent(args).new_among(frames, store.facts, args.allow_overlap)
+    inputs.add_quality(frames, args, store.quality)
     rows = _rows(model, store.outputs(model, frames), frames, store)
     unfamiliar.warn_if_many(rows)
     return rows

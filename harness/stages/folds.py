@@ -1,23 +1,22 @@
 """Cross-validation: a run for each fold, and then their out-of-fold predictions pooled."""
 
-import itertools
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .. import InputError, data, devices, files, terminal, train
-from ..grading import calibration, procedures, scoring
-from ..reading import videos
-from ..runs import records, run_folder, run_tables, same_run
+from .. import data, devices, files, terminal, train
+from ..grading import calibration, scoring
+from ..reading import cache, tables, videos
+from ..runs import moves, records, run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 from ..runs.run import Run
 from ..settings import Settings
-from . import final_scoring, summary, training
+from . import final_scoring, inputs, summary, training
 
 SPREAD = (*terminal.HEADLINE, "mae", "brier")
 
@@ -27,60 +26,79 @@ def cross_validate(args: Settings, peers: Sequence[Path] | None) -> None:
     assert args.fold_count
     with ExitStack() as held, terminal.without_repeats():
         top = devices.on_rank_zero(lambda: _take_top(held, args))
+        folders = run_folder.fold_folders(top, args.fold_count)
         for fold in range(args.fold_count) if args.fold is None else [args.fold]:
             print(f"\nTraining fold-{fold}, one of {args.fold_count} folds", end="")
             print(f". It is tested on {args.fold_names[fold]}." if args.fold_names else "")
-            run = Run.of(args, run_folder.fold_folders(top, args.fold_count)[fold], peers)
-            run.fold = fold
+            run = Run(replace(args, fold=fold), folders[fold])
             with terminal.noted_warnings(run.warnings):
-                training.train_once(run)
-        devices.on_rank_zero(lambda: pool(replace(run, folder=top, fold=None, warnings=[])))
+                listing = training.train_once(run, peers)
+        whole = Run(replace(args, fold=None, **listing.flags()), top)
+        with terminal.noted_warnings(whole.warnings):
+            devices.on_rank_zero(lambda: _conclude(folders, listing, whole))
 
 
 def _take_top(held: ExitStack, args: Settings) -> Path:
-    """Lock the folder that holds the folds, until `held` closes."""
-    # Folds that run side by side must agree on that folder, and may find it in use.
-    alone = args.fold is None
-    top = run_folder.folder_for(args) if alone else args.out or args.default_out
-    run_folder.check(top, args if alone else replace(args, resume=True, overwrite=False))
-    held.enter_context(files.lock(top, shared=not alone))
+    """The folder that holds the folds. A command for all of them locks it until `held` closes."""
+    if args.fold is not None:  # folds that run side by side share that folder
+        top = args.out or args.default_out
+        run_folder.check(top, replace(args, resume=True, overwrite=False))
+        return top
+    run_folder.check(top := run_folder.folder_for(args), args)
+    held.enter_context(files.lock(top))
     return top
 
 
-def pool(run: Run) -> None:
-    folders = run_folder.fold_folders(run.folder, run.args.fold_count)
+def _conclude(folders: list[Path], listing: inputs.Listing, run: Run) -> None:
+    """Pool the folds and score the named test split, unless that is done or must wait."""
     if waiting := [folder.name for folder in folders if not run_folder.is_finished(folder)]:
         print(f"The folds will be pooled once these finish too: {', '.join(waiting)}")
         return
+    stored = run_folder.read_metrics(run.folder) if run_folder.is_finished(run.folder) else {}
+    digest = _held_out_digest(listing, run.args)
+    if stored.get("held_out_digest", digest) != digest:
+        change = "the named test split has other frames, pictures, labels or quality scores"
+        run_folder.refuse_changes(run.folder, [change])
+    if stored and ("held_out" in stored or not listing.held_out):
+        print(f"{run.folder} is already finished.")
+        return
+
     first = same_run.read(folders[0])
     same_run.check_folds(folders[0], first)
-    rows = [
-        row | Row(fold=name, review=row.get("review", ""))
-        for name, folder in zip(_names(run), folders, strict=True)
-        for row in same_run.tested_rows(folder)
-    ]
+    config = first.settings
+    quality = run.args.quality or (config["quality"] and Path(config["quality"]))
+    run = run.with_flags(mean=config["mean"], std=config["std"], quality=quality)
+    pooled = _pool(folders, listing, run)
+    if rows := _held_out_rows(listing, run):
+        scoring.save_tables(rows, run, held_out=True)
+        pooled |= Results(
+            held_out=scoring.scores(rows, listing.frames, run), held_out_digest=digest
+        )
+    by_fold = [run_folder.read_metrics(folder)["warnings"] for folder in folders]
+    new = [note for note in run.warnings if note not in chain(*by_fold)]
+    summary.finish(pooled, replace(run, warnings=_merged(by_fold) + new))
+
+
+def _pool(folders: list[Path], listing: inputs.Listing, run: Run) -> Results:
+    rows, paths = [], [frame.path for frame in listing.frames]
+    for name, folder in zip(_names(run), folders, strict=True):
+        run_folder.check_fold(folder)
+        tested = run_tables.read_rows(folder / "predictions.csv", run.classes)
+        move = moves.find([row["path"] for row in tested], paths)
+        rows += [move.row(row) | Row(fold=name, review=row.get("review", "")) for row in tested]
     rows.sort(key=lambda row: videos.file_and_time(row["path"]))
-    paths = [frame.path for frame in first.frames or ()]
-    if not run.procedure_labels and [row["path"] for row in rows] != paths:
-        raise InputError(f"the folds in {run.folder} do not test each frame once. Use --overwrite.")
-    # The named test split comes first, since its refusal must leave every file as it was.
-    scorer = first.settings["quality"]  # a resumed run has set it aside
-    run.quality = scorer and Path(scorer)
-    with terminal.noted_warnings(run.warnings):
-        held_out = _held_out(run)
+    if listing.given_labels:  # a fold's table has no frame labels
+        rows = [row | Row(label=listing.given_labels[row["path"]]) for row in rows]
     scoring.save_tables(rows, run)
-    scoring.save_raters(run.listed, run)
+    scoring.save_raters(listing.frames, run)
     results = [run_folder.read_metrics(folder) for folder in folders]
     by_fold, spread = _fold_by_fold(results, run)
-    if not run.procedure_labels:
+    if not run.args.procedure_labels:
         doubted = suspects(run_tables.graded(rows), run.classes)
         run.save("suspects.csv", run_tables.format_rows(doubted, run.classes))
         print(f"{run.folder / 'suspects.csv'} ranks the labels that are most in doubt.")
-    pooled = Results(test=scoring.scores(rows, run.listed, run), folds=by_fold, spread=spread)
-    earlier = [got["warnings"] for got in results]
-    new = [note for note in run.warnings if not any(note in own for own in earlier)]
-    run.warnings = _merged(earlier) + new
-    summary.finish(pooled | held_out, run)
+    test = scoring.scores(rows, listing.frames, run)
+    return Results(skipped=results[-1]["skipped"], test=test, folds=by_fold, spread=spread)
 
 
 def _names(run: Run) -> Sequence[Any]:
@@ -89,63 +107,37 @@ def _names(run: Run) -> Sequence[Any]:
 
 def _fold_by_fold(results: list[Results], run: Run) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each fold's main test metrics, and their spread, which is printed."""
-    tests = [records.flatten(records.headline(got["test"])) for got in results]
+    tests = [records.flatten(records.headline(fold["test"])) for fold in results]
     keys = [key for key in SPREAD if key in tests[0]]
     by_fold = [
-        {"fold": name, **got["selected"], **{key: test[key] for key in ("n", *keys)}}
-        for name, got, test in zip(_names(run), results, tests, strict=True)
+        {"fold": name, **fold["selected"], **{key: test[key] for key in ("n", *keys)}}
+        for name, fold, test in zip(_names(run), results, tests, strict=True)
     ]
     spread = {key: _spread([test[key] for test in tests]) for key in keys}
     print(f"\nTest metrics of the {len(results)} folds, as mean and standard deviation:")
-    for key, got in spread.items():
+    for key, values in spread.items():
         if key in terminal.worth_showing(run.classes):
-            mean, sd = terminal.show(got["mean"]), terminal.show(got["sd"])
+            mean, sd = terminal.show(values["mean"]), terminal.show(values["sd"])
             print(f"  {terminal.NAMES[key]:21}{mean} +/- {sd}")
     return by_fold, spread
 
 
-def _held_out(run: Run) -> Results:
-    table = run.folder / "held-out.csv"
+def _held_out_rows(listing: inputs.Listing, run: Run) -> list[Row]:
     try:
-        rows = final_scoring.held_out(run)
+        return final_scoring.held_out(listing, run) if listing.held_out else []
     except train.INPUT_ERRORS as error:
-        if table.exists():  # so the pooled metrics are saved already, beside those of this split
-            raise
         warnings.warn(f"the named test split is not scored: {error}\nFix that, and add --resume.")
-        return {}
-    if table.exists():
-        changes = _held_out_changes(rows, run)
-        run_folder.refuse_changes(run.folder, [f"in the named test split, {c}" for c in changes])
-        if run_folder.is_finished(run.folder):
-            return {"held_out": run_folder.read_metrics(run.folder)["held_out"]}
-    if not rows:
-        return {}
-    scoring.save_tables(rows, run, held_out=True)
-    return {"held_out": scoring.scores(rows, run.listed, run)}
+        return []
 
 
-def _held_out_changes(rows: list[Row], run: Run) -> list[str]:
-    """How the test split's rows differ from those that the finished run has stored."""
-
-    def named(rows: Iterable[Row]) -> list[Row]:
-        found = (row | {"path": procedures.frame_name(row)} for row in rows if "error" not in row)
-        return sorted(found, key=lambda row: row["path"])
-
-    old, new = named(run_tables.read_rows(run.folder / "held-out.csv", run.classes)), named(rows)
-    free = ["label"] * run.procedure_labels
-    if changes := same_run.differences(same_run.of_rows(old), same_run.of_rows(new), *free):
-        return changes
-    then, now = (run_tables.probabilities(own, run.classes) for own in (old, new))
-    moved = itertools.compress(old, abs(then - now).max(axis=1) > 0.01)  # more than rounding
-    if changed := data.examples(row["path"] for row in moved):
-        return [f"the pictures have changed: {changed}"]
-    if run.procedure_labels:
-        file = run.folder / "held-out-procedures.csv"
-        stored = run_tables.read_rows(file, run.classes, "procedure")
-        pairs = zip(stored, scoring.per_procedure(rows, run), strict=False)
-        if other := [b["procedure"] for a, b in pairs if a.get("label") != b["label"]]:
-            return [f"procedures have another label: {data.examples(other)}"]
-    return []
+def _held_out_digest(listing: inputs.Listing, args: Settings) -> int:
+    """Of all that the named test split's result depends on, wherever its files lie."""
+    frames = listing.held_out
+    scores = [frame.quality for frame in frames]
+    if frames and args.quality and tables.is_table(args.quality):
+        scores = tables.read_scores(args.quality, frames, args)
+    about = [(cache.file_digest(frame.path), frame.label, frame.patient) for frame in frames]
+    return files.digest(ascii([about, scores]).encode())
 
 
 def suspects(rows: list[Row], classes: list[Any]) -> list[Row]:

@@ -1,13 +1,9 @@
 """How a run continues: with the frames, split, scores and normalisation that it began with."""
 
-import csv
-import io
-import os
-import re
 import warnings
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,100 +11,57 @@ from torch import nn
 from .. import cloe, data, devices, settings, train
 from ..networks import checkpoints
 from ..reading import raters, tables
-from ..runs import formats, run_folder, run_tables, same_run, saving
+from ..runs import formats, moves, run_folder, run_tables, same_run, saving, source
 from ..runs.run import Run
+from ..settings import Settings
 from . import inputs
 
 
-def take_up(run: Run) -> list[data.Frame]:
-    """The frames of the run that --resume continues, or none. This fills in what that run found."""
-    config, own = devices.on_rank_zero(lambda: _begun(run))
-    if not config:
-        return []
-    run.resuming, run.skipped = True, config["skipped"]
-    run.mean, run.std = run.mean or config["mean"], run.std or config["std"]
-    run.weights_source = config["weights_source"]
-    run.backbone_digest = config.get("backbone_digest")
-    run.drawn, run.copies = config["drawn"], config["copies"]
-    is_scored = config["quality"] or cloe.PROTOCOLS[run.protocol].needs_scores
-    if run.peers is not None and not is_scored:
-        run.quality = None  # it is for the study's other protocols
-    old, new = _move(own, run)
-    own = [_moved(frame, old, new) for frame in own]
-    run.skipped = [path.replace(old, new, 1) for path in run.skipped]
-    run.copies = [path.replace(old, new, 1) for path in run.copies]
-    left_out = {*run.skipped, *run.copies} - {frame.path for frame in own}
-    listed = [frame for frame in inputs.own_part(run) if frame.path not in left_out]
+class Begun(NamedTuple):
+    """A run that --resume continues. Its paths are where the files are today."""
 
-    before = same_run.Description(config, own)
-    now = same_run.Description(saving.full_config(run), _as_then(listed, own, config, run))
-    free = ["procedure"] * (not any(frame.procedure for frame in own))
+    config: dict[str, Any]
+    frames: list[data.Frame]
+    skipped: list[str]
+
+    def flags(self, args: Settings) -> dict[str, Any]:
+        """What the run found for flags that the command may leave open."""
+        return {
+            "mean": args.mean or self.config["mean"],
+            "std": args.std or self.config["std"],
+            "quality": args.quality if args.procedure_labels else None,  # frames.csv has the scores
+        }
+
+
+def find_begun(listing: inputs.Listing, run: Run, in_study: bool) -> Begun | None:
+    """The run that --resume continues, if any. It must be the one that this command gives."""
+    config, stored = devices.on_rank_zero(lambda: _read(run))
+    if not config:
+        return None
+    move = moves.find([frame.path for frame in stored], [frame.path for frame in listing.frames])
+    frames, skipped = list(map(move.frame, stored)), list(map(move.path, config["skipped"]))
+    left_out = {*skipped, *map(move.path, config["copies"])} - {frame.path for frame in frames}
+    listed = [frame for frame in listing.to_split if frame.path not in left_out]
+    if in_study and not (config["quality"] or cloe.PROTOCOLS[run.args.protocol].needs_scores):
+        run = run.with_flags(quality=None)  # it is for the study's other protocols
+    run = run.with_flags(mean=run.args.mean or config["mean"], std=run.args.std or config["std"])
+
+    before = same_run.Description(config, frames)
+    now = same_run.Description(saving.full_config(run), _as_then(listed, before, run.args))
+    free = ["backbone_digest"]  # `read_last` compares it, once the weights are loaded
+    if not any(frame.procedure for frame in frames):
+        free.append("procedure")
     if not run.args.freeze:  # last.pt has taken their place
         free += ["checkpoint_digest", "weights_digest"]
-    changes = same_run.differences(before, now, *free)
-    if run.quality and not (changes or tables.is_table(run.quality)):
-        changes = formats.other_judge(config, run.quality)
-    run_folder.refuse_changes(run.folder, changes)
+    run_folder.refuse_changes(run.folder, same_run.differences(before, now, *free))
 
-    if old != new and (run.args.fold_count or not run_folder.is_finished(run.folder)):
-        print(f"The files have moved, so {old} is replaced by {new} in {run.folder}.")
-        devices.on_rank_zero(lambda: _follow_move(old, new, run))
-    if run.args.precision != config["precision"]:
-        warnings.warn(
-            f"the run began in {config['precision']}, and continues in {run.args.precision}"
-        )
-    if not run.procedure_labels:
-        run.quality = None  # frames.csv has the scores
+    if move.old:
+        print(f"The files have moved from {move.old} to {move.new}.")
     grades = {frame.path: raters.grades_of(frame) for frame in listed}
-    return [raters.rated(frame, grades[frame.path]) for frame in own]
+    return Begun(config, [raters.rated(frame, grades[frame.path]) for frame in frames], skipped)
 
 
-def _as_then(
-    listed: list[data.Frame], own: list[data.Frame], config: dict[str, Any], run: Run
-) -> list[data.Frame]:
-    """The listed frames, with the splits that the run drew and the scores that a model gave."""
-    listed, earlier = list(map(replace, listed)), {frame.path: frame for frame in own}
-    drawn = ["train", *formats.drawn(config, listed)]
-    from_table = run.quality and tables.is_table(run.quality)
-    if run.quality and from_table:
-        scores = tables.read_scores(run.quality, listed, run.args)
-        for frame, score in zip(listed, scores, strict=True):
-            frame.quality = score
-    for frame in (frame for frame in listed if frame.path in earlier):
-        then = earlier[frame.path]
-        if run.args.fold_count or (frame.split in (None, "train") and then.split in drawn):
-            frame.split = then.split
-        if config["quality"] and not from_table:
-            frame.quality = then.quality
-    return listed
-
-
-def _move(own: list[data.Frame], run: Run) -> tuple[str, str]:
-    """With --images: the folder that held all the run's files, and the one that holds them now."""
-    if not run.args.images:
-        return "", ""
-    then = [frame.path for frame in own] + run.skipped + run.copies
-    now = [frame.path for frame in inputs.own_part(run)]
-    old, new = (os.path.join(os.path.dirname(os.path.commonprefix(p)), "") for p in (then, now))
-    return ("", "") if set(then) & set(now) else (old, new)
-
-
-def _moved(frame: data.Frame, old: str, new: str) -> data.Frame:
-    procedure = frame.procedure and frame.procedure.replace(old, new, 1)  # often a video's path
-    return replace(frame, path=frame.path.replace(old, new, 1), procedure=procedure)
-
-
-def _follow_move(old: str, new: str, run: Run) -> None:
-    for name in run_folder.FILES:
-        if name.endswith(".csv") and (file := run.folder / name).exists():
-            lines = csv.DictReader(io.StringIO(file.read_bytes().decode(errors="surrogateescape")))
-            cell = partial(re.compile(f"^{re.escape(old)}").sub, lambda _: new)
-            rows = [{k: cell(run_tables.unguard(v)) for k, v in row.items()} for row in lines]
-            run.save(name, run_tables.format_table(rows))
-    saving.amend_config(run, skipped=run.skipped, copies=run.copies)
-
-
-def _begun(run: Run) -> tuple[dict[str, Any], list[data.Frame]]:
+def _read(run: Run) -> tuple[dict[str, Any], list[data.Frame]]:
     """The config.json and the frames.csv to resume from, or nothing."""
     config = run_folder.read_config(run.folder)
     if not (run.args.resume and config and run_folder.has_begun(run.folder)):
@@ -118,27 +71,52 @@ def _begun(run: Run) -> tuple[dict[str, Any], list[data.Frame]]:
     return config, run_tables.read_frames(run.folder / "frames.csv", config["classes"])
 
 
-def read_last(frames: list[data.Frame], pixels: same_run.Digests, run: Run) -> dict[str, Any]:
-    """The contents of last.pt, or nothing before the first epoch."""
-    if not (run.folder / "last.pt").exists():
-        return {}
+def _as_then(
+    listed: list[data.Frame], before: same_run.Description, args: Settings
+) -> list[data.Frame]:
+    """The listed frames, with the splits that the run drew and the scores that a model gave."""
+    listed, earlier = list(map(replace, listed)), {f.path: f for f in before.frames or ()}
+    drawn = ["train", *before.settings["drawn"]]
+    from_table = tables.is_table(args.quality)
+    if args.quality and from_table:
+        for frame, score in zip(
+            listed, tables.read_scores(args.quality, listed, args), strict=True
+        ):
+            frame.quality = score
+    for frame in (frame for frame in listed if frame.path in earlier):
+        then = earlier[frame.path]
+        if args.fold_count or (frame.split in (None, "train") and then.split in drawn):
+            frame.split = then.split
+        if before.settings["quality"] and not from_table:
+            frame.quality = then.quality
+    return listed
+
+
+def check_unfinished(config: dict[str, Any], run: Run) -> None:
+    """What matters only if there are epochs left to train."""
+    source.check_resuming(run.folder, config, run.args.allow_new_code)
+    if run.args.precision != config["precision"]:
+        then, now = config["precision"], run.args.precision
+        warnings.warn(f"the run began in {then}, and continues in {now}")
+
+
+def read_last(now: same_run.Description, learner: nn.Module, folder: Path) -> dict[str, Any]:
+    """The contents of last.pt, whose pixels and frozen backbone must be those of `now`."""
     keys = ("log", "model", "optimizer", "scaler", "phase_best", "selected", "digests")
-    saved = checkpoints.read_checkpoint(run.folder / "last.pt", keys)
-    config = run_folder.read_config(run.folder)
-    recorded = formats.pixels(config, frames, saved["digests"].tolist(), saved.get("seen"))
-    before = same_run.Description(config, pixels=recorded)
-    now = same_run.describe({}, frames, pixels)
-    run_folder.refuse_changes(run.folder, same_run.differences(before, now))
-    return formats.state(saved, config)
+    saved = checkpoints.read_checkpoint(folder / "last.pt", keys)
+    config = run_folder.read_config(folder)
+    pixels = formats.pixels(now.frames or (), saved["digests"].tolist())
+    changes = same_run.differences(same_run.Description(config, pixels=pixels), now)
+    run_folder.refuse_changes(folder, changes)
+    print(f"Resuming {folder} after epoch {len(saved['log'])}.")
+    trainable = sum(param.requires_grad for param in learner.parameters())
+    return formats.state(saved, config, trainable)
 
 
 def restore(
     last: dict[str, Any], learner: nn.Module, curriculum: cloe.Curriculum, args: train.Config
 ) -> train.State:
     """Bring the learner and the curriculum to where last.pt left them. Gives the loop's state."""
-    if not last:
-        return train.State(learner, args)
-    formats.thaw(learner, last)
     state = train.State(learner, args)
     learner.load_state_dict(last["model"])
     state.log, state.phase_best, state.selected = last["log"], last["phase_best"], last["selected"]

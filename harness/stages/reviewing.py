@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ def make_page(run: Run) -> None:
     if args.data.suffix == ".pt":
         raise InputError(f"--data {args.data} is a model. Pass its run's folder.")
     with ExitStack() as held:
-        run.folder = saving.lock_run(held, run)
-        rows = _from_run(run) if run_folder.read_config(args.data) else _from_frames(args)
-        run.classes = run.classes or review.MAYO
+        run = replace(run, folder=saving.lock_run(held, run))
+        choose = _from_run if run_folder.read_config(args.data) else _from_frames
+        rows, classes = choose(args)
+        run = run.with_flags(classes=classes)
         frames = review.with_pictures(rows, args)
         if not frames:
             raise InputError(f"no frame of --data {args.data} can be read. See the warnings.")
@@ -58,7 +60,8 @@ def _print_instructions(frames: list[dict[str, Any]], run: Run) -> None:
     print(f"Look through it first. If a picture shows a name or a date, {advice} --mask.")
     is_found = Path("runs").resolve() in key.resolve().parents
     flags: list[Any] = ["--key", key] if args.hide_names and not is_found else []
-    flags += ["--trim"] * args.trim + ["--no-trim"] * args.no_trim
+    if not args.refuses_screens:
+        flags.append("--trim" if args.trim else "--no-trim")
     scale = [] if run.classes == review.MAYO else ["--classes", ",".join(map(str, run.classes))]
 
     def show(stage: str, *more: Any) -> None:
@@ -82,9 +85,9 @@ def _print_instructions(frames: list[dict[str, Any]], run: Run) -> None:
 # Choosing
 
 
-def _from_run(page: Run) -> list[Row]:
+def _from_run(args: Settings) -> tuple[list[Row], list[Any]]:
     """Each procedure's worst frame, then the marked frames, and then the most doubted labels."""
-    args, run = page.args, results.read_run(page.args.data)
+    run = results.read_run(args.data)
     names = list(map(procedures.frame_name, run.rows))  # as the run's other tables have them
     # Only a single run's and an evaluation's frames are all test frames.
     tested = Row(split="test") if "test" in run.results and "folds" not in run.results else Row()
@@ -112,23 +115,24 @@ def _from_run(page: Run) -> list[Row]:
 
     # A run knows only the grades that its data had, and a reader needs the whole scale.
     mayo = run.classes == data.QUALITY_CLASSES or set(run.classes) <= set(review.MAYO)
-    page.classes = page.classes or (review.MAYO if mayo else run.classes)
+    classes = args.classes or (review.MAYO if mayo else run.classes)
     unique = list({row["path"]: row for row in chosen}.values())[: args.frames]
-    if run.is_quality or set(run.classes) <= set(page.classes):
-        return unique
-    if len(run.classes) != len(page.classes):
+    if run.is_quality or set(run.classes) <= set(classes):
+        return unique, classes
+    if len(run.classes) != len(classes):
         raise InputError(
             f"{run.folder} has the grades {run.classes}, which cannot be matched with --classes "
-            f"{page.classes}. List one name for each of them, or leave out --classes."
+            f"{classes}. List one name for each of them, or leave out --classes."
         )
-    same = dict(zip(run.classes, page.classes, strict=True))  # by their place on the scale
-    return [
+    same = dict(zip(run.classes, classes, strict=True))  # by their place on the scale
+    renamed: list[Row] = [
         row | {"label": same.get(row.get("label")), "prediction": same.get(row.get("prediction"))}
         for row in unique
     ]
+    return renamed, classes
 
 
-def _from_frames(args: Settings) -> list[Row]:
+def _from_frames(args: Settings) -> tuple[list[Row], list[Any]]:
     """An even sample of images, and of the frames that `predict` would take from videos."""
     rows: list[Any] = []
     frames = folders.find_frames(tables.Reading(args), with_videos=True)
@@ -145,7 +149,7 @@ def _from_frames(args: Settings) -> list[Row]:
         row["procedure"] = frame.procedure or frame.path
         # Named as `predict` names them, so that later grades of these frames join the reader's.
         rows += [row | {"path": f"{frame.path}#t={t}"} for t in videos.sampled(times, args.fps)]
-    return _even(_ungraded(rows, args), args.frames)
+    return _even(_ungraded(rows, args), args.frames), args.classes or review.MAYO
 
 
 def _ungraded(rows: list[Row], args: Settings) -> list[Row]:

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import data, devices, files, train
@@ -23,9 +22,8 @@ from ..networks import cuda_graph, features, frozen
 from ..reading import cache, checks, decoding, procedure_labels, tables, videos
 from ..runs import run_folder, run_tables
 from ..runs.records import Row
-from ..runs.run import Run
 from ..settings import Settings
-from . import inputs
+from .inputs import Listing, quality_model
 
 
 class Store(ABC):
@@ -36,9 +34,12 @@ class Store(ABC):
     unreadable: dict[str, str]  # the files that must be left out, with the reasons
     damaged: Mapping[str, str] = {}  # those that keep their rows, and are used as far as they go
 
-    def __init__(self, listed: list[data.Frame], model: nn.Module, run: Run) -> None:
-        self.model, self.run = model, run
-        self._load(listed)
+    def __init__(
+        self, listing: Listing, model: nn.Module, backbone_digest: int | None, args: Settings
+    ) -> None:
+        self.model, self.backbone_digest, self.args = model, backbone_digest, args
+        self.given_labels = listing.given_labels
+        self._load(listing.frames)
 
     @abstractmethod
     def _load(self, listed: list[data.Frame]) -> None: ...
@@ -59,8 +60,20 @@ class Store(ABC):
         """Every picture that was decoded: its path, and its facts."""
         return list(self.facts), list(self.facts.values())
 
+    def digests(self) -> dict[str, int]:
+        """Of each file's pixels, by path. Blank frames are all alike, so they have none."""
+        return {path: facts.digest for path, facts in self.facts.items() if not facts.blank}
+
+    def unreadable_among(self, frames: list[data.Frame]) -> dict[str, str]:
+        return {f.path: self.unreadable[f.path] for f in frames if f.path in self.unreadable}
+
+    def known(self, frame: data.Frame) -> Row:
+        """What the data says about a frame, with its own label in place of its procedure's."""
+        label = self.given_labels.get(frame.path, frame.label)
+        return Row(path=frame.path) | run_tables.known(frame) | Row(label=label)
+
     def loop_settings(self) -> Settings:
-        return replace(self.run.args, protocol=self.run.protocol)
+        return self.args
 
     def learner(self, plan: train.Plan) -> nn.Module:
         """The network that the loop trains."""
@@ -72,8 +85,8 @@ class Store(ABC):
 
     def quality(self, frames: list[data.Frame]) -> Sequence[float | None]:
         """Each frame's score from the quality model. They are cached, since a study asks again."""
-        judge, paths = inputs.quality_model(self.run), [frame.path for frame in frames]
-        purpose = f"scores-{'trimmed' if self.run.args.trim else 'whole'}.npz"
+        judge, paths = quality_model(self.args), [frame.path for frame in frames]
+        purpose = f"scores-{'trimmed' if self.args.trim else 'whole'}.npz"
         judges = map(os.path.abspath, run_folder.model_files(Path(judge.name)))
         file, sample = cache.file_for([*judges, *paths], purpose), cache.sample_digest(paths)
         if (saved := cache.read_arrays(file)).get("sample") == sample:
@@ -96,20 +109,19 @@ class Store(ABC):
         return torch.tensor([self.row_of[frame.path] for frame in frames])
 
     def _about(self, frames: list[data.Frame]) -> tuple[list[decoding.Facts], list[Row]]:
-        known = [Row(path=frame.path) | run_tables.known(frame) for frame in frames]
-        return [self.facts[frame.path] for frame in frames], known
+        return [self.facts[frame.path] for frame in frames], list(map(self.known, frames))
 
 
 class Pixels(Store):
     def _load(self, listed: list[data.Frame]) -> None:
-        args, paths = self.run.args, [frame.path for frame in listed if videos.exists(frame.path)]
+        args, paths = self.args, [frame.path for frame in listed if videos.exists(frame.path)]
         self.images = cache.Images(paths, args.image_size, args.trim)
-        self.preprocess = data.Preprocess(args.image_size, self.run.mean, self.run.std)
+        self.preprocess = data.Preprocess(args.image_size, self.args.mean, self.args.std)
         self.unreadable = videos.missing(frame.path for frame in listed) | self.images.unreadable
         self._index(paths, self.images.facts)
 
     def select(self, frames: list[data.Frame]) -> list[data.Frame]:
-        self.images.keep_on(self.run.args.device)
+        self.images.keep_on(self.args.device)
         return super().select(frames)
 
     def inputs(self, indices: Tensor, device: torch.device, min_area: float = 0) -> Tensor:
@@ -132,9 +144,12 @@ class Pixels(Store):
 class Features(Store):
     """--freeze: the same loop trains the head alone."""
 
+    def extractor(self) -> features.Extractor:
+        return features.Extractor(self.model, self.backbone_digest, self.args)
+
     def _load(self, listed: list[data.Frame]) -> None:
         paths = [frame.path for frame in listed]
-        values, facts, self.unreadable = features.Extractor(self.model, self.run).of_frames(paths)
+        values, facts, self.unreadable = self.extractor().of_frames(paths)
         self.values = torch.from_numpy(values)  # (N, D)
         self._index(paths, facts)
 
@@ -147,7 +162,7 @@ class Features(Store):
 
     def loop_settings(self) -> Settings:
         """--precision was for the features, and a head is too small to gain from a graph."""
-        return replace(super().loop_settings(), precision="fp32", compile=False, no_cuda_graph=True)
+        return replace(self.args, precision="fp32", compile=False, no_cuda_graph=True)
 
     def learner(self, plan: train.Plan) -> nn.Module:
         args = self.loop_settings()
@@ -158,7 +173,7 @@ class Features(Store):
 
     def _head(self, plan: train.Plan, continued: bool) -> frozen.Head:
         head = frozen.Head(self.model, self.values[self.rows[plan.train]], continued)
-        if not (continued or self.run.args.balance):
+        if not (continued or self.args.balance):
             head.start_at_prior(plan.labels[plan.train])
         return head
 
@@ -178,50 +193,50 @@ class Bags(Features):
         }
         self.facts = {path: decoding.Facts(1, digest, digest) for path, digest in digests.items()}
         score, mark = None, None
-        if self.run.quality and not tables.is_table(self.run.quality):
-            judge = inputs.quality_model(self.run)
-            mark = files.files_digest(run_folder.model_files(self.run.quality))
+        if self.args.quality and not tables.is_table(self.args.quality):
+            judge = quality_model(self.args)
+            mark = files.files_digest(run_folder.model_files(self.args.quality))
 
             def score(images: list[decoding.Source]) -> list[float]:
                 return [row["quality"] for row in judge.stream(images)]
 
         groups = list(map(self._by_label, procedure_labels.grouped(listed)))
-        self.samples = features.Extractor(self.model, self.run).of_procedures(groups, score, mark)
+        self.samples = self.extractor().of_procedures(groups, score, mark)
         pairs = zip(groups, self.samples, strict=True)
-        self.sample_of = {path: got for own, got in pairs for path in chain(*own)}
+        self.sample_of = {path: sample for group, sample in pairs for path in chain(*group)}
         self.unreadable = {}
-        self.damaged = {path: why for got in self.samples for path, why in got.errors.items()}
-        checks.report_unreadable(self.damaged, self.run.args.skip_unreadable)
+        self.damaged = {path: why for sample in self.samples for path, why in sample.errors.items()}
+        checks.report_unreadable(self.damaged, self.args.skip_unreadable)
 
     def _by_label(self, rows: list[data.Frame]) -> list[list[str]]:
         found = defaultdict(list)
         for frame in rows:
-            found[self.run.given_labels[frame.path]].append(frame.path)
+            found[self.given_labels[frame.path]].append(frame.path)
         return list(found.values())
 
     def pictures(self) -> tuple[list[str], list[decoding.Facts]]:
-        names = [row["path"] for got in self.samples for row in got.rows]
-        return names, [facts for got in self.samples for facts in got.facts]
+        names = [row["path"] for sample in self.samples for row in sample.rows]
+        return names, [facts for sample in self.samples for facts in sample.facts]
 
     def _sampled(self, frames: list[data.Frame]) -> features.Sample:
         """The samples of these rows' procedures as one, with all that the data says about them."""
-        known = {frame.path: run_tables.known(frame) for frame in frames}
+        known = {frame.path: self.known(frame) for frame in frames}
         parts = [self.sample_of[rows[0].path] for rows in procedure_labels.grouped(frames)]
         return features.Sample(
-            torch.cat([got.values for got in parts]),
-            [fact for got in parts for fact in got.facts],
-            [known[row["path"]] | row for got in parts for row in got.rows],
+            torch.cat([sample.values for sample in parts]),
+            [fact for sample in parts for fact in sample.facts],
+            [known[row["path"]] | row for sample in parts for row in sample.rows],
         )
 
     def select(self, frames: list[data.Frame]) -> list[data.Frame]:
         chosen, self.bags, left_out = [], [], []
         for rows in procedure_labels.grouped(frames):
-            got = self._sampled(rows)
-            usable = procedures.usable(got.facts, got.rows, self.run.args.tau)
-            shown = {self.run.given_labels[r["path"]] for r in itertools.compress(got.rows, usable)}
+            sample = self._sampled(rows)
+            usable = procedures.usable(sample.facts, sample.rows, self.args.tau)
+            shown = {row["label"] for row in itertools.compress(sample.rows, usable)}
             if rows[0].label in shown:
                 chosen.append(rows[0])
-                self.bags.append(got.values[torch.tensor(usable)])
+                self.bags.append(sample.values[torch.tensor(usable)])
             else:
                 left_out.append(rows[0].procedure)
         if left_out:
@@ -238,8 +253,8 @@ class Bags(Features):
         return padded.to(device)
 
     def outputs(self, model: grader.Grader, frames: list[data.Frame]) -> grader.Outputs:
-        got = self._sampled(frames)
-        return grader.Outputs(model.head(got.values), [got.values], got.facts, got.rows)
+        sample = self._sampled(frames)
+        return grader.Outputs(model.head(sample.values), [sample.values], sample.facts, sample.rows)
 
     def quality(self, frames: list[data.Frame]) -> Sequence[float | None]:
         return [frame.quality for frame in frames]  # the sampled frames have scores of their own
@@ -247,11 +262,13 @@ class Bags(Features):
     def _head(self, plan: train.Plan, continued: bool) -> frozen.Head:
         """The frames' prior is unknown, so the bias starts at zero."""
         training = torch.cat([self.bags[i] for i in plan.train.tolist()])
-        return frozen.PooledHead(self.model, training, continued, self.run.args.share)
+        return frozen.PooledHead(self.model, training, continued, self.args.share)
 
 
-def open_store(model: nn.Module, run: Run) -> Store:
-    kind = Bags if run.procedure_labels else Features if run.args.freeze else Pixels
-    if dist.is_initialized():  # decode once; other machines then fill caches of their own
-        devices.on_rank_zero(lambda: kind(run.listed, model, run).unreadable)
-    return kind(run.listed, model, run)
+def open_store(
+    listing: Listing, model: nn.Module, backbone_digest: int | None, args: Settings
+) -> Store:
+    kind = Bags if args.procedure_labels else Features if args.freeze else Pixels
+    if devices.ranks()[1] > 1:  # decode once; other machines then fill caches of their own
+        devices.on_rank_zero(lambda: kind(listing, model, backbone_digest, args).unreadable)
+    return kind(listing, model, backbone_digest, args)

@@ -11,7 +11,7 @@ import numpy as np
 from .. import InputError, cloe, data, metrics, terminal
 from ..grading import grader
 from ..reading import splits
-from ..runs import formats, run_folder, run_tables
+from ..runs import formats, moves, run_folder, run_tables
 from . import comparing
 
 COMPARED = terminal.HEADLINE
@@ -49,14 +49,14 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             scores[(str(folder), *key)] = [score(run, "test", *key[3:]) for run in own]
             trained += own
     (first, wanted), *others = scores.items()
-    for key, got in others:
-        seeds, expected = ([run["seed"] for run in row] for row in (got, wanted))
+    for key, runs in others:
+        seeds, expected = ([run["seed"] for run in row] for row in (runs, wanted))
         if seeds != expected:
             raise InputError(
                 f"{key[0]} has the seeds {seeds}, and {first[0]} has {expected}. Rows are paired "
                 "by seed, so repeat their commands with the same --seeds."
             )
-        if got[0]["tested"] != wanted[0]["tested"]:
+        if comparing.where_first_is(runs[0]["tested"], wanted[0]["tested"]) != wanted[0]["tested"]:
             raise InputError(
                 f"{key[0]} and {first[0]} were not tested on the same frames, labels and patients. "
                 "Train both with the same --data and the same split."
@@ -107,11 +107,16 @@ def probabilities(folder: Path, select: str, split: str, frames: list[data.Frame
 def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
     """A finished run's cost, its metrics, and their bootstrap draws over patients."""
     classes = run_folder.read_config(folder)["classes"]
-    frames, probs, log = [], [], []
-    for out in parts(folder):
-        own = [f for f in run_tables.read_frames(out / "frames.csv", classes) if f.split == split]
+    frames: list[data.Frame] = []
+    probs, log = [], []
+    tables = {out: run_tables.read_frames(out / "frames.csv", classes) for out in parts(folder)}
+    paths = [frame.path for frame in tables[parts(folder)[0]]]
+    for out, listed in tables.items():
+        own = [frame for frame in listed if frame.split == split]
         probs.append(probabilities(out, select, split, own))
-        frames += own
+        # The data may have moved between one fold and the next.
+        move = moves.find([frame.path for frame in listed], paths)
+        frames += map(move.frame, own)
         log += run_folder.read_log(out)
     graded = ~np.isnan(np.concatenate(probs)[:, 0])  # a blank frame has no grade
     frames = list(itertools.compress(frames, graded))
@@ -120,7 +125,7 @@ def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
     return {
         **comparing.scored(truth, predicted, classes, splits.units(frames)),
         "seed": run_folder.read_config(folder)["seed"],
-        "tested": [(frame.path, frame.label, frame.patient) for frame in frames],
+        "tested": [{"path": f.path, "label": f.label, "patient": f.patient} for f in frames],
         "epochs": len(log),
         "frames_seen": sum(line["frames"] for line in log),
         "minutes": sum(line["seconds"] for line in log) / 60,

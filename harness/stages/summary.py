@@ -20,13 +20,13 @@ def finish(results: Results, run: Run) -> None:
     """Write metrics.json, which marks the run as finished, and print the test metrics."""
     # A resumed run does not repeat every check, so config.json keeps the first start's warnings.
     notes = list(dict.fromkeys(run_folder.read_config(run.folder)["warnings"] + run.warnings))
-    is_fold = run.args.fold_count and run.fold is not None  # the pooled metrics are to be read
+    is_fold = run.args.fold_count and run.args.fold is not None  # the pooled metrics are to be read
     advice = [] if is_fold else warnings_about(results["test"], run)
     if "held_out" in results and not advice:
         found = warnings_about(results["held_out"], run)
         advice = [f"on the named test split, {text}" for text in found]
     notes += advice
-    about = Results(classes=run.classes, demo=run.args.demo, warnings=notes, skipped=run.skipped)
+    about = Results(classes=run.classes, demo=run.args.demo, warnings=notes, skipped=[])
     run.save("metrics.json", files.to_json(about | results, indent=2))
     if is_fold:
         print(f"Test: {format_headline(results['test'])}")
@@ -44,6 +44,9 @@ def finish(results: Results, run: Run) -> None:
     trained = run.folder if run.args.fold_count else run.folder / "model.pt"
     model = trained if run.args.training else run.args.checkpoint
     predict = ["--stage", "predict", "--checkpoint", model, "--data", "FOLDER"]
+    if run.args.stage == "quality":
+        grade = terminal.command("train", "--stage", "mes", "--quality", model)
+        print(f"To train the grader: {grade}")
     print(f"To apply the model:  {terminal.command('train', *predict)}")
     print(f"To write its report: {terminal.command('report', run.folder)}")
 
@@ -110,7 +113,7 @@ def _remedy(run: Run) -> str:
         return "--balance lowers the accuracy when some grades are rare, so try without it."
     if args.stage == "quality":
         return "Label more frames as clean or noisy, and train again."
-    if run.procedure_labels:
+    if args.procedure_labels:
         return "Add procedures, or grade frames with --stage review and train on those."
     if args.freeze:
         return f"Fine-tune instead: leave out --freeze and --weights, and pass {RECOMMENDED}"
@@ -132,8 +135,9 @@ def format_scores(test: Scores, classes: list[Any]) -> str:
             lines.append(
                 f"  {NAMES[key]:21}{records.show_with_interval(test, key):25}{show(constant[key])}"
             )
-    for key in ("remission_sensitivity", "remission_specificity") if "remission" in test else ():
-        lines.append(f"  {NAMES[key]} {records.show_with_interval(test, key)}")
+    if "remission" in test:
+        for key in ("remission_sensitivity", "remission_specificity"):
+            lines.append(f"  {NAMES[key]} {records.show_with_interval(test, key)}")
     if len(classes) <= 20:  # more are too wide for a terminal, and metrics.json has them
         lines.append("Confusion matrix (rows: truth, columns: prediction)")
         width = max(7, *(len(str(label)) + 2 for label in classes))

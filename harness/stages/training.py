@@ -1,6 +1,10 @@
 """Both training stages: train.py's loop, with checked inputs, a run's folder and resuming."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,67 +12,98 @@ from torch import nn
 from .. import devices, terminal, train
 from ..grading import lineage
 from ..networks import cuda_graph
-from ..reading import checks, tables
-from ..runs import run_folder, saving
+from ..reading import checks
+from ..runs import run_folder, same_run, saving, source
 from ..runs.run import Run
 from . import final_scoring, inputs, resuming, splitting, stores, summary
 from .stores import Store
 
 
-def train_once(run: Run) -> None:
-    """One model: a whole run, or one fold of a cross-validation."""
+def train_once(run: Run, peers: Sequence[Path] | None = None) -> inputs.Listing:
+    """One model: a whole run, or one fold. In a study, `peers` are the runs to pair it with."""
     if run.args.out:
         devices.on_rank_zero(lambda: run_folder.check(run.folder, run.args))
     # List the labelled frames. A resumed run takes its own list, with its split and its scores.
     with terminal.header("data"):
-        inputs.list_training_frames(reading := tables.Reading(run.args), run)
-        frames = resuming.take_up(run)
-    if devices.on_rank_zero(lambda: run.resuming and run_folder.is_finished(run.folder)):
+        listing = inputs.list_training_frames(run.args, in_study=peers is not None)
+        run = run.with_flags(**listing.flags())
+        begun = resuming.find_begun(listing, run, in_study=peers is not None)
+    if begun and devices.on_rank_zero(lambda: run_folder.is_finished(run.folder)):
         print(f"{run.folder} is already finished.")
-        return
+    elif begun:
+        resuming.check_unfinished(begun.config, run)
+        _train(listing, begun, run.with_flags(**begun.flags(run.args)), ())
+    else:
+        for other in saving.runs_beside(run, peers or ()):
+            source.check_joining(other, run_folder.read_config(other), run.args.allow_new_code)
+        quality = inputs.find_quality(listing.frames, run.args)
+        _train(listing, None, run.with_flags(quality=quality), peers or ())
+    return listing
 
+
+def _train(
+    listing: inputs.Listing, begun: resuming.Begun | None, run: Run, peers: Sequence[Path]
+) -> None:
     with terminal.header("model"):
-        inputs.find_quality(frames or run.listed, run)
-        inputs.refuse_missing(frames or run.listed, run.args)
-        past = lineage.of_parent(run.args)
-        if not run.resuming:
+        inputs.refuse_missing(begun.frames if begun else listing.frames, run.args)
+        past, named_folds = lineage.of_parent(run.args), {}
+        if not begun:
             past.require_record(run.args.allow_overlap)
-            splitting.check_listed(reading, run)
-            inputs.look_at_sample(run.listed, run.args)
+            named_folds = splitting.check_listed(listing, run.args)
+            inputs.look_at_sample(listing.frames, run.args)
         # Start from pretrained weights, which come with their own normalisation.
-        model = inputs.first_model(run)
+        start = inputs.first_model(run.args, begun.config if begun else {})
+        run = run.with_flags(mean=start.mean, std=start.std)
         # Decode every frame once, and put it in the training, validation or test split.
-        store = stores.open_store(model, run)
-        frames = splitting.split(frames, store, past, run)
+        store = stores.open_store(listing, start.model, start.backbone_digest, run.args)
+        if begun:
+            split = splitting.as_begun(begun, store)
+        else:
+            split = splitting.split(listing, named_folds, store, past, run.args)
+        checks.check_splits(split.frames, run.classes)
+        checks.report_doubles(split.frames + listing.held_out, store.digests())
         # The quality model scores each frame, which divides them into clean and noisy.
-        inputs.add_quality(frames, run, store.quality)
-        counted = store.select(frames)
+        inputs.add_quality(split.frames, run.args, store.quality)
+        counted = store.select(split.frames)
         print(checks.format_counts(counted, run.classes, run.args.tau, store.unit))
     if run.args.stage == "mes":
-        checks.check_severity(frames, run.args.tau)
+        checks.check_severity(split.frames, run.args.tau)
     plan = train.make_plan(counted, run.classes, store.loop_settings())
-    seen = lineage.record(frames, store.facts, past, run)
+    seen = lineage.record(split.frames, store.facts, past, run)
+    pixels = [(store.facts[f.path].digest, store.facts[f.path].file_digest) for f in split.frames]
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
-        run.folder = devices.on_rank_zero(lambda: saving.lock_run(held, run))
-        facts = [store.facts[frame.path] for frame in frames]
-        pixels = [(got.digest, got.file_digest) for got in facts]
-        devices.on_rank_zero(lambda: saving.start_training(frames, pixels, run))
-        learner = store.learner(plan)
-        last = devices.on_rank_zero(lambda: resuming.read_last(frames, pixels, run))
-        if last:
-            print(f"Resuming {run.folder} after epoch {len(last['log'])}.")
-        state = resuming.restore(last, learner, plan.curriculum, store.loop_settings())
-        for split, digests in last.get("seen", {}).items():
-            seen[split] = torch.cat([seen[split], digests]).unique()
+        run = replace(run, folder=devices.on_rank_zero(lambda: saving.lock_run(held, run)))
+        if begun:
+            learner = store.learner(plan)
+            now = same_run.describe(
+                {"backbone_digest": start.backbone_digest}, split.frames, pixels
+            )
+            last = devices.on_rank_zero(lambda: resuming.read_last(now, learner, run.folder))
+            devices.on_rank_zero(lambda: saving.continue_training(run))
+            state = resuming.restore(last, learner, plan.curriculum, store.loop_settings())
+            for name, digests in last.get("seen", {}).items():
+                seen[name] = torch.cat([seen[name], digests]).unique()
+        else:
+            found: dict[str, Any] = {
+                "weights_source": start.source,
+                "backbone_digest": start.backbone_digest,
+            }
+            found |= {"drawn": split.drawn, "copies": split.copies, "skipped": split.skipped}
+            begin = saving.full_config(run, **found), split.frames, pixels, split.folds, peers, run
+            devices.on_rank_zero(lambda: saving.start_training(*begin))
+            learner = store.learner(plan)
+            state = train.State(learner, store.loop_settings())
         with saving.EpochWriter(pixels, seen, run) as writer:
             _run_epochs(learner, store, plan, state, writer)
         state.phase_best = store.whole_weights(state.phase_best)
         state.selected = store.whole_weights(state.selected)
         saving.save_selected(state, seen, run)
         # Calibrate the selected weights, and score them on the test frames.
-        devices.on_rank_zero(lambda: final_scoring.conclude(frames, store, run))
+        devices.on_rank_zero(
+            lambda: final_scoring.conclude(split.frames, split.skipped, store, run)
+        )
 
 
 def _run_epochs(
