@@ -238,7 +238,8 @@ def draw_splits(
 ) -> None:
     """Draw whichever of test (20%) and val (10% of the rest) the data does not name.
 
-    Frames of one unit, by default a patient, stay together. `untested` units stay out of the test.
+    Frames of one unit, by default a patient, stay together. The test takes no unit that is in val,
+    or in `untested`.
     """
     units = units or [frame.patient or frame.procedure or frame.path for frame in frames]
     totals = Counter(frame.label for frame in frames)
@@ -250,6 +251,8 @@ def draw_splits(
         )
     for frame in frames:
         frame.split = frame.split or "train"
+    validated = {unit for frame, unit in zip(frames, units, strict=True) if frame.split == "val"}
+    untested = validated.union(untested)
     for split, one_in in (("test", 5), ("val", 10)):
         if any(frame.split == split for frame in frames):
             continue

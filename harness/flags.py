@@ -134,6 +134,7 @@ _STAGES_OF = {  # the flags that only some stages take
     "resume": settings.RESUMABLE,
     "classes": ("mes", "eval", "predict", "export", "review"),
     "procedure_labels": ("mes", "eval"),
+    "new_patients": ("quality", "mes", "eval"),
     "frames_per_procedure": ("mes",),
 }
 

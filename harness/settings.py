@@ -98,6 +98,7 @@ class Settings(train.Config):
     allow_new_code: bool = flag(
         False, "add a run or a fold, or resume, although the code has changed"
     )
+    new_patients: bool = flag(False, "the test patients are new to the model, whatever their ids")
     freeze: bool = flag(False, "train the head alone, on features computed once")
     mean: list[float] = flag(
         None, "the mean that inputs are normalised by", type=train.number(float, 0, 1), **_RGB
@@ -203,7 +204,9 @@ def unused(config: Mapping[str, Any]) -> set[str]:
     names = {"frames", "hide_names", "skip_graded"} if stage != "review" else set()
     if stage not in TRAINING_STAGES:
         names |= method - {"stage", "data", "quality", "out", "device", "precision"}
-        names -= {"allow_overlap"} if stage == "eval" else set()
+        names |= {"new_patients"}
+        if stage == "eval":
+            names -= {"allow_overlap", "new_patients"}
         names -= {"backbone", "image_size", "tau", "decide"}  # those of the checkpoint
         names |= {"split_by", "freeze", "compile", "frames_per_procedure"}
         if stage == "export":

@@ -312,3 +312,17 @@ def dinov3_from_meta():
         for ending in ("bias", "bias_mask") if name.endswith("qkv.weight") else ():
             tensors[name.removesuffix("weight") + ending] = torch.zeros(len(value))
     torch.save(tensors, "w.pth")
+
+
+# Who is new to a model
+
+
+def hospital():
+    header, first = "path,label,patient", cohort(range(1, 31), 2, "first/{patient}_{i}.png")
+    others = cohort(range(101, 131), 2, "others/{patient}_{i}.png")
+    sheet(header, first, "first.csv")
+    sheet(header, others, "others.csv")
+    sheet(header, first + others, "mixed.csv")
+    sheet(header, cohort(range(1, 31), 1, "later/{patient}.png"), "later.csv")
+    sheet(header, pairs(name="elsewhere/{patient}_{i}.png"), "elsewhere.csv")
+    sheet(header, cohort(range(201, 231), 1, "third/{patient}.png"), "third.csv")

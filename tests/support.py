@@ -211,6 +211,7 @@ def checkpoint(path, backbone="resnet18", classes=(0, 1, 2, 3), size=32, **entri
     )
     about = {"stage": "mes", "backbone": backbone, "classes": list(classes), "image_size": size}
     about |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3], "tau": 0.5, "demo": False}
+    about["needs_patients"] = False
     about["seen"] = dict.fromkeys(("train", "val"), torch.tensor([], dtype=torch.int64))
     models.save_checkpoint(Path(path), {**about, "state_dict": model.state_dict(), **entries})
     return str(path)

@@ -20,7 +20,7 @@ def test_the_checkpoint_keeps_its_rule_and_predict_can_override_it(tiny):
     saved["state_dict"]["6.bias"] = torch.tensor([0.4, 0.25, 0.35]).log()
     torch.save({**saved, "temperature": 1.0}, "fixed.pt")
     cli("--stage predict --checkpoint fixed.pt --data set --out kept")
-    cli("--stage eval --checkpoint fixed.pt --data set --decide argmax --out other")
+    cli("--stage eval --checkpoint fixed.pt --data set --decide argmax --new-patients --out other")
     assert {row["prediction"] for row in rows("kept/predictions.csv")} == {"1"}
     assert {row["prediction"] for row in rows("other/predictions.csv")} == {"0"}
     assert read_json("other/metrics.json")["test"]["confusion"] == [[4, 0, 0]] * 3

@@ -98,10 +98,10 @@ def test_a_version_1_model_is_checked_for_leaks_through_its_runs_frames(version_
     cli("--stage eval --checkpoint finished/model.pt --data set --out e")
     assert len(rows("e/predictions.csv")) == 12
     alone = f"--checkpoint {shutil.copy('finished/model.pt', '.')} --data set --out alone"
-    for line in (f"--stage eval {alone}", f"--stage mes --protocol std-a {alone}"):
-        assert_refused(line, capsys, "does not record", "--allow-overlap")
+    for line in (f"--stage eval {alone}", f"--stage mes --protocol std-a --split-by image {alone}"):
+        assert_refused(line, capsys, "--new-patients")
     cli(f"--stage eval {alone} --allow-overlap")
-    assert "does not record" in " ".join(read_json("alone/metrics.json")["warnings"])
+    assert "were not checked" in " ".join(read_json("alone/metrics.json")["warnings"])
 
 
 def test_a_report_never_describes_a_model_that_replaced_the_one_scored(version_1):

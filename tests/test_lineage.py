@@ -4,7 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
+import inputs
+import pytest
 from PIL import Image
 from support import (
     ORDINARY,
@@ -13,10 +14,13 @@ from support import (
     cli,
     graded,
     notes,
+    page,
     picture,
     read_json,
     refusal,
     rows,
+    unpack,
+    write_lines,
 )
 
 
@@ -33,13 +37,15 @@ def test_a_model_knows_its_own_and_its_ancestors_frames_under_any_name(finished,
     shutil.copy("first/model.pt", "alone.pt")
     assert b"patient_0" not in Path("alone.pt").read_bytes()
 
-    tune = "--stage mes --protocol std-a --epochs 1 --device cpu --checkpoint alone.pt"
+    tune = (
+        "--stage mes --protocol std-a --epochs 1 --device cpu --checkpoint alone.pt --new-patients"
+    )
     cli(f"{tune} --data copies --allow-overlap --out leaky")
     cli(f"{tune} --data other --out child")
-    cli(f"{ORDINARY} --data other --weights child/model.pt --image-size 48 --out grandchild")
+    cli(f"{ORDINARY} --data other --weights child --new-patients --image-size 48 --out grandchild")
     assert "9 of the 9 test files" in notes("leaky") and "test files" not in notes("child")
     assert "9 of the 9" in refusal("--stage eval --checkpoint child/model.pt --data copies", capsys)
-    cli("--stage eval --checkpoint grandchild/model.pt --data set --out b")
+    cli("--stage eval --checkpoint grandchild/model.pt --data set --new-patients --out b")
     cli("--stage eval --checkpoint first/model.pt --data other --out c")
     assert (len(rows("b/predictions.csv")), len(rows("c/predictions.csv"))) == (12, 60)
 
@@ -65,16 +71,108 @@ def test_eval_and_fine_tuning_test_only_on_what_is_new(case, capsys):
         assert "optimistic" in str(read_json("one/metrics.json")["warnings"])
 
 
-def test_eval_finds_new_frames_of_known_patients_with_no_column_or_no_run(tiny, capsys):
-    cli([*f"{TINY} --data set.csv --out run".split(), "--patient-pattern", r"(\d+)\.png"])
-    known = next(row for row in rows("run/frames.csv") if row["split"] == "train")
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 40, 3), np.uint8)).save(
-        "new.png"
-    )
-    lines = [f"{path},0,{known['patient']}" for path in (known["path"], "new.png")]
-    Path("new.csv").write_text("\n".join(["path,label,study_id", *lines]))
-    said = refusal("--stage eval --checkpoint run/model.pt --data new.csv", capsys)
-    assert "no patient is known for" in said and "new.png" in said
-    shutil.copy("run/model.pt", "copy.pt")
-    line = "--stage eval --checkpoint copy.pt --data new.csv --columns patient=study_id"
-    assert f"selected on: {known['patient']}" in refusal(line, capsys)
+EVAL, TUNE = "--stage eval --checkpoint", "--stage mes --protocol std-a --epochs 1 --checkpoint"
+
+
+@pytest.fixture
+def hospital(case):
+    case("hospital")
+    cli(f"{TINY} --data first.csv --out a")
+    shutil.copy("a/model.pt", "best.pt")
+
+
+def assert_doubted(flags, capsys):
+    assert "--allow-overlap" not in assert_refused(flags, capsys, "nothing shows", "--new-patients")
+
+
+def assert_known(flags, capsys):
+    assert_refused(flags, capsys, "have the id of a patient")
+
+
+def test_a_model_away_from_its_run_needs_the_users_word(hospital, capsys):
+    assert_known(f"{EVAL} a --data later.csv", capsys)
+    cli(f"{TINY} --data others.csv --out b")
+    shutil.copy("best.pt", "b")  # another run's folder says nothing about it
+    for model in ("best.pt", "b/best.pt"):
+        assert_doubted(f"{EVAL} {model} --data later.csv", capsys)
+    for line in (f"{TUNE} best.pt", f"{TUNE} best.pt --folds 2", f"{TINY} --weights best.pt"):
+        assert_doubted(f"{line} --data others.csv", capsys)
+    cli(f"{EVAL} best.pt --data others.csv --new-patients --out e")
+    assert read_json("e/metrics.json")["new_patients"] and "--new-patients" in page("e")
+
+
+def test_the_patients_of_every_ancestor_are_known(hospital, capsys):
+    cli(f"{TUNE} a --data others.csv --out b")
+    cli(f"{TINY} --weights b --data third.csv --folds 2 --out c")
+    assert "checked" not in notes("b") + notes("c")
+    shutil.rmtree("a")
+    for model in ("b", "c", "c/fold-0"):
+        assert_known(f"{EVAL} {model} --data later.csv", capsys)
+    assert b"patients" not in Path("b/model.pt").read_bytes().replace(b"needs_patients", b"")
+
+    cli(f"{TUNE} best.pt --data others.csv --new-patients --out d")
+    cli(f"{EVAL} d --data others.csv")  # its own test split
+    assert_doubted(f"{EVAL} d --data later.csv", capsys)
+
+
+def test_other_people_with_the_same_ids_are_all_tested_but_no_known_file_is(hospital):
+    cli(f"{EVAL} a --data elsewhere.csv --new-patients --out e")
+    assert len(rows("e/predictions.csv")) == 40
+    cli(f"{TUNE} a --data elsewhere.csv --new-patients --out b")
+    cli(f"{TINY} --data elsewhere.csv --out fresh")
+    assert rows("b/frames.csv") == rows("fresh/frames.csv")
+    cli(f"{EVAL} a --data mixed.csv --new-patients --out m")
+    assert len(rows("m/predictions.csv")) == 60 + len(rows("a/predictions.csv"))
+
+
+def test_data_with_no_patients_is_tried_with_the_runs_pattern(case, capsys):
+    case("hospital")
+    for name in ("first", "later", "others"):
+        inputs.sheet(
+            "path,label", [[r["path"], r["label"]] for r in rows(f"{name}.csv")], f"{name}-bare.csv"
+        )
+    cli([*f"{TINY} --data first-bare.csv --out a".split(), "--patient-pattern", r"^\w+/(\d+)"])
+    assert_known(f"{EVAL} a --data later-bare.csv", capsys)
+    cli(f"{EVAL} a --data others-bare.csv --out e")
+    assert "checked" not in notes("e")
+    cli(f"{TINY} --data first.csv --out b")
+    assert_doubted(f"{EVAL} b --data later-bare.csv", capsys)
+
+
+@pytest.mark.parametrize("trained_on", ["images", "published", "own"])
+def test_a_test_that_cannot_be_checked_by_design_says_so(trained_on, case):
+    case("hospital")
+    inputs.pairs(name="limuc/Mayo {grade}/UC_patient_{patient}_{i}.bmp")
+    training, test = {
+        "images": ("first.csv --split-by image --columns patient=", "later.csv"),
+        "published": ("limuc", "later.csv"),
+        "own": ("first.csv", "limuc"),
+    }[trained_on]
+    cli(f"{TINY} --data {training} --out a")
+    for model in ("a", shutil.copy("a/model.pt", "best.pt")):
+        cli(f"{EVAL} {model} --data {test} --out e --overwrite")
+        assert "patients were not checked" in notes("e")
+
+
+def test_a_copys_model_is_fine_tuned_with_no_test_picture_in_training(case, capsys):
+    case("hospital")
+    inputs.pairs(name="d/{grade}/patient_{patient}_{i}.png")
+    cli(f"{TINY} --plain --data d --out a")
+    listed = [[*row.values(), "train"] for row in rows("others.csv")]
+    for trained, tested in zip(listed[:12], listed[-12:], strict=True):
+        tested[3] = "test"
+        shutil.copy(tested[0], trained[0])
+    inputs.sheet("path,label,patient,split", listed)
+    assert_doubted(f"{TUNE} a --data t.csv", capsys)
+    cli(f"{TUNE} a --data t.csv --new-patients --out b")
+    assert len(read_json("b/config.json")["copies"]) == 12
+
+
+def test_an_earlier_releases_model_is_checked_in_its_run(tiny, capsys):
+    unpack("1182886")
+    trained = next(row for row in rows("finished/frames.csv") if row["split"] == "train")
+    write_lines("t.csv", "path,label,patient", f"{picture('new.png')},0,{trained['patient']}")
+    assert_known(f"{EVAL} finished --data t.csv", capsys)
+    write_lines("t.csv", "path,label,patient", "new.png,0,someone else")
+    cli(f"{EVAL} finished --data t.csv --out e")
+    assert "checked" not in notes("e")

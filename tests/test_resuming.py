@@ -330,7 +330,8 @@ def test_optimizer_state_survives_a_change_of_memory_layout(name):
     last = {"model": first.state_dict(), "optimizer": state.optimizer.state_dict(), "log": []}
     torch.save(last | {"scaler": {}, "phase_best": {}, "selected": {}}, "last.pt")
     second.to(memory_format=torch.channels_last)
-    step(second, resuming.restore(torch.load("last.pt"), second, None, args))
+    resuming.restore(torch.load("last.pt"), second, None, restored := train.State(second, args))
+    step(second, restored)
     step(first, state)
     torch.testing.assert_close(second.weight, first.weight)
 

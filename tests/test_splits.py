@@ -1,12 +1,14 @@
 """What a split or a fold keeps together."""
 
+import itertools
 import re
 import shutil
 from pathlib import Path
 
+import inputs
 import pytest
 from support import (
-    SMALL,
+    SHEET,
     TINY,
     assert_refused,
     cli,
@@ -15,6 +17,7 @@ from support import (
     film,
     find_frames,
     graded,
+    picture,
     read_json,
     refusal,
     rows,
@@ -23,8 +26,8 @@ from support import (
     write_lines,
 )
 
-import ablate
 import data
+import train
 from harness.reading import splits
 from harness.settings import Settings
 
@@ -80,15 +83,19 @@ def is_whole(run, key):
     return all(len(own) == 1 for own in splits_of(run, key).values())
 
 
-def test_spellings_stay_together_and_mended_data_is_never_resumed(case, capsys):
+def test_each_patient_gets_one_spelling(case, capsys):
     case("id_spellings")
-    study = f"--data t.csv --protocols std-a --seeds 0 {SMALL} --epochs 1 --out study"
+    listed = [[*row.values(), f"V{int(row['patient'])}"] for row in rows("t.csv")]
+    for row in listed[::3]:
+        row[3] = row[3].lower()
+    inputs.sheet("path,label,patient,procedure", listed)
     cli(f"{TINY} --data t.csv --out run")
-    ablate.main(study.split())
-    assert is_whole("run", lambda row: int(row["patient"]))
-    Path("t.csv").write_text(re.sub(r",0+(\d+)$", r",\1", Path("t.csv").read_text(), flags=re.M))
-    assert_refused(f"{TINY} --data t.csv --out run --resume", capsys, "another patient", "--out")
-    assert_refused(study, capsys, "another patient", main=ablate.main)
+    assert {row["patient"] for row in rows("run/frames.csv")} == set(map(str, range(1, 41)))
+    assert is_whole("run", lambda row: row["patient"])
+    assert [row["frames"] for row in rows("run/procedures.csv")] == ["4"] * 8
+    inputs.sheet("path,label,patient,procedure", listed[::-1])  # so another spelling comes first
+    cli(f"{TINY} --data t.csv --out run --resume")
+    assert "already finished" in capsys.readouterr().out
 
 
 def test_copies_stay_together(case):
@@ -117,3 +124,57 @@ def test_allowed_overlap_is_stated_in_the_metrics(case):
     case("named_splits_overlap")
     cli(f"{TINY} --data t.csv --allow-overlap --out run")
     assert "are optimistic" in str(read_json("run/metrics.json")["warnings"])
+
+
+@pytest.mark.parametrize(
+    "header, refused",
+    [("pid", 1), ("PatID", 1), ("Case", 1), ("id", 1), ("frame_no", 0), ("age", 0), ("site_id", 0)],
+)
+def test_an_unused_column_of_ids_on_both_sides_stops_the_run(header, refused, tiny, capsys):
+    listed = [[*row, "train"] for row in inputs.pairs()]
+    listed += [[*row, "test"] for row in inputs.cohort(range(13, 25), 1, "late/{patient}.png")]
+    inputs.sheet(f"path,label,{header},split", listed)
+    if refused:
+        assert_refused(SHEET, capsys, repr(header), f"patient={header}", "patient= ")
+        assert_refused(f"{SHEET} --columns patient={header}", capsys, "8 patient(s) are in both")
+    cli(f"{SHEET} --columns patient=" if refused else SHEET)
+    assert len(rows("run/predictions.csv")) == 12
+
+
+def test_a_drawn_test_split_takes_no_validation_patient(tiny):
+    inputs.cohort(range(1, 41), 1, "d/train/{grade}/patient_{patient}.png")
+    inputs.cohort(range(1, 29), 1, "d/val/{grade}/patient_{patient}.png")
+    cli(f"{TINY} --data d --out run")
+    plain = train.split_frames(train.Config(data=Path("d")))
+    tested = {frame.patient for frame in plain if frame.split == "test"}
+    assert tested == {row["patient"] for row in rows("run/predictions.csv")}
+    assert len(tested) == 8 and min(map(int, tested)) > 28
+
+
+@pytest.mark.parametrize("form", ["eyes_{}.csv", "{}-labels-v2.csv", "Eyes{}.csv", "{}/all.csv"])
+def test_a_table_with_a_splits_name_is_that_split(form):
+    for split in ("Train", "Test"):
+        table("path,label", [f"{split}.png,0"], name=form.format(split))
+    frames = find_frames(form.format("Train"), grades=[Path(form.format("Test"))])
+    assert column(frames, "split") == ["test", "train"]
+
+
+def test_other_names_of_tables_are_no_splits():
+    first = table("path,label", ["a.png,0"], name="latest.csv")
+    download = table("path,label,rater", ["b.png,0,Val"], name="grades-Val-4f2a.csv")
+    assert column(find_frames(first, grades=[download]), "split") == [None, None]
+
+
+def test_a_folder_with_a_splits_name_is_that_split():
+    for name in ("eyes_train/0/a", "eyes_train/1/b", "eyes_test/0/c"):
+        picture(f"d/{name}.png")
+    assert column(find_frames("d"), "split") == ["test", "train", "train"]
+
+
+def test_roboflows_copies_are_tied_by_their_grade_too(tiny, capsys):
+    for grade, number in itertools.product(range(3), range(12)):
+        split = "test" if number // 3 == grade else "train"
+        picture(f"d/{split}/{grade}/{number}_jpg.rf.{grade}{number:031x}.jpg")
+    cli(f"{TINY} --data d --out run")
+    picture(f"d/train/0/1_jpg.rf.{'f' * 32}.jpg")
+    assert_refused(f"{TINY} --data d", capsys, "1 picture with augmented copies")

@@ -78,9 +78,7 @@ def _of_grades(y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any) ->
 
 def _units(graded: list[ProcedureRow]) -> list[str]:
     """What a resample of procedures keeps whole."""
-    spelling: dict[str, str] = {}
-    names = (row["patient"] or f"procedure {i}" for i, row in enumerate(graded))
-    return [spelling.setdefault(splits.loose_id(name), name) for name in names]
+    return [row["patient"] or f"procedure {i}" for i, row in enumerate(graded)]
 
 
 def _judged(by_procedure: list[ProcedureRow]) -> list[ProcedureRow]:

@@ -33,7 +33,8 @@ class About(TypedDict, total=False):
     phase: str | None  # None, like the epoch, for the mean of a cross-validation's folds
     epoch: int | None
     state_dict: dict[str, Tensor]  # `load_model` takes it out
-    seen: Any  # lineage.Seen, or None
+    seen: Any  # digests by split, or None. See lineage.record.
+    needs_patients: bool
     decide: str
     trim: bool
     no_trim: bool

@@ -165,4 +165,9 @@ def _of_test(run: Finished) -> list[str]:
         count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
         few = ", too few for the confidence intervals to be trusted" if count < 30 else ""
         said.append(f"The test data comes from {count:,} patient(s){few}.")
+    if run.results.get("new_patients"):
+        said.append(
+            "The person who ran this test stated that its patients are new to the model "
+            "(--new-patients), so their ids were not compared."
+        )
     return [*said, "This holds for data like this, and not for another hospital or endoscope."]

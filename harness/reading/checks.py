@@ -10,6 +10,7 @@ from warnings import warn
 import numpy as np
 
 from .. import InputError, data, terminal
+from ..runs import cohorts
 from . import labels, splits, tables, videos
 
 examples = data.examples
@@ -119,8 +120,10 @@ def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> N
             f"--split-by procedure needs a procedure for every frame, and {examples(loose)} have "
             "none. Add a `procedure` column, or name it with --columns procedure=HEADER."
         )
-    if args.split_by != "patient" or args.demo or not (unknown := data.lack_patients(frames)):
+    if args.split_by != "patient" or args.demo:
         return
+    if not (unknown := data.lack_patients(frames)):
+        return _refuse_unused_ids([frame for frame in frames if not frame.patient], reading)
     problem = "no patients are known"
     remedy = r"If the paths hold them, pass a pattern such as --patient-pattern 'case(\d+)'."
     if any(frame.patient for frame in frames):
@@ -139,6 +142,21 @@ def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> N
         f"would be too optimistic.\n{remedy}\nTo accept that risk, pass --split-by "
         f"{'image' if loose else 'procedure'}."
     )
+
+
+def _refuse_unused_ids(frames: Sequence[data.Frame], reading: tables.Reading) -> None:
+    """A named test split needs no patients, unless the table seems to have them on both sides."""
+    for header, ids in reading.unused_ids.items():
+        tested = {ids.get(frame.path) for frame in frames if frame.split == "test"}
+        trained = {ids.get(frame.path) for frame in frames if frame.split != "test"}
+        shared = {cohorts.loose_id(name) for name in tested if name}
+        shared &= {cohorts.loose_id(name) for name in trained if name}
+        if shared := {name for name in shared if not re.fullmatch(tables.MISSING, name)}:
+            raise InputError(
+                f"the unused column {header!r} has the same ids in the test split and in training: "
+                f"{examples(sorted(shared))}.\nIf those are patients, add "
+                f"{terminal.quoted(f'patient={header}')} to --columns. If not, add patient= there."
+            )
 
 
 def overlap(frames: Sequence[data.Frame]) -> str:

@@ -22,16 +22,28 @@ def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data
     named = args.classes and isinstance(args.classes[0], str)
     classes = args.classes if named or "classes" in args.given else None
     suffixes = data.IMAGE_SUFFIXES.union(videos.VIDEO_SUFFIXES if with_videos else ())
-    frames, *further = (
-        _list_source(source, classes, suffixes, reading)
-        for source in (args.data, *(args.grades or ()))
-    )
+    sources = [args.data, *(args.grades or ())]
+    frames, *further = (_list_source(source, classes, suffixes, reading) for source in sources)
     if further:
+        common = os.path.commonpath([source.resolve().parent for source in sources])
+        for source, listed in zip(sources, [frames, *further], strict=True):
+            _split_by_name(os.path.relpath(source.resolve(), common), listed)
         frames = raters.join(frames, args.data, further)
     frames = raters.with_labels(frames, classes, args.labelled, args.combine)
     if args.folds and not args.fold_count and args.fold is not None:
         splits.apply_fold(frames, args.folds, args.fold, args)
     return frames
+
+
+def _split_by_name(name: str, frames: list[data.Frame]) -> None:
+    """Of several tables, those like eyes_train.csv and test/labels.csv are those splits."""
+    for rater in {rater for frame in frames for rater in raters.grades_of(frame)}:
+        name = name.replace(f"grades-{rater}-", "")  # a review page's download, as from Val
+    loose = [frame for frame in frames if not frame.split]
+    if loose and (split := layouts.split_within(name)):
+        print(f"By its name, {name} is the {split} split.")
+        for frame in loose:
+            frame.split = split
 
 
 def _list_source(
@@ -61,14 +73,12 @@ def _list_source(
         remedy = "Pass JPEG, PNG, BMP, TIFF or WebP files" if path.is_dir() else "Add its rows"
         raise InputError(f"--data {path} holds no images. {remedy}.")
     if args.patient_pattern or columns.get("patient") != "":
-        _find_patients(frames, root, args.patient_pattern)
+        _find_patients(frames, root, reading)
     if args.labelled:
         _warn_of_unread_folders(frames, root, columns)
     for frame in frames:
         if timed := videos.timed(frame.path):
             frame.procedure = frame.procedure or timed[0]
-        if args.grades:  # as in train.csv and test.csv
-            frame.split = frame.split or data.parse_split(path.stem)
     return sorted(frames, key=lambda frame: videos.file_and_time(frame.path))
 
 
@@ -158,9 +168,11 @@ def _frames_in_folder(
         if label is None and labelled:
             left_out[name or os.path.join(root, *parts)] += len(paths)
             continue
-        frames += [data.Frame(path, label, data.split_of(parts)) for path in paths]
+        above = levels[parts][:depth]
+        split = data.split_of(parts) or layouts.split_within("/".join(above))
+        frames += [data.Frame(path, label, split) for path in paths]
         if label is not None:
-            parents.add("/".join(levels[parts][:depth]))
+            parents.add("/".join(name for name in above if not layouts.split_within(name)))
     if left_out and not frames:
         raise InputError(_no_class_folders(root, levels, classes) + hint)
     if left_out:
@@ -238,8 +250,20 @@ def _warn_of_unread_folders(frames: list[data.Frame], root: Path, columns: table
 # Patients
 
 
-def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> None:
+def patient_by(pattern: str, path: str, args: Settings) -> str | None:
+    """The patient that a --patient-pattern would find for one of the frames of --data."""
+    found = _search(re.compile(pattern), path, tables.Reading(args).root(args.data))
+    return found and next(filter(None, found.groups()), found[0])
+
+
+def _search(pattern: re.Pattern[str], path: str, root: Path) -> re.Match[str] | None:
+    inside = path.removeprefix(os.path.abspath(root) + os.sep).replace(os.sep, "/")
+    return pattern.search(os.path.basename(videos.file_and_time(path)[0])) or pattern.search(inside)
+
+
+def _find_patients(frames: list[data.Frame], root: Path, reading: tables.Reading) -> None:
     """Fill in patients from file names, or else from the folders below `root`."""
+    given = reading.args.patient_pattern
     try:
         pattern = re.compile(given or data.PATIENT)
     except re.error as error:
@@ -248,19 +272,17 @@ def _find_patients(frames: list[data.Frame], root: Path, given: str | None) -> N
     example, longer_ids = "", defaultdict(set)
     for frame in (frame for frame in frames if given or not frame.patient):
         name = os.path.basename(videos.file_and_time(frame.path)[0])
-        inside = "/".join([*locating.below(root, frame.path), name])
-        found = pattern.search(name)
-        if not found and given:
-            inside = frame.path.removeprefix(os.path.abspath(root) + os.sep).replace(os.sep, "/")
-        found = found or (pattern.search(inside) if given or use_folders else None)
+        found = _search(pattern, frame.path, root) if given else pattern.search(name)
+        if not found and not given and use_folders:
+            found = pattern.search("/".join([*locating.below(root, frame.path), name]))
         if found:
-            frame.patient = next(filter(None, found.groups()), found[0])
+            frame.patient = reading.spelt("patient", next(filter(None, found.groups()), found[0]))
             example = example or f"{frame.patient} in {found.string}"
             longer_ids[frame.patient].add(_longer_id(found))
         elif given:
             raise InputError(
-                f"--patient-pattern finds no patient in {inside}. Pass a pattern that matches this "
-                "path too."
+                f"--patient-pattern finds no patient in {frame.path}. Pass a pattern that also "
+                "matches this file's name, or its path below --data."
             )
     if example:
         print(f"Patients are read from the paths below {os.path.abspath(root)}, as {example}")

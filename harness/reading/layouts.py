@@ -1,5 +1,6 @@
-"""At which depth of a tree of folders the grades lie."""
+"""At which depth of a tree of folders the grades lie, and which names are splits."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from .. import data
@@ -8,6 +9,15 @@ from . import labels
 
 def levels(folders: Sequence[str]) -> list[str]:
     return [name for name in folders if not data.parse_split(name)]
+
+
+def split_within(name: str) -> str | None:
+    """The one split that the words of a name like eyes_test.csv state. Training may include val."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = set(map(data.parse_split, words)) - {None}
+    if splits == {"train", "val"}:
+        return "train"
+    return splits.pop() if len(splits) == 1 else None
 
 
 def grade_depths(

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
 from .. import InputError, data
+from ..runs.cohorts import loose_id
 from ..settings import Settings
 from . import locating, tables, videos
 
@@ -120,12 +120,6 @@ def patients(frames: Sequence[data.Frame]) -> list[str]:
     return [unit(i, frame) for i, frame in enumerate(frames)]
 
 
-def loose_id(name: str) -> str:
-    """An id without what typing or a spreadsheet changes: case, spaces, leading zeros and .0"""
-    joined = "".join(normalize("NFKC", name).casefold().split())
-    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"[.,]0+$", "", joined))
-
-
 def ties(frames: Sequence[data.Frame], split_by: str = "patient") -> list[dict[str, Any]]:
     """For each frame, what ties it to others. Frames with an equal entry belong together."""
     clips = videos.videos_of(frames)
@@ -133,7 +127,7 @@ def ties(frames: Sequence[data.Frame], split_by: str = "patient") -> list[dict[s
     found = []
     for frame in frames:
         original, sign, _ = os.path.basename(frame.path).partition(".rf.")  # as Roboflow names them
-        own: dict[str, Any] = {"picture with augmented copies": sign and original}
+        own: dict[str, Any] = {"picture with augmented copies": sign and (original, frame.label)}
         patient = loose_id(frame.patient or "")
         if split_by != "image":
             own["video"] = marks.get(videos.video_of(frame.path) or "")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import InputError, data, terminal
-from ..runs import run_tables
+from ..runs import cohorts, run_tables
 from ..settings import Settings
 from . import headers, hidden_names, locating, videos
 
@@ -22,7 +22,11 @@ Rows = list[tuple[int, dict[str, str]]]  # a table's line numbers, and their cel
 PAPERWORK_SUFFIXES = {".csv", ".tsv", ".txt", ".md", ".json", ".xlsx", ".pdf", ".db", ".ini"}
 MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
 _MATCHED = ("quality", "fold")  # these tables' rows are matched to frames by their paths' endings
-_IDS = r"(?i)patient|subject|case|record|study|(?<![a-z])(id|no|nr)(?![a-z])"
+_IDS = r"(?i)patient|subject|person|participant|case|record|study|id$|(?<![a-z])(id|no|nr)(?![a-z])"
+_OTHER_IDS = (  # such columns have the same values in every split
+    r"frame|image|img|slice|row|class|label|grade|categ|site|cent(er|re)|hospital|scope|device|"
+    r"annot|reader|rater|doctor|visit|fold|valid|date|year|\bage\b|sex|gender|type|group"
+)
 _VISITS = r"((exam|examination|procedure|study|visit) )?date|visit( (id|no|number))?"
 _PEOPLE = r"(?i)annotator|reader|rater|grader|user|author"
 _UNIT = r"( ?\(?(m?s|secs?|seconds|frame)\)?)?"
@@ -41,6 +45,14 @@ class Reading:
     label_headers: list[str] = field(default_factory=list)
     possible_patients: list[str] = field(default_factory=list)  # the headers of unused columns
     lines: dict[str, str] = field(default_factory=dict)  # by path: where a table lists that frame
+    unused_ids: dict[str, dict[str, str]] = field(default_factory=dict)  # by header, and by path
+    spellings: dict[Any, str] = field(default_factory=dict)
+
+    def spelt(self, column: str, name: str) -> str:
+        """A patient or a procedure as it was first written, so that 22 and 022 are one."""
+        if videos.is_video(name):
+            return name
+        return self.spellings.setdefault((column, cohorts.loose_id(name)), name)
 
     def flags(self, table: Path) -> tuple[Columns, Path | None]:
         """--columns and --images describe the --data table. With no such table, all others."""
@@ -81,6 +93,9 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     elif ids := hidden_names.ids(rows):
         hidden_names.restore(path, rows, _read_keys(args.key or hidden_names.find_keys(ids), args))
     locating.find_files(path, rows, root, args.images, need not in _MATCHED)
+    for _, row in rows:
+        for column in filter(row.get, ("patient", "procedure")):
+            row[column] = reading.spelt(column, row[column])
     if need in ("label", "view"):
         if not args.procedure_labels:
             _refuse_stretches(path, rows, unused)
@@ -89,9 +104,19 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
         reading.possible_patients += sorted(varied, key=lambda name: not re.search(_IDS, name))
         for number, row in rows:
             reading.lines.setdefault(locating.locate(root, row["path"]), f"{path}, line {number}")
+        for name in varied if "patient" not in given else ():
+            if _could_be_patients(name, list(unused[name].values())):
+                by_path = {locating.locate(root, row["path"]): unused[name][n] for n, row in rows}
+                reading.unused_ids.setdefault(name, {}).update(by_path)
     if need in ("label", "view", "path") and "procedure" not in given:
         _refuse_kinds(path, rows, unused)
     return _without_repeats(path, root, rows, unused)
+
+
+def _could_be_patients(header: str, cells: list[str]) -> bool:
+    name = data.plain_words(header)
+    numbers_rows = name in ("id", "no", "nr") and len(set(cells)) == len(cells)
+    return bool(re.search(_IDS, name)) and not (re.search(_OTHER_IDS, name) or numbers_rows)
 
 
 def _decode(path: Path, encoding: str | None) -> str:

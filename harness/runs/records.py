@@ -81,6 +81,7 @@ class Results(TypedDict, total=False):
     folds: list[dict[str, Any]]
     spread: dict[str, dict[str, float | None]]
     held_out_digest: int
+    new_patients: bool
 
 
 def headline(split: Scores) -> Scores:

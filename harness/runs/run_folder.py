@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import InputError, files, settings
+from .. import InputError, data, files, settings
 from ..settings import Settings
 from . import formats
 from .records import Results
@@ -25,9 +25,9 @@ FILES = (
     *("held-out.csv", "held-out-procedures.csv", "grades-by-rater.csv", "review.html"),
     *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
-    "config.json",
+    *("ancestors.json", "config.json"),
 )
-_BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json"}
+_BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json", "ancestors.json"}
 _RESULTS = {"metrics.json", "model.onnx", "review.html"}  # of the stages that cannot be resumed
 _FOLD_FILES = {  # by the entry of a fold's metrics.json that holds the file's digest
     "model_digest": "model.pt",
@@ -65,6 +65,12 @@ def read_metrics(folder: Path) -> Results:
 def read_log(folder: Path) -> list[dict[str, Any]]:
     config, lines = read_config(folder), (folder / "log.jsonl").read_text().splitlines()
     return [formats.log_line(json.loads(line), config) for line in lines]
+
+
+def read_pixels(folder: Path, frames: Sequence[data.Frame]) -> dict[str, set[int]]:
+    """The digest of each of a run's frames, by path, if the run recorded them."""
+    file = folder / "digests.json"
+    return formats.pixels(frames, json.loads(file.read_bytes()) if file.exists() else ())
 
 
 def is_finished(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import PIL
 
 from .. import InputError, __version__, data, files, settings
-from . import formats, moves, run_folder, run_tables, source
+from . import cohorts, moves, run_folder, run_tables, source
 from .records import Row
 
 _COLUMNS = ("label", "split", "patient", "procedure", "quality")
@@ -53,11 +53,9 @@ def read(folder: Path, with_pixels: bool = False) -> Description:
     """A training run that has begun."""
     config = run_folder.read_config(folder)
     frames = run_tables.read_frames(folder / "frames.csv", config["classes"])
-    if not with_pixels:
-        return Description(config, frames)
-    listed = folder / "digests.json"
-    digests = json.loads(listed.read_bytes()) if listed.exists() else ()
-    return Description(config, frames, formats.pixels(frames, digests))
+    return Description(
+        config, frames, run_folder.read_pixels(folder, frames) if with_pixels else {}
+    )
 
 
 def differences(before: Description, now: Description, *may_differ: str) -> list[str]:
@@ -108,6 +106,8 @@ def _of_frames(
     def same(column: str, a: Any, b: Any) -> bool:
         if column == "quality" and None not in (a, b):
             return abs(a - b) <= 1e-4  # scores may differ by rounding
+        if column in ("patient", "procedure") and a and b:
+            return cohorts.loose_id(a) == cohorts.loose_id(b)
         return a == b or (column == "quality" and "unscored" in free)
 
     old, new = ({frame.path: frame for frame in frames} for frames in (before, now))

@@ -122,19 +122,22 @@ def _join_folds(top: Path, ours: same_run.Description, folds: dict[str, int], ru
 
 
 def _save_model(
-    name: str, weights: dict[str, Tensor], line: train.Line, seen: Any, run: Run
+    name: str, weights: dict[str, Tensor], line: train.Line, past: dict[str, Any], run: Run
 ) -> None:
     view = data.Preprocess(run.args.image_size, run.args.mean, run.args.std)
     contents = train.model_file(weights, line, run.classes, view, run.args)
-    run.save(name, contents | {key: getattr(run.args, key) for key in _OPTIONAL} | {"seen": seen})
+    run.save(name, contents | {key: getattr(run.args, key) for key in _OPTIONAL} | past)
 
 
 class EpochWriter:
     """Writes an epoch's files while the next epoch trains. At most one write is pending."""
 
-    def __init__(self, pixels: same_run.Digests, seen: dict[str, Tensor], run: Run) -> None:
-        self.run = run
-        self.fixed = {"digests": torch.tensor([digest for digest, _ in pixels]), "seen": seen}
+    def __init__(self, pixels: same_run.Digests, past: dict[str, Any], run: Run) -> None:
+        self.run, self.past = run, past  # see lineage.record
+        self.fixed = {
+            "digests": torch.tensor([digest for digest, _ in pixels]),
+            "seen": past["seen"],
+        }
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
 
@@ -175,14 +178,14 @@ class EpochWriter:
         run.save("last.pt", last)  # first, so that no model.pt is left that cannot be continued
         # A frozen run has only its head here, and writes its whole model at the end.
         if train.best_epoch(log, run.args.select) is log[-1] and not run.args.freeze:
-            _save_model("model.pt", last["selected"], log[-1], last["seen"], run)
+            _save_model("model.pt", last["selected"], log[-1], self.past, run)
         run.save("log.jsonl", "".join(map(files.to_json, log)))
 
 
-def save_selected(state: train.State, seen: dict[str, Tensor], run: Run) -> None:
+def save_selected(state: train.State, past: dict[str, Any], run: Run) -> None:
     """Write the log and the models afresh, since a kill may have come between an epoch's files."""
     run.save("log.jsonl", "".join(map(files.to_json, state.log)))
     selected = train.best_epoch(state.log, run.args.select)
-    _save_model("model.pt", state.selected, selected, seen, run)
+    _save_model("model.pt", state.selected, selected, past, run)
     if (last := train.best_epoch(state.log, "last-phase")) is not selected:
-        _save_model("model-last-phase.pt", state.phase_best, last, seen, run)
+        _save_model("model-last-phase.pt", state.phase_best, last, past, run)

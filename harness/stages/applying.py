@@ -96,12 +96,12 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 
 
 def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
-    past, allow = lineage.Past(Path(model.name), model.about), run.args.allow_overlap
-    past.require_record(allow)
+    past = lineage.Past(Path(model.name), model.about, run.args)
     # Files and videos are recognised at once, and copies in another format once they are decoded.
-    frames = frames if allow else past.new_among(frames, {}, allow)
+    frames = frames if run.args.allow_overlap else past.new_among(frames, {})
+    past.require_comparable(frames)
     rows = scoring.grade(model, frames)
-    frames = past.new_among(frames, {r["path"]: r["facts"] for r in rows if "facts" in r}, allow)
+    frames = past.new_among(frames, {row["path"]: row["facts"] for row in rows if "facts" in row})
     new = {frame.path for frame in frames}
     rows = [row for row in rows if row["path"] in new]
     _check_rows(model, rows)

@@ -106,7 +106,7 @@ def held_out(listing: inputs.Listing, run: Run) -> list[Row]:
         listing, digest = listing._replace(frames=frames), frozen.backbone_digest(network)
     store = stores.open_store(listing, network, digest, args)
     frames = checks.drop_unreadable(frames, store.unreadable_among(frames), args.skip_unreadable)
-    frames = lineage.of_parent(args).new_among(frames, store.facts, args.allow_overlap)
+    frames = lineage.of_parent(args).new_among(frames, store.facts)
     inputs.add_quality(frames, args, store.quality)
     rows = _rows(model, store.outputs(model, frames), frames, store)
     unfamiliar.warn_if_many(rows)

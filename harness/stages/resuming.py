@@ -114,10 +114,9 @@ def read_last(now: same_run.Description, learner: nn.Module, folder: Path) -> di
 
 
 def restore(
-    last: dict[str, Any], learner: nn.Module, curriculum: cloe.Curriculum, args: train.Config
-) -> train.State:
-    """Bring the learner and the curriculum to where last.pt left them. Gives the loop's state."""
-    state = train.State(learner, args)
+    last: dict[str, Any], learner: nn.Module, curriculum: cloe.Curriculum, state: train.State
+) -> None:
+    """Bring the learner, the curriculum and the loop's state to where last.pt left them."""
     learner.load_state_dict(last["model"])
     state.log, state.phase_best, state.selected = last["log"], last["phase_best"], last["selected"]
     for line in state.log:
@@ -131,4 +130,3 @@ def restore(
         for name, value in moments.items():
             if value.ndim > 1:
                 moments[name] = torch.empty_like(param).copy_(value)
-    return state

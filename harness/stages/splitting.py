@@ -21,7 +21,7 @@ class Split(NamedTuple):
     skipped: list[str]  # the unreadable files
 
 
-def check_listed(listing: inputs.Listing, args: Settings) -> Folds:
+def check_listed(listing: inputs.Listing, past: lineage.Past, args: Settings) -> Folds:
     """What the list alone shows, before anything is decoded. Gives the folds that a table names."""
     frames, folds = listing.to_split, {}
     if args.folds and args.fold_names:
@@ -41,6 +41,8 @@ def check_listed(listing: inputs.Listing, args: Settings) -> Folds:
                 f"{redraw} or accept that with --allow-overlap.\nIf two hospitals use the same "
                 "ids, put the hospital's name before each id."
             )
+    named = [frame for frame in frames if frame.split == "test"]
+    past.require_comparable(named or listing.frames)
     return folds
 
 
@@ -87,7 +89,7 @@ def _known_units(
 ) -> set[str]:
     """The units that the starting model knows, and that a drawn test split must avoid."""
     seen, pairs = past.has_seen(frames, store.facts), zip(frames, units, strict=True)
-    known = {unit for frame, unit in pairs if frame.path in seen or past.knows_patient(frame)}
+    known = {unit for frame, unit in pairs if frame.path in seen or past.known_patient(frame)}
     if args.allow_overlap or not known:
         return set()
     count = sum(unit in known for unit in units)
@@ -95,9 +97,12 @@ def _known_units(
     if args.fold_count or count == len(frames):
         raise InputError(
             f"{problem}, so testing on them would be too optimistic. Pass other data or other "
-            "starting weights, or accept that with --allow-overlap."
+            "starting weights, or accept that with --allow-overlap.\nIf they are other people with "
+            "the same ids, pass --new-patients."
         )
     print(f"{problem}. The test split is drawn from the others.")
+    if not seen:
+        print("  If they are other people with the same ids, pass --new-patients.")
     return known
 
 
@@ -121,7 +126,7 @@ def _not_new(
 ) -> set[str]:
     """The test frames that the starting model has seen, and the copies of the test pictures."""
     test = [frame for frame in frames if frame.split == "test"]
-    new = past.new_among(test, store.facts, args.allow_overlap) if test else []
+    new = past.new_among(test, store.facts) if test else []
     if args.allow_overlap:
         return set()
     # All folds must have the same frames, and copies among those lie in one fold.

@@ -27,6 +27,8 @@ def finish(results: Results, run: Run) -> None:
         advice = [f"on the named test split, {text}" for text in found]
     notes += advice
     about = Results(classes=run.classes, demo=run.args.demo, warnings=notes, skipped=[])
+    if run.args.new_patients:
+        results = results | Results(new_patients=True)
     run.save("metrics.json", files.to_json(about | results, indent=2))
     if is_fold:
         print(f"Test: {format_headline(results['test'])}")

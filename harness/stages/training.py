@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from .. import devices, terminal, train
 from ..grading import lineage
 from ..networks import cuda_graph
 from ..reading import checks
-from ..runs import run_folder, same_run, saving, source
+from ..runs import cohorts, run_folder, same_run, saving, source
 from ..runs.run import Run
 from . import final_scoring, inputs, resuming, splitting, stores, summary
 from .stores import Store
@@ -48,8 +47,7 @@ def _train(
         inputs.refuse_missing(begun.frames if begun else listing.frames, run.args)
         past, named_folds = lineage.of_parent(run.args), {}
         if not begun:
-            past.require_record(run.args.allow_overlap)
-            named_folds = splitting.check_listed(listing, run.args)
+            named_folds = splitting.check_listed(listing, past, run.args)
             inputs.look_at_sample(listing.frames, run.args)
         # Start from pretrained weights, which come with their own normalisation.
         start = inputs.first_model(run.args, begun.config if begun else {})
@@ -69,41 +67,49 @@ def _train(
     if run.args.stage == "mes":
         checks.check_severity(split.frames, run.args.tau)
     plan = train.make_plan(counted, run.classes, store.loop_settings())
-    seen = lineage.record(split.frames, store.facts, past, run)
+    recorded = lineage.record(split.frames, store.facts, past)
     pixels = [(store.facts[f.path].digest, store.facts[f.path].file_digest) for f in split.frames]
 
     with ExitStack() as held:
         # Only now that the inputs have passed their checks is the run's folder touched.
         run = replace(run, folder=devices.on_rank_zero(lambda: saving.lock_run(held, run)))
+        if not begun:
+            devices.on_rank_zero(lambda: _begin(start, split, pixels, past, peers, run))
+        learner = store.learner(plan)
+        state = train.State(learner, store.loop_settings())
         if begun:
-            learner = store.learner(plan)
-            now = same_run.describe(
-                {"backbone_digest": start.backbone_digest}, split.frames, pixels
-            )
+            backbone = {"backbone_digest": start.backbone_digest}
+            now = same_run.describe(backbone, split.frames, pixels)
             last = devices.on_rank_zero(lambda: resuming.read_last(now, learner, run.folder))
             devices.on_rank_zero(lambda: saving.continue_training(run))
-            state = resuming.restore(last, learner, plan.curriculum, store.loop_settings())
+            resuming.restore(last, learner, plan.curriculum, state)
             for name, digests in last.get("seen", {}).items():
-                seen[name] = torch.cat([seen[name], digests]).unique()
-        else:
-            found: dict[str, Any] = {
-                "weights_source": start.source,
-                "backbone_digest": start.backbone_digest,
-            }
-            found |= {"drawn": split.drawn, "copies": split.copies, "skipped": split.skipped}
-            begin = saving.full_config(run, **found), split.frames, pixels, split.folds, peers, run
-            devices.on_rank_zero(lambda: saving.start_training(*begin))
-            learner = store.learner(plan)
-            state = train.State(learner, store.loop_settings())
-        with saving.EpochWriter(pixels, seen, run) as writer:
+                recorded["seen"][name] = torch.cat([recorded["seen"][name], digests]).unique()
+        with saving.EpochWriter(pixels, recorded, run) as writer:
             _run_epochs(learner, store, plan, state, writer)
         state.phase_best = store.whole_weights(state.phase_best)
         state.selected = store.whole_weights(state.selected)
-        saving.save_selected(state, seen, run)
+        saving.save_selected(state, recorded, run)
         # Calibrate the selected weights, and score them on the test frames.
-        devices.on_rank_zero(
-            lambda: final_scoring.conclude(split.frames, split.skipped, store, run)
-        )
+        frames, skipped = split.frames, split.skipped
+        devices.on_rank_zero(lambda: final_scoring.conclude(frames, skipped, store, run))
+
+
+def _begin(
+    start: inputs.Start,
+    split: splitting.Split,
+    pixels: same_run.Digests,
+    past: lineage.Past,
+    peers: Sequence[Path],
+    run: Run,
+) -> None:
+    """Write what the run begins with."""
+    config = saving.full_config(run, weights_source=start.source)
+    config |= {"backbone_digest": start.backbone_digest, "drawn": split.drawn}
+    config |= {"copies": split.copies, "skipped": split.skipped}
+    saving.start_training(config, split.frames, pixels, split.folds, peers, run)
+    if past.cohorts:
+        run.save("ancestors.json", cohorts.to_json(past.cohorts))
 
 
 def _run_epochs(
