@@ -43,11 +43,13 @@ Label = int | str  # a grade's number, or one of the names whose order the user 
 QUALITY_CLASSES: list[Label] = ["noisy", "clean"]
 BBPS_FOLDERS = {"bbps 2 3": "clean", "bbps 0 1": "noisy", "impacted stool": "noisy"}
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+FORMATS = ["JPEG", "PNG", "BMP", "TIFF", "WEBP"]
 CLUTTER = {"__MACOSX", "@eaDir"}  # and every name that starts with a dot
 GRADE_WORDS = "ulcerative colitis|uc|mayo|mes|endoscopic|subscore|score|grade|class|label|kl"
+SEVERITIES = "normal|healthy|inactive|remission|doubtful|minimal|mild|moderate|severe"
 SPLITS = {
     "train": r"train(ing)?( ?(and )?val(id|idation)?)?",
-    "val": r"val(id|idation|idate)?",
+    "val": r"val(id|idation|idate)?|dev",
     "test": r"test(ing)?",
 }
 PATIENT = r"(?i)patient[ _-]?(\d+)(?![a-z\d])"
@@ -118,7 +120,8 @@ def parse_label(name: str, classes: Sequence[Label] | None = None) -> Label | No
         aliases = BBPS_FOLDERS if list(classes) == QUALITY_CLASSES else {}
         return {**aliases, **{plain_words(str(label)): label for label in classes}}.get(words)
     # One whole number and no other digit, so that grade-1-2 and 1.5 are never read as 1.
-    found = re.fullmatch(rf"(?:(?:{GRADE_WORDS}) ?)*(\d{{1,3}})(?:[.,]0{{1,2}})?", words)
+    number = rf"(?:(?:{GRADE_WORDS}) ?)*(\d{{1,3}})(?:[.,]0{{1,2}})?"
+    found = re.fullmatch(rf"{number}(?: ?(?:{SEVERITIES})\D*)?", words)
     negative = re.search(r"(^|[\s_])-\d", name)
     return int(found[1]) if found and not negative else None
 
@@ -149,23 +152,23 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
     """The images in root/CLASS or root/SPLIT/CLASS, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
-    frames, left_out = [], Counter[str]()
+    frames, strays, left_out = [], set(), Counter[str]()
     for folder, names in walk(os.path.abspath(root)):
         parts = Path(folder).relative_to(os.path.abspath(root)).parts
         for path in (os.path.join(folder, name) for name in names):
             name = class_folder(parts, path)
-            if is_image(path) and (label := parse_label(name, classes)) is not None:
+            if not (parts and is_image(path)):
+                left_out[f"{suffix(path)} files"] += 1
+            elif (label := parse_label(name, classes)) is not None:
                 frames.append(Frame(path, label, split_of(parts), _patient(parts, path)))
-            else:
-                left_out[name if name and is_image(path) else f"{suffix(path)} files"] += 1
-    if not frames:
+            elif not is_spare(name, path):
+                strays.add(name or parts[-1])
+    if strays or not frames:
         wanted = examples(classes or ["Mayo 0", "Mayo 1 and so on"])
-        raise InputError(
-            f"{root} needs folders of images named {wanted}. Pass their parent folder."
-        )
+        found = f" Rename or move out {examples(sorted(strays), 30)}." if strays else ""
+        raise InputError(f"{root} must hold only folders of images named {wanted}.{found}")
     if left_out:
-        listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
-        warnings.warn(f"left out, since only images in class folders are frames: {listing}")
+        warnings.warn(f"left out, since they are no images in class folders: {dict(left_out)}")
     return sorted(frames, key=lambda frame: frame.path)
 
 
@@ -173,6 +176,11 @@ def class_folder(folders: Sequence[str], path: str) -> str:
     """Of the folders on the way to a file, the first that is no split. In HyperKvasir, the last."""
     names = [name for name in folders if not parse_split(name)] or [""]
     return names[-1] if re.search(HYPERKVASIR, path) else names[0]
+
+
+def is_spare(folder: str, path: str) -> bool:
+    """Whether a file in no class is one of HyperKvasir's other findings, or LIMUC's second copy."""
+    return folder == "patient_based_classified_images" or bool(re.search(HYPERKVASIR, path))
 
 
 def _patient(folders: Sequence[str], path: str) -> str | None:
@@ -327,7 +335,8 @@ def require_splits(frames: Sequence[Frame], remedy: str = "") -> None:
 
 def open_image(path: str | Path, side: int | None = None) -> Image.Image:
     """Read an image as upright 8-bit RGB. A large JPEG may be reduced, but not below `side`."""
-    with Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as file:
+    # Given a path, Pillow 13 maps a TIFF into memory, and scrambles it if it is stored turned.
+    with open(path, "rb") as raw, Image.open(raw, formats=FORMATS) as file:
         if file.width * file.height > MAX_PIXELS:
             raise InputError(f"{file.width} x {file.height} is over {MAX_PIXELS:,} pixels")
         pages = 1

@@ -88,7 +88,7 @@ def write_frames(out: Path, seed: int = 0, soiled: float = 0.35) -> None:
         for i in range(420):
             frame = draw_frame(rng, i % 4)
             frame = soil(frame, rng) if rng.random() < soiled else frame
-            save(frame, folder / "mes" / f"Mayo {i % 4}" / f"patient_{i // 6}_{i}.png")
+            save(frame, folder / "mes" / f"Mayo {i % 4}" / f"patient_{i // 3}_{i}.png")
         for i in range(480):
             frame, noisy = draw_frame(rng, i % 4), i >= 240
             name = f"quality/{'noisy' if noisy else 'clean'}/{i}.png"

@@ -364,12 +364,16 @@ def save(path, level=0):
     Image.new("L", (8, 8), level).save(path)
 
 
-def test_limucs_second_copy_of_each_frame_is_left_out_and_named():
+@pytest.mark.filterwarnings("error")
+def test_limucs_second_copy_of_each_frame_is_left_out():
     for grade in (0, 1):
-        for folder in ("train_and_validation_sets", "test_set", "by_patient/7"):
+        for folder in (
+            "train_and_validation_sets",
+            "test_set",
+            "patient_based_classified_images/7",
+        ):
             save(f"limuc/{folder}/Mayo {grade}/UC_patient_7_1.bmp")
-    with pytest.warns(match=r"by_patient \(2\)"):
-        frames = data.list_frames("limuc")
+    frames = data.list_frames("limuc")
     got = [(frame.split, frame.label, frame.patient) for frame in frames]
     assert got == [("test", 0, "7"), ("test", 1, "7"), ("train", 0, "7"), ("train", 1, "7")]
 

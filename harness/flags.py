@@ -62,11 +62,14 @@ def make_parser() -> train.Parser:
 
 def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
     parser = make_parser()
-    parsed = parser.parse_args(argv)
+    # argparse would take the -1= of --recode for a flag, unless it holds a space.
+    parsed = parser.parse_args([re.sub(r"^(?=-[^-].*=)", " ", word) for word in argv])
     try:
         given = train.given_flags(parsed, argv)
         if given["device"].type == "cuda" and "LOCAL_RANK" in os.environ:
             given["device"] = torch.device("cuda")  # under torchrun, each rank takes its own GPU
+        if "columns" in given:  # a repeated --columns adds to the earlier ones
+            given["columns"] = {k: v for part in given["columns"] for k, v in part.items()}
         for name in given.keys() & {"checkpoint", "quality", "weights"}:
             if (model := run_folder.model_in(Path(given[name]))) != Path(given[name]):
                 given[name] = str(model) if name == "weights" else model

@@ -21,7 +21,8 @@ _RGB = {"nargs": 3, "metavar": ("R", "G", "B")}
 def class_list(text: str) -> list[Any]:
     names = [name.strip() for name in text.split(",")]
     grades = [data.parse_label(name) for name in names]
-    classes: list[Any] = names if None in grades else grades
+    are_names = None in grades or re.search(data.SEVERITIES, text.lower())  # as in 0_normal
+    classes: list[Any] = names if are_names else grades
     if "" in names or len({data.parse_label(n, classes) for n in names}) < max(len(names), 2):
         raise argparse.ArgumentTypeError("list two or more different names, lowest grade first")
     return classes
@@ -114,7 +115,10 @@ class Settings(train.Config):
         None, "the grades in order, such as mild,moderate,severe", type=class_list
     )
     columns: dict[str, str] | None = flag(
-        None, "which header is which column, as in path=id,label=score", type=column_names
+        None,
+        "which header is which column, as in path=id,label=score",
+        type=column_names,
+        action="append",
     )
     grades: list[Path] | None = flag(None, "more readers' tables, to join to --data", **_FILES)
     key: list[Path] | None = flag(None, "the key.csv of each review page", **_FILES)

@@ -281,6 +281,133 @@ def mean_of_readers():
     sheet("filename,mean,patient", [[path, grade + 0.3, n] for path, grade, n in pairs()])
 
 
+# Ordinary data, which no guard may drop
+
+
+def on_black(size, box, shape="ellipse"):
+    mask, whole = Image.new("L", size), Image.new("RGB", size)
+    getattr(ImageDraw.Draw(mask), shape)(box, fill=255)
+    whole.paste(scene().resize(size), mask=mask)
+    return whole
+
+
+def black_surround():
+    discs = [still(f"{i}.png", on_black((192, 128), (36, 4, 156, 124))) for i in range(40)]
+    sheet("path,label,patient", [[path, i % 4, i] for i, path in enumerate(discs)])
+
+
+def one_letterboxed():
+    wide = still("wide.png", on_black((256, 144), (56, 0, 200, 144), "rectangle"))
+    sheet("path,label,patient", [*pairs(), [wide, 1, 99]])
+
+
+def small_subject():
+    boxes = itertools.cycle([(26, 26, 44, 44), (0, 0, 71, 71), (0, 0, 71, 71)])
+    paths = [still(f"{i}.png", on_black((71, 71), next(boxes))) for i in range(40)]
+    sheet("path,label,patient", [[path, i % 4, i] for i, path in enumerate(paths)])
+
+
+def _in_folders(*names):
+    for patient in range(10 * len(names)):
+        still(f"d/{names[patient % len(names)]}/patient_{patient}.png")
+
+
+def normal_beside_mayo():
+    _in_folders("Normal", "Mayo 1", "Mayo 2", "Mayo 3")
+
+
+def misspelt_class():
+    _in_folders("mild", "moderate", "sever")
+
+
+def named_folders():
+    _in_folders("healthy", "early", "advanced")
+
+
+def numbered_names():
+    _in_folders("0_normal", "1_mild", "2_severe")
+
+
+def _with_code(code):
+    sheet(
+        "path,label,patient", [[path, code if n > 18 else grade, n] for path, grade, n in pairs()]
+    )
+
+
+def negative_code():
+    _with_code(-1)
+
+
+def stray_code():
+    _with_code(7)
+
+
+def no_header():
+    Path("t.csv").write_text("".join(f"{path},{grade}\n" for path, grade, _ in pairs()))
+
+
+def late_label():
+    items = ",".join(f"item_{i}" for i in range(20))
+    rows = [[patient, path, *[0] * 20, grade] for path, grade, patient in pairs()]
+    sheet(f"patient,file,{items},final_grade", rows)
+
+
+def two_of_each():
+    rows = pairs(name="img/{patient}_{i}.png")
+    rows = [[Path(path).name, path, grade, n, "Smith"] for path, grade, n in rows]
+    sheet("filename,filepath,label,Patient ID,Patient name", rows)
+
+
+def dev_split():
+    splits = ["train"] * 24 + ["dev"] * 8 + ["test"] * 8
+    sheet("image_id,label,patient,split", [[*row, splits[i]] for i, row in enumerate(pairs())])
+
+
+def quality_in_words():
+    rows = [[*row, "good" if i % 3 else "poor"] for i, row in enumerate(pairs())]
+    sheet("path,label,patient,quality", rows)
+
+
+def second_table():
+    rows = [[i, *row] for i, row in enumerate(pairs())]
+    sheet(",file,age,patient", rows[:32], "train.csv")
+    sheet(",file,age,patient", rows[32:], "test.csv")
+
+
+def unlabelled_and_missing():
+    rows = pairs()
+    for row in rows[:30:10]:
+        row[1] = ""
+    for path, *_ in rows[-4:]:
+        os.remove(path)
+    sheet("path,label,patient", rows)
+
+
+def several_faults():
+    rows = pairs()
+    rows[5][1], rows[9][1] = "Not seen", 99
+    sheet("Bild,Befund,Fall", [*rows, ["gone.png", 1, 41]])
+
+
+def limuc():
+    """As published, with each frame a second time under its patient."""
+    for patient in range(24):
+        part = "test_set" if patient < 4 else "train_and_validation_sets"
+        image, name = scene(), f"Mayo {patient % 4}/UC_patient_{patient}_1.bmp"
+        still(f"d/{part}/{name}", image)
+        still(f"d/patient_based_classified_images/{patient}/{name}", image)
+
+
+def hyperkvasir():
+    """As published, with findings that are neither grades nor views."""
+    views = [f"quality-of-mucosal-views/{name}" for name in ("bbps-0-1", "bbps-2-3")]
+    grades = [f"pathological-findings/ulcerative-colitis-grade-{n}" for n in (1, 2, 3, "1-2")]
+    folders = [*views, *grades, "pathological-findings/polyps", "anatomical-landmarks/cecum"]
+    for i in range(80):
+        name = f"{i:08x}-0000-4000-8000-000000000000.jpg"
+        still(f"d/labeled-images/lower-gi-tract/{folders[i % 8]}/{name}")
+
+
 # Files of weights
 
 

@@ -71,7 +71,7 @@ def test_a_damaged_cache_is_rebuilt(at):
 def test_the_cache_drops_stale_writes_and_its_oldest_files_but_nobody_elses(monkeypatch):
     monkeypatch.setenv("CLOE_CACHE_GB", "0.00001")  # room for two frames
     paths = [str(picture(f"{i}.png")) for i in range(3)]
-    files = [cache.cache_path([path], "32px-whole.u8") for path in paths]
+    files = [cache.file_for([path], "32px-whole.u8") for path in paths]
     stale, writing = (files[0].with_name(f".{files[0].name}.{name}.tmp") for name in ("aa", "bb"))
     cache.Images(paths[:1], 32)
     cache.Images(paths[1:2], 32)

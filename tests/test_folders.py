@@ -59,16 +59,15 @@ def test_two_levels_of_small_numbers_are_ambiguous():
     assert found("nested") == {"c": (0, None), "d": (1, None)}
 
 
-def test_what_is_left_out_is_named_with_its_count():
+def test_other_folders_stop_the_run_and_other_files_are_named():
     for name in ("grade-1/a", "grade-2/b", "grade-1-2/c", "grade-1-2/d", "unsure/e"):
         picture(f"set/{name}.png")
+    with pytest.raises(ValueError, match=r"grade-1-2 \(2 images\), unsure \(1 images\)"):
+        found()
     Path("set/grade-1/clip.mp4").touch()
     Path("set/grade-2/scan.dcm").touch()
-    with pytest.warns() as caught:
-        assert found() == {"a": (1, None), "b": (2, None)}
-    said = " ".join(str(warning.message) for warning in caught)
-    for words in ("grade-1-2 (2)", "unsure (1)", "2 unsupported", "clip.mp4", "scan.dcm"):
-        assert words in said
+    with pytest.warns(match="2 unsupported.*clip.mp4.*scan.dcm"):
+        assert found(recode=[("grade-1-2", ""), ("unsure", "")]) == {"a": (1, None), "b": (2, None)}
 
 
 def test_names_without_an_order_need_one():
@@ -118,11 +117,17 @@ def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(names, dou
         find_frames("set")
 
 
-def test_a_folder_beside_the_splits_is_left_out():
+def test_a_folder_beside_the_splits_is_named():
     for name in ("train/0/a", "train/1/b", "test/0/c", "auto_test/0/d", "auto_test/1/e"):
         picture(f"set/{name}.png")
-    with pytest.warns(match=r"left out: auto_test \(2\)"):
-        assert column(find_frames("set"), "split") == ["test", "train", "train"]
+    with pytest.raises(ValueError, match=r"auto_test \(2 images\)"):
+        find_frames("set")
+    assert column(find_frames("set", recode=[("auto_test", "")]), "split") == [
+        "test",
+        "train",
+        "train",
+    ]
+    assert len(find_frames("set", recode=[("auto_test", "test")])) == 5
 
 
 def test_frames_that_miss_their_split_are_named():
@@ -136,8 +141,8 @@ def test_frames_that_miss_their_split_are_named():
 
 
 def test_a_refusal_shows_the_folders_and_the_table_that_are_there():
-    table("file,label", [], [f"set/A/{name}/a.png" for name in ("0Calm", "1Mild")], "set/A/m.csv")
-    with pytest.raises(ValueError, match="(?s)--classes 0Calm,1Mild.*set/A/m.csv"):
+    table("file,label", [], [f"set/A/{name}/a.png" for name in ("0Calm", "1Rough")], "set/A/m.csv")
+    with pytest.raises(ValueError, match="(?s)'0Calm' and '1Rough'.*set/A/m.csv"):
         find_frames("set")
 
 

@@ -87,7 +87,7 @@ def mine(k, pretrained):
 
 def test_a_copy_in_a_package_takes_each_documented_edit():
     graded("datasets/hyperkvasir", (10, 10), ["bbps-0-1", "bbps-2-3"])
-    graded("datasets/limuc", (10, 10, 10), ["Mayo 0", "Mayo 1", "other"])
+    graded("datasets/limuc", (10, 10), ["Mayo 0", "Mayo 1"])
     copy([*FIVE, "test_cloe.py"], "mylab/uc")
     for package in ("mylab", "mylab/uc"):
         Path(package, "__init__.py").touch()
@@ -98,7 +98,7 @@ def test_a_copy_in_a_package_takes_each_documented_edit():
     for name, recipe in (("my_resnet", "convnext_tiny"), ("efficientnet_b0", "efficientnet_b4")):
         assert f"{name} is not in models.RECIPES, so it gets the recipe of {recipe}" in said
     assert "augmented True" in said and "augmented False" not in said
-    assert "other (10)" in said and "phase all ends" in said and "5 passed" in said
+    assert "phase all ends" in said and "5 passed" in said
     assert "graded torch.Size([1, 2])" in said
     bias = torch.load("runs/plain/quality/model.pt")["state_dict"]["0.bias"]
     assert bias.tolist() == pytest.approx([7] * 4, abs=0.01)

@@ -135,7 +135,9 @@ def test_an_unused_column_of_ids_on_both_sides_stops_the_run(header, refused, ti
     listed += [[*row, "test"] for row in inputs.cohort(range(13, 25), 1, "late/{patient}.png")]
     inputs.sheet(f"path,label,{header},split", listed)
     if refused:
-        assert_refused(SHEET, capsys, repr(header), f"patient={header}", "patient= ")
+        assert_refused(
+            SHEET, capsys, repr(header), f"patient={header}", "If not, add --columns patient="
+        )
         assert_refused(f"{SHEET} --columns patient={header}", capsys, "8 patient(s) are in both")
     cli(f"{SHEET} --columns patient=" if refused else SHEET)
     assert len(rows("run/predictions.csv")) == 12

@@ -79,19 +79,19 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
 @pytest.mark.parametrize(
     "row, problem",
     [
-        ("b.png,,0.5,train", "label is missing"),
-        ("b.png,1,1.2,train", "quality is '1.2'"),
-        ("b.png,1,-0.1,train", "quality is '-0.1'"),
-        ("b.png,N/A,0.5,train", "label is missing"),
-        ("b.png,1,0,5,train", "do not match the header"),
-        ("b.png,1,0.5,holdout", "split is 'holdout'"),
-        ("./a.png,1,0.5,train", "conflicts with line 2"),
-        (",1,0.5,train", "path is empty"),
+        ("b.png,,0.5,train", "label is missing on line 4"),
+        ("b.png,1,1.2,train", "quality must .* '1.2' .line 4"),
+        ("b.png,1,-0.1,train", "quality must .* '-0.1' .line 4"),
+        ("b.png,N/A,0.5,train", "label is missing on line 4"),
+        ("b.png,1,0,5,train", "line 4: .*do not match the header"),
+        ("b.png,1,0.5,holdout", "split must .* 'holdout' .line 4"),
+        ("./a.png,1,0.5,train", "line 4: conflicts with line 2"),
+        (",1,0.5,train", "line 4: the path is empty"),
     ],
 )
 def test_a_bad_row_is_an_error_that_gives_its_line(row, problem):
     Path("table.csv").write_text(f"path,label,quality,split\na.png,0,0.5,train\n\n{row}\n")
-    with pytest.raises(ValueError, match=f"table.csv, line 4: .*{problem}"):
+    with pytest.raises(ValueError, match=f"table.csv.*{problem}"):
         find_frames("table.csv")
 
 
@@ -165,7 +165,7 @@ def test_ids_find_their_images_and_rows_without_a_label_can_be_skipped(tiny, cap
     assert "'grade, first'" in message and "--columns" in message and message.count("\n") < 9
     flags = [*f"{TINY} --data t.csv --images pics --split-by image --out run".split(), "--columns"]
     flags.append("path=Image name,label=grade, first")
-    assert "line 2: the label is missing" in refusal(flags, capsys)
+    assert "the label is missing on line 2" in refusal(flags, capsys)
     cli([*flags, "--skip-unreadable"])
     assert {row["path"] for row in rows("run/frames.csv")} == set(map(os.path.abspath, files[1:]))
     picture("pics/id.4.jpg")
@@ -184,7 +184,11 @@ def test_a_tables_paths_give_splits_and_patients_below_its_own_folder_only():
 
 @pytest.mark.parametrize("missing", ["NA", "n/a", "#N/A", "NaN", "NULL", "None", "-", "?", "\\N"])
 def test_the_usual_spellings_of_a_missing_value(missing):
-    table("path,label,patient,quality", [f"a.png,1,{missing},{missing}", "b.png,0,Nan1,0.5"])
+    table(
+        "path,label,patient,quality",
+        [f"a.png,1,{missing},{missing}", "b.png,0,Nan1,0.5"],
+        ["a.png", "b.png"],
+    )
     frames = find_frames("t.csv")
     assert (column(frames, "patient"), column(frames, "quality")) == ([None, "Nan1"], [None, 0.5])
 
@@ -228,7 +232,7 @@ def test_each_mistake_is_named_by_its_cause(tiny, capsys):
     write_lines("t.csv", "id,annotator,label,image", "1,x,0,a.png", "2,y,1,a.png")
     for flags, cause in (
         ("--data export.json", "is JSON"),
-        ("--data t.csv", "add rater=annotator to --columns"),
+        ("--data t.csv", "add --columns rater=annotator"),
         ("--data set --weights set", "--weights set is a folder"),
     ):
         assert cause in refusal(f"{TINY} {flags}", capsys)
@@ -249,7 +253,6 @@ def test_a_column_of_split_names_is_the_split(case):
         ("missing_code", f"{SHEET} {RATERS}", ["--recode 99="]),
         ("missing_code", f"{SHEET} {RATERS} --classes 0,1,2,3", ["--recode 99="]),
         ("ungradable", SHEET, ["--recode 'Not seen=GRADE' 1-2=GRADE II=GRADE UNK=GRADE"]),
-        ("redcap", f"{SHEET} --columns path=image_file", ["'3 - Severe=GRADE'"]),
         ("merged_cells", FROZEN_SHEET, ["line 3: the patient is empty"]),
         ("clips_named_mayo", f"{SHEET} --data .", ["0, 1, 2", "mayo_001"]),
         ("one_hot", f"{SHEET} --columns label=M0,label=M1,label=M2,label=M3", ["for each grade"]),
@@ -282,9 +285,10 @@ def test_the_named_flag_settles_it(name, more, count, case):
     assert label_counts().total() == count and len(label_counts()) == 4
 
 
-def test_a_patients_visits_stay_apart(case, capsys):
+@pytest.mark.parametrize("column", ["", "Date"])
+def test_a_patients_visits_stay_apart(column, case, capsys):
     case("procedure_is_a_type")
-    cli(f"{FROZEN_SHEET} --columns procedure=")
+    cli(f"{FROZEN_SHEET} --columns procedure={column}")
     assert "32 procedure(s)" in capsys.readouterr().out and label_counts()["0"] == 20
 
 
@@ -298,8 +302,7 @@ def test_a_scale_from_one_gets_the_recode_that_shifts_it(case, capsys):
 
 def test_redcaps_other_rows_are_skipped(case, capsys):
     case("redcap")
-    names = sorted({row["mayo"] for row in rows("t.csv")} - {""})
-    line = [*SHEET.split(), "--recode", *(f"{name}={name[0]}" for name in names), "--columns"]
+    line = [*SHEET.split(), "--columns"]
     assert_refused([*line, "path=image_file"], capsys, "--columns patient=record_id")
     cli([*line, "path=image_file,patient=record_id"])
     assert "20 row(s) with no path" in capsys.readouterr().out and label_counts().total() == 40

@@ -16,6 +16,7 @@ from support import (
     checkpoint,
     cli,
     drawn,
+    film,
     needs_shared,
     rows,
     screen,
@@ -69,13 +70,32 @@ def test_bare_frames_keep_their_area(real):
 @pytest.mark.parametrize("colour", ["black", "white", "#802020"])
 def test_a_flat_picture_is_blank_whatever_the_panel_shows(colour):
     flat, (still,) = Image.new("RGB", (99, 99), colour), drawn(1)
-    for image in (flat, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
-        assert decoding.decode(image, 32).facts.blank
+    for image in (flat, screen(flat, "right"), screen(flat, "left")):
+        assert decoding.decode(as_jpeg(image), 32).facts.blank
     assert not decoding.decode(screen(still), 32).facts.blank
     beside = screen(flat)
     beside.paste(still.resize((420, 340)), (0, 380))  # a second picture, on 15% of the screen
-    assert decoding.decode(beside, 32).facts.blank
+    for image in (beside, *(as_jpeg(screen(flat, layout, still)) for layout in LAYOUTS)):
+        assert decoding.decode(image, 32, trim=True).facts.blank
     assert decoding.decode(screen(flat), 32, trim=True).facts.aspect == 1280 / 720  # kept whole
+
+
+@pytest.mark.parametrize("colour", ["black", "white"])
+def test_a_large_second_picture_is_not_graded_in_the_place_of_a_blank_one(colour):
+    def shown(main):
+        whole = Image.new("RGB", (640, 360))
+        whole.paste(main.resize((340, 340)), (290, 10))
+        whole.paste(drawn(1, 3)[0].resize((240, 240)), (10, 100))
+        return whole
+
+    pictures = drawn(8)
+    pictures[3:5] = [Image.new("RGB", (8, 8), colour)] * 2
+    film("a.mp4", list(map(shown, pictures)), times=range(8))
+    cli(
+        f"--stage predict --checkpoint {checkpoint('model.pt')} --data a.mp4 --trim --fps 1 --out p"
+    )
+    blank = [row["review"] == "blank" for row in rows("p/predictions.csv")]
+    assert blank == [second in (3, 4) for second in range(8)]
 
 
 def test_trimming_is_remembered_and_the_same_everywhere(tiny):
@@ -114,7 +134,7 @@ def test_the_quick_look_changes_no_blank_verdict():
         values = gain * (values - values.mean()) + rng.normal(rng.uniform(0, 255), 2, values.shape)
         changed = Image.fromarray(values.clip(0, 255).astype(np.uint8))
         facts = decoding.decode(changed, 32).facts
-        assert facts.blank == (facts.dark or trimming.find_picture(changed) is None)
+        assert facts.blank == (facts.dark or trimming.is_blank(changed))
         quick += trimming.fills_frame(changed)
     assert 5 < quick < 55
 

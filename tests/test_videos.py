@@ -137,7 +137,7 @@ def test_a_quality_model_of_the_same_size_shares_the_decoded_frames(tiny, monkey
     cli(f"--stage mes --data set {SMALL} --protocol std-a --quality {judge} --out run")
     frames = rows("run/frames.csv")
     assert [float(row["quality"]) for row in frames] == alone
-    assert len(calls) == 60 + 32  # with the first look at a sample
+    assert len(calls) == 60 + 60  # with the first look at a sample
     calls.clear()
     assert [row["quality"] for row in grader.Grader("run/model.pt", judge)(paths)] == alone
     assert len(calls) == 60

@@ -132,8 +132,9 @@ class Grader:
             if "error" in row:
                 raise InputError(f"cannot grade {row.get('path', 'an image')}: {row['error']}")
             rows.append(row)
-        for row in rows:
-            del row["facts"]
+        facts = [row.pop("facts") for row in rows]
+        if self.refuses_screens:
+            decoding.refuse_screens(_names(rows), facts)
         return rows
 
     def stream(self, images: Any, known: Iterable[Row] | None = None) -> Iterator[Row]:
@@ -201,7 +202,7 @@ class Grader:
         ]
         facts = [frame.facts for frame in readable]
         if self.refuses_screens:
-            decoding.refuse_screens([row.get("path", "an image") for row in rows], facts, share=0.5)
+            decoding.refuse_screens(_names(rows), facts, whole=False)
         if readable:
             rows = self.rows(Outputs(*self.infer([self.view(readable)]), facts, rows))
         graded = iter(rows)
@@ -290,6 +291,10 @@ class Grader:
             row |= {name: None for name in row if name in answers or name.startswith("p_")}
         reasons = {"blank": blank, "quality": noisy, "uncertain": uncertain}
         return cast(Row, row | {"review": next(filter(reasons.get, reasons), "")})
+
+
+def _names(rows: list[Row]) -> list[str]:
+    return [row.get("path", "an image") for row in rows]
 
 
 def _is_single(images: Any) -> bool:

@@ -25,6 +25,7 @@ CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 # Unfinished predictions store these names, so a change here would make them start again. The name
 # leaves out Pillow's version, although Pillow 13 resizes some portrait frames differently from 12.
 _VERSION = 2
+_RULES = 2  # of `decoding.decode`. Raise it when the same file would get other facts.
 FACTS = np.dtype(  # NumPy 1 on Windows would take int to have 32 bits
     [(k, np.int64 if kind is int else kind) for k, kind in decoding.Facts.__annotations__.items()]
 )
@@ -44,6 +45,7 @@ def cache_path(paths: Iterable[str], purpose: str) -> Path:
 
 def file_for(paths: Sequence[str], purpose: str) -> Path:
     """`cache_path` for what is computed from frames. The name also follows any video's contents."""
+    purpose = f"r{_RULES}-{purpose}"
     clips = [file for file in _files(paths) if videos.is_video(file)]
     if clips:
         mark = files.digest(repr(list(map(videos.fingerprint, clips))).encode()) % 2**48

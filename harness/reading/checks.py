@@ -23,7 +23,7 @@ def drop_unreadable(
 ) -> list[data.Frame]:
     if len(unreadable) == len(frames):
         raise InputError(
-            f"{_listing(unreadable)}\nNo file can be read. If a table's files are in another "
+            f"{videos.listing(unreadable)}\nNo file can be read. If a table's files are in another "
             "folder, or have moved, pass that folder as --images."
         )
     report_unreadable(unreadable, skip)
@@ -32,15 +32,11 @@ def drop_unreadable(
 
 def report_unreadable(unreadable: dict[str, str], skip: bool) -> None:
     if unreadable and not skip:
-        raise InputError(f"{_listing(unreadable)}\nFix these files, or pass --skip-unreadable.")
+        raise InputError(
+            f"{videos.listing(unreadable)}\nFix these files, or pass --skip-unreadable."
+        )
     if unreadable:
-        warn(f"skipped {_listing(unreadable)}")
-
-
-def _listing(unreadable: dict[str, str]) -> str:
-    lines = [f"\n  {path}: {reason}" for path, reason in unreadable.items()]
-    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
-    return f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
+        warn(f"skipped {videos.listing(unreadable)}")
 
 
 def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], owner: str) -> None:
@@ -84,8 +80,6 @@ def check_splits(frames: Sequence[data.Frame], classes: Sequence[data.Label]) ->
 
 
 def check_spread(scores: Sequence[float]) -> None:
-    if set(scores) == {0, 1}:
-        warn("the quality scores are only 0 and 1. Check that 1 means clean and 0 means noisy.")
     if len(scores) > 1 and np.std(scores) < 0.01:
         warn(
             f"the quality scores are nearly constant ({min(scores):.3f} to {max(scores):.3f}), so "
@@ -155,7 +149,7 @@ def _refuse_unused_ids(frames: Sequence[data.Frame], reading: tables.Reading) ->
             raise InputError(
                 f"the unused column {header!r} has the same ids in the test split and in training: "
                 f"{examples(sorted(shared))}.\nIf those are patients, add "
-                f"{terminal.quoted(f'patient={header}')} to --columns. If not, add patient= there."
+                f"--columns {terminal.quoted(f'patient={header}')}. If not, add --columns patient="
             )
 
 

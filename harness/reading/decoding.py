@@ -31,8 +31,8 @@ class Facts(NamedTuple):
     digest: int = 0  # of the stored pixels, which can depend on Pillow's version
     file_digest: int = 0  # of the file's bytes, which no setting changes
     dark: bool = False
-    blank: bool = False  # there is almost no picture, whatever a panel beside it shows
-    dead: float = 0  # the share of the frame that --trim would remove, or 0 if clearly small
+    blank: bool = False  # it is black, white or flat
+    dead: float = 0  # if it looks like a recorder's screen, the share that --trim would remove
 
 
 class Decoded(NamedTuple):
@@ -76,33 +76,51 @@ def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     else:  # there is no file, so use a sample of the pixels, which no flag changes
         file_digest = files.digest(image.resize((64, 64), Image.Resampling.NEAREST).tobytes())
     is_published = isinstance(path, str) and data.is_published(path)  # those show no screens
-    whole = not trim and (is_published or trimming.fills_frame(image))
-    box = (0, 0, *image.size) if whole else trimming.find_picture(image)
-    left, top, right, bottom = box or (0, 0, *image.size)
-    dead = 0 if trim else 1 - (right - left) * (bottom - top) / (image.width * image.height)
-    if trim and box:
-        image = image.crop(box)
+    blank, dead = False, 0.0
+    if trim:
+        box = trimming.find_picture(image)
+        image, blank = image.crop(box), box is None
+    elif not (is_published or trimming.fills_frame(image)):
+        blank, dead = _blank_or_screen(image, path)
     pixels, aspect = data.squeeze(image, size)
     dark = bool(pixels.max() <= 20)
-    facts = Facts(aspect, files.digest(pixels.tobytes()), file_digest, dark, dark or not box, dead)
+    facts = Facts(aspect, files.digest(pixels.tobytes()), file_digest, dark, dark or blank, dead)
     return Decoded(pixels, facts)
 
 
-def refuse_screens(names: Sequence[str], facts: Sequence[Facts], share: float = 0.1) -> None:
-    """Stop if this share of the frames has a large border, or most of one video or one shape do.
+def _blank_or_screen(image: Image.Image, source: Source) -> tuple[bool, float]:
+    """For a frame that is kept whole, the `blank` and `dead` of its facts."""
+    box = trimming.largest_block(image)
+    if box and trimming.share(box, image) >= 0.75:
+        return False, 0
+    if isinstance(source, str) and min(image.size) < 400:  # text blurs in a reduced JPEG
+        image = read_image(source, 400)
+        box = trimming.largest_block(image)
+    if trimming.is_blank(image):
+        return True, 0
+    if box and trimming.is_drawn_on(image, apart_from=box):
+        return False, 1 - trimming.share(box, image)
+    return False, 0
 
-    A few ordinary frames have a dark side, so one frame among many shows nothing.
+
+def refuse_screens(names: Sequence[str], facts: Sequence[Facts], whole: bool = True) -> None:
+    """Stop at frames that look like screens, unless they are as few as ordinary data has.
+
+    That is a tenth of the `whole` data, or most of ten frames or more of one video or shape.
     """
-    groups = defaultdict(list)
-    for name, got in zip(names, facts, strict=True):
-        if not got.blank:
-            groups[videos.video_of(name), got.aspect].append(got.dead > 0.25)
-    framed = [name for name, got in zip(names, facts, strict=True) if got.dead > 0.25]
-    if len(framed) > share * len(names) or any(np.mean(own) > 0.5 for own in groups.values()):
+    groups, screens = defaultdict(list), []
+    for name, fact in zip(names, facts, strict=True):
+        if not fact.blank:
+            groups[videos.video_of(name), fact.aspect].append(fact.dead > 0.25)
+            if fact.dead > 0.25:
+                screens.append(name)
+    count = sum(map(len, groups.values()))
+    in_whole = whole and len(screens) > min(max(count / 10, 2), count / 2)
+    if in_whole or any(len(group) >= 10 and np.mean(group) > 0.5 for group in groups.values()):
         raise InputError(
-            f"{framed[0]} looks like a recorder's screen, with a panel or a large border around "
-            "the endoscope's picture. Pass --trim to cut each frame to that picture, or --no-trim "
-            "to keep frames whole (in Python, trim=True or trim=False)."
+            f"{screens[0]} looks like a recorder's screen, with text or a panel beside the "
+            "endoscope's picture. Pass --trim to cut each frame to that picture, or --no-trim to "
+            "keep frames whole (in Python, trim=True or trim=False)."
         )
 
 

@@ -27,7 +27,8 @@ def find_frames(reading: tables.Reading, with_videos: bool = False) -> list[data
     if further:
         common = os.path.commonpath([source.resolve().parent for source in sources])
         for source, listed in zip(sources, [frames, *further], strict=True):
-            _split_by_name(os.path.relpath(source.resolve(), common), listed)
+            if "split" not in (args.columns or {}):
+                _split_by_name(os.path.relpath(source.resolve(), common), listed)
         frames = raters.join(frames, args.data, further)
     frames = raters.with_labels(frames, classes, args.labelled, args.combine)
     if args.folds and not args.fold_count and args.fold is not None:
@@ -51,7 +52,7 @@ def _list_source(
 ) -> list[data.Frame]:
     if not videos.exists(path):
         raise FileNotFoundError(f"--data {path}: no such file or folder. Check the path.")
-    args, columns, root = reading.args, reading.flags(path)[0], reading.root(path)
+    args, root = reading.args, reading.root(path)
     of_views = args.labelled and classes == data.QUALITY_CLASSES
 
     def read(classes: labels.Classes) -> list[data.Frame]:
@@ -72,6 +73,7 @@ def _list_source(
     if not frames:
         remedy = "Pass JPEG, PNG, BMP, TIFF or WebP files" if path.is_dir() else "Add its rows"
         raise InputError(f"--data {path} holds no images. {remedy}.")
+    columns = reading.columns.get(path, {})
     if args.patient_pattern or columns.get("patient") != "":
         _find_patients(frames, root, reading)
     if args.labelled:
@@ -145,8 +147,11 @@ def _frames_in_folder(
     labelled = args.labelled
     found, hint = _files_in_folder(root, suffixes)
     images: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for parts, paths in found.items():  # a folder that --recode empties keeps its name, in brackets
-        images[tuple(labels.recoded(name, args) or f"({name})" for name in parts)] += paths
+    for parts, paths in found.items():
+        if all(recoded := tuple(labels.recoded(name, args) for name in parts)):
+            images[recoded] += paths
+        else:
+            print(f"--recode leaves out {os.path.join(root, *parts)}, with {len(paths)} file(s).")
     unlabelled = [data.Frame(p, split=data.split_of(k)) for k, own in images.items() for p in own]
     levels = {parts: layouts.levels(parts) for parts in images}
     depths = layouts.grade_depths(images, classes)
@@ -161,26 +166,33 @@ def _frames_in_folder(
     depth = min(depths, default=0)
 
     frames, parents = [], set()
-    left_out: Counter[str] = Counter()
+    strays, spare = Counter[str](), Counter[str]()
     for parts, paths in images.items():
         name = levels[parts][depth] if len(levels[parts]) > depth else ""
         label = data.parse_label(name, classes)
         if label is None and labelled:
-            left_out[name or os.path.join(root, *parts)] += len(paths)
+            for path in paths:
+                is_spare = any(data.is_spare(folder, path) for folder in parts)
+                (spare if is_spare else strays)[name or "".join(parts[-1:])] += 1
             continue
         above = levels[parts][:depth]
         split = data.split_of(parts) or layouts.split_within("/".join(above))
         frames += [data.Frame(path, label, split) for path in paths]
         if label is not None:
             parents.add("/".join(name for name in above if not layouts.split_within(name)))
-    if left_out and not frames:
+    if (strays or spare) and not frames:
         raise InputError(_no_class_folders(root, levels, classes) + hint)
-    if left_out:
-        listing = examples((f"{name} ({count})" for name, count in left_out.items()), 30)
-        warn(
-            f"images outside the class folders are left out: {listing}. To use them, name their "
-            "folders as grades, or as train, val or test."
+    if loose := strays.pop("", 0):
+        warn(f"{loose} image(s) lie directly in {root}, so they have no grade and are left out")
+    if strays:
+        listing = examples((f"{name} ({count} images)" for name, count in strays.items()), 30)
+        raise InputError(
+            f"{root} has folders of images beside its class folders: {listing}.\nSay what each "
+            f"holds, by replacing GRADE in: {labels.recode_flag(strays)}\nWrite nothing after the "
+            "= to leave a folder out."
         )
+    if spare:
+        print(f"{spare.total()} images of the published set are not for this task.")
     if depths and not classes and _unlikely_grades(depths[depth], parents, root):
         if not labelled:
             return unlabelled
@@ -191,7 +203,9 @@ def _frames_in_folder(
             f"99, explain it with --recode.{hint}"
         )
     if labelled and depths:
-        labels.check_values(root, dict.fromkeys(depths[depth], "a folder"), classes)
+        places = dict.fromkeys(depths[depth], "a folder")
+        if problem := labels.odd_values(root, places, classes):
+            raise InputError(problem)
     if labelled and len(parents) > 1:
         warn(
             f"the class folders in {examples(sorted(parents))} are treated as one set. If those "
@@ -222,10 +236,10 @@ def _no_class_folders(root: Path, levels: dict[Any, list[str]], classes: labels.
             "Check the names, and that the --stage or --checkpoint is for these classes."
         )
     names = sorted({folders[-1] for folders in levels.values() if folders})
-    example = ",".join(names) if 1 < len(names) <= 10 else "mild,severe"
     return (
         f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
-        f"To train on other names, pass --classes {example}, reordered from lowest to highest. "
+        f"If the folders {' and '.join(map(repr, names[:10]))} are grades, list them in order "
+        "as --classes LOWEST,...,HIGHEST. "
         "Clean and noisy frames are for --stage quality, and unlabelled ones for --stage predict."
     )
 

@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from warnings import warn
 
 from .. import InputError, data, terminal
+from . import videos
 
 examples = data.examples
 
@@ -22,6 +24,8 @@ COLUMNS = {
     "rater": r"rater",
     "view": r"view",
 }
+_LAST_RESORTS = {"path": r"(image|img|file) ?id", "label": "score", "quality": "score"}
+_PREFERRED = {"path": r".*path", "patient": r"(?!.*name).*"}  # among several that fit
 SEPARATORS = ",;\t|"
 Lines = list[tuple[int, list[str]]]  # line numbers, and all their cells
 Unused = dict[str, dict[int, str]]  # by header: the cell on each line that is read
@@ -36,68 +40,105 @@ class MissingColumns(InputError):
     pass
 
 
-def from_header(path: Path, text: str, need: str, given: Columns) -> Lines:
-    """The numbered lines from the header on. Whatever precedes the header is a title."""
-    widest: list[str] = []
+def _parsings(text: str) -> Iterator[Lines]:
     for delimiter in SEPARATORS:
         source = io.StringIO(text.replace("\0", ""), newline=None)
         reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-        lines = [(reader.line_num, row) for row in reader]
+        yield [(reader.line_num, row) for row in reader]
+
+
+def present(given: Columns, text: str) -> Columns:
+    """Those of the given columns that a table has, or that are to be left unread."""
+    cells = (cell for lines in _parsings(text) for _, row in lines[:9] for cell in row)
+    names = {"", *map(data.plain_words, cells)}
+    return {column: name for column, name in given.items() if data.plain_words(name) in names}
+
+
+def _names_file(cell: str) -> bool:
+    return data.is_image(cell.strip()) or videos.is_video(cell.strip().partition("#t=")[0])
+
+
+def from_header(
+    path: Path, text: str, need: str, given: Columns, wants_patient: bool
+) -> tuple[Lines, dict[str, int]]:
+    """The numbered lines from the header on, and each column's place. A title may come first."""
+    first_rows = []
+    for lines in _parsings(text):
         for at, (line, header) in enumerate(lines):
-            if find_columns(header, need, given, f"{path}, line {line}"):
-                return lines[at:]
-        widest = max([widest, *(list(filter(None, row)) for _, row in lines[:9])], key=len)
-    need = "label" if need == "view" else need
-    wanted = {"path": "path", need: need} | {k: v for k, v in given.items() if v}
-    seen = examples((repr(cell[:60]) for cell in widest), 20) or "missing"
-    remedy = "Say which header is which column: --columns " + ",".join(
-        f"{name.split()[0]}=HEADER" for name in wanted
-    )
-    if "\ufffd" in seen:
-        remedy = f"Some of those cannot be decoded. {OTHER_ENCODING}"
-    elif len(widest) == 1:
-        remedy += "\nAlso check the separator: it must be a comma, semicolon, tab or bar."
-    needed = examples(wanted.values(), 9)
-    raise MissingColumns(
-        f"{path} needs the column(s) {needed}, but its headers are {seen}.\n{remedy}"
-    )
+            found = _candidates(header, need, given)
+            if _lacking(found, need, given) or any(map(_names_file, header)):
+                continue
+            if any(len(places) > 1 for places in found.values()):
+                where = f"{path}, line {line}"
+                raise InputError(_unknown(where, header, need, given, wants_patient))
+            return lines[at:], {column: places[0] for column, places in found.items() if places}
+        first_rows += [row for _, row in lines[:9]]
+    # The header is the first row that is nearly as full as any, since an index has no header.
+    widths = [sum(map(bool, row)) for row in first_rows]
+    least = max(max(widths, default=0) - 1, min(2, max(widths, default=0)))
+    header = next((row for row, n in zip(first_rows, widths, strict=True) if n >= least), [])
+    if any(map(_names_file, header)):
+        raise MissingColumns(
+            f"{path} has no header row. Add a first line that names its columns, such as "
+            "path,label,patient."
+        )
+    raise MissingColumns(_unknown(str(path), header, need, given, wants_patient))
 
 
-def find_columns(header: list[str], need: str, given: Columns, where: str) -> dict[str, int]:
-    """The place of each column that a line has, or nothing if the line is not the header."""
+def _candidates(header: list[str], need: str, given: Columns) -> dict[str, list[int]]:
+    """For each of our columns, the places in a line that could be it."""
     names = [data.plain_words(cell) for cell in header]
     taken = {data.plain_words(name) for name in given.values()}
-    free = [(i, name) for i, name in enumerate(names) if name not in taken]
-    found = {  # a column's own name wins over its synonyms
-        column: [i for i, name in free if name == column]
-        or [i for i, name in free if re.fullmatch(synonyms, name)]
-        for column, synonyms in COLUMNS.items()
-    }
-    if need in found and need != "path" and not found[need]:
-        found[need] = [i for i, name in free if name == "score"]
+
+    def fitting(pattern: str, among: Iterable[int] = range(len(names))) -> list[int]:
+        return [i for i in among if names[i] not in taken and re.fullmatch(pattern, names[i])]
+
+    found = {}
+    for column, synonyms in COLUMNS.items():  # a column's own name wins over its synonyms
+        places = fitting(column) or fitting(synonyms)
+        if not places and column in ("path", need) and column in _LAST_RESORTS:
+            places = fitting(_LAST_RESORTS[column])
+        found[column] = fitting(_PREFERRED.get(column, ".*"), places) or places
     if need not in ("path", "label", "view"):  # those are for grades
         found["rater"] = []
     for column, wanted in given.items():
         found[column] = [
             i for i, name in enumerate(names) if wanted and name == data.plain_words(wanted)
         ]
-    if not all(found[column] for column in filter(given.get, given)):
-        return {}
-    if need == "view":  # the quality stage, for which either column will do
-        need = "view" if found["view"] else "label"
-    else:
-        found["view"] = []
-    if not (found["path"] and found[need]):
-        return {}
-    for column, places in found.items():
-        if len(places) > 1:
-            rivals = " and ".join(header[i] for i in places)
-            raise InputError(
-                f"{where}: {rivals} could each be the {column}. Choose one with --columns."
-            )
-    if need != "fold":
-        found["fold"] = []
-    return {column: places[0] for column, places in found.items() if places}
+    return found | {column: [] for column in ("view", "fold") if column != need}
+
+
+def _lacking(found: dict[str, list[int]], need: str, given: Columns) -> list[str]:
+    if need == "view" and not found["view"]:  # the quality stage, for which either column will do
+        need = "label"
+    named = [column for column in given if given[column] and column not in ("view", "fold")]
+    return [column for column in dict.fromkeys(["path", need, *named]) if not found[column]]
+
+
+def _unknown(where: str, header: list[str], need: str, given: Columns, wants_patient: bool) -> str:
+    """All that is unclear about a header, at once."""
+    found = _candidates(header, need, given)
+    lacking = _lacking(found, need, given)
+    rivals = {column: places for column, places in found.items() if len(places) > 1}
+    problems = [
+        f"{' and '.join(header[i] for i in places)} could each be the {column}"
+        for column, places in rivals.items()
+    ]
+    seen = examples((repr(cell[:60]) for cell in header if cell), 200) or "missing"
+    if lacking:
+        needed = examples((given.get(column) or column for column in lacking), 9)
+        problems.append(f"it needs the column(s) {needed}, but its headers are {seen}")
+    unclear = [column.split()[0] for column in (*lacking, *rivals)]
+    remedy = ""
+    if wants_patient and not found["patient"] and "patient" not in given:
+        unclear.append("patient")
+        remedy = "\nLeave out the patient if no column holds it."
+    if "\ufffd" in seen:
+        return f"{where}: {'; '.join(problems)}.\nSome of those cannot be decoded. {OTHER_ENCODING}"
+    if len(header) == 1:
+        remedy += "\nAlso check the separator: it must be a comma, semicolon, tab or bar."
+    flag = "--columns " + ",".join(f"{column}=HEADER" for column in unclear)
+    return f"{where}: {'; '.join(problems)}.\nSay which header is which column: {flag}{remedy}"
 
 
 def split_column(
@@ -128,6 +169,6 @@ def describe(where: str, used: Columns, unused: Unused, given: Columns) -> None:
             warn(f"{where}: `seconds` is not used. To name one frame, write clip.mp4#t=12.5")
         elif "patient" in name and "patient" not in used | given:
             flag = terminal.quoted(f"patient={header}")
-            warn(f"{where}: {header!r} could be the patient. If it is, add {flag} to --columns.")
+            warn(f"{where}: {header!r} could be the patient. If it is, add --columns {flag}")
         elif not given and re.search(_MEANT_FOR_US, name):
             warn(f"{where}: the column {header!r} is not used. See --columns.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from .. import InputError, data, terminal
+from .. import data, terminal
 from ..settings import Settings
 
 Classes = Sequence[data.Label] | None
@@ -24,29 +24,33 @@ def recoded(value: str, args: Settings) -> str:
     return next((new for old, new in args.recode or () if _plain(old) == _plain(value)), value)
 
 
+def is_left_out(value: str, args: Settings) -> bool:
+    return any(_plain(old) == _plain(value) and not new for old, new in args.recode or ())
+
+
 def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:
     pairs = zip(values, chain(grades, itertools.repeat("GRADE")), strict=False)
     return "--recode " + terminal.quoted(*(f"{str(old)[:80]}={new}" for old, new in pairs))
 
 
 def _far_off(grades: Collection[int]) -> list[int]:
-    """Numbers such as 99, which lie much further from the scale than the scale is long."""
+    """Numbers such as 99, which lie at least as far from the scale as the scale is long."""
     ordered = sorted(grades)
     for at in range(1, len(ordered)):
         gap, span = ordered[at] - ordered[at - 1], ordered[at - 1] - ordered[0]
         step = math.gcd(*(grade - ordered[0] for grade in ordered[:at]))
-        if span and gap > max(span, 4 * step):
+        if span and gap >= span and gap > 2 * step and ordered[at] > 4:
             return ordered[at:]
     return []
 
 
-def check_values(source: Path, first_lines: Mapping[str, Any], classes: Classes) -> None:
-    """Refuse, all at once, the values that are no grades. Each comes with where it first stands."""
+def odd_values(source: Path, first_lines: Mapping[str, Any], classes: Classes) -> str:
+    """A message about the values that are no grades, if any. Each comes with where it stands."""
     parsed = {value: data.parse_label(value, classes) for value in first_lines}
     numbers = {grade for grade in parsed.values() if isinstance(grade, int)}
     codes = set(_far_off(numbers)) - set(classes or ())
     if not (odd := [value for value, grade in parsed.items() if grade is None or grade in codes]):
-        return
+        return ""
     listing = data.examples((f"{value[:80]!r} ({first_lines[value]})" for value in odd), 30)
     expected = (
         f"one of {classes}" if classes else "a whole number on the scale, such as 2 or Mayo 2"
@@ -62,4 +66,6 @@ def check_values(source: Path, first_lines: Mapping[str, Any], classes: Classes)
         )
     elif not (numbers or classes or re.search(r"[\d,]", "".join(odd))):
         remedy += " If all are names of grades, you can list them from the lowest in --classes."
-    raise InputError(f"{source}: a label must be {expected}. These are not: {listing}.\n{remedy}")
+    elif not classes and all(parsed[value] in range(20) for value in odd):
+        remedy += f" If all are grades, pass --classes {','.join(map(str, sorted(numbers)))}"
+    return f"{source}: a label must be {expected}. These are not: {listing}.\n{remedy}"

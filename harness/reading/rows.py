@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 from warnings import warn
 
-from .. import InputError, data
+from .. import InputError, cloe, data
 from ..settings import Settings
-from . import labels, locating, raters, tables
+from . import labels, locating, raters, tables, videos
 
 
 def frames_in_table(
@@ -15,22 +18,21 @@ def frames_in_table(
 ) -> list[data.Frame]:
     """The table's frames. With raters, or with --grades, each keeps all its `grades`."""
     args, labelled = reading.args, reading.args.labelled
-    columns, root = reading.flags(path)[0], reading.root(path)
     rows, not_given = _recoded(path, tables.read_table(path, need, reading), args)
-    if labelled:
-        _check_labels(path, rows, classes)
+    columns, root = reading.columns[path], reading.root(path)
     _refuse_merged_cells(path, rows)
-    filled = {column for _, row in rows for column, cell in row.items() if cell}
     rated = args.grades or any(row.keys() & {"rater", "label 2"} for _, row in rows)
-    scores = (tables.parse_quality(row.get("quality") or "0") for _, row in rows)
-    if not labelled and None in scores:
+    if _bad_cells(rows, "quality", tables.parse_quality) and not _needs_scores(args):
         warn(f"{path}: the quality column is not from 0 to 1, so it is not used")
-        filled.remove("quality")
+        rows = [(line, row | {"quality": ""}) for line, row in rows]
+    if labelled:
+        excused = {line for line, _ in rows} if rated or args.skip_unreadable else not_given
+        _refuse_bad_cells(path, rows, excused, classes, reading)
+    has_splits = any(row.get("split") for _, row in rows)
 
     frames, unlabelled = {}, []
     for line, row in rows:
-        where = f"{path}, line {line}"
-        _refuse_rounded_ids(where, row)
+        _refuse_rounded_ids(f"{path}, line {line}", row)
         frame = data.Frame(locating.locate(root, row["path"]), patient=row.get("patient") or None)
         frame.procedure = row.get("procedure") or None
         grades = _grades(row, classes)
@@ -38,32 +40,88 @@ def frames_in_table(
             names = {column: _rater(path, row, columns, column) for column in grades}
             frame = raters.rated(frame, {names[column]: grades[column] for column in grades})
         elif labelled and not grades:
-            if not (args.skip_unreadable or line in not_given):
-                raise InputError(
-                    f"{where}: the label is missing. Add it, or pass --skip-unreadable."
-                )
             unlabelled.append(line)
             continue
         frame.label = grades.get("label")
-        if not labelled and "split" in filled:
+        if has_splits:
             frame.split = data.parse_split(row.get("split", ""))
-        elif "split" in filled:
-            row.setdefault("split", "")
-            frame.split = tables.cell(where, row, "split", data.parse_split, "train, val or test")
         elif "split" not in columns:
             frame.split = data.split_of(locating.below(root, frame.path))
-        if "quality" in filled and row["quality"]:
-            share = "from 0 to 1, or left unread with --columns quality="
-            frame.quality = tables.cell(where, row, "quality", tables.parse_quality, share)
+        frame.quality = tables.parse_quality(row.get("quality", ""))
         frames[line] = frame
 
     if unlabelled:
         lines = data.examples(unlabelled)
         warn(f"{path}: {len(unlabelled)} unlabelled row(s) skipped: line {lines}")
-    if labelled and "split" not in filled and any(frame.split for frame in frames.values()):
+    if labelled and not has_splits and any(frame.split for frame in frames.values()):
         print(f"Splits are read from the folders below {os.path.abspath(root)}.")
         print("  To split at random instead, pass --columns split=")
     return raters.merge_rows(path, frames.items()) if rated else list(frames.values())
+
+
+def _needs_scores(args: Settings) -> bool:
+    return args.stage == "mes" and cloe.PROTOCOLS[args.protocol].needs_scores and not args.quality
+
+
+def _bad_cells(rows: tables.Rows, column: str, parse: Callable[[str], Any]) -> dict[str, int]:
+    """The values in a column that cannot be parsed, each with its first line."""
+    found: dict[str, int] = {}
+    for line, row in rows:
+        if row.get(column) and parse(row[column]) is None:
+            found.setdefault(row[column], line)
+    return found
+
+
+def _refuse_bad_cells(
+    path: Path,
+    rows: tables.Rows,
+    excused: set[int],
+    classes: labels.Classes,
+    reading: tables.Reading,
+) -> None:
+    """Name all that is wrong in the rows at once. The `excused` lines need no label."""
+
+    def listing(values: dict[str, int]) -> str:
+        return data.examples((f"{cell[:60]!r} (line {line})" for cell, line in values.items()), 30)
+
+    args, problems = reading.args, [_odd_labels(path, rows, classes)]
+    empty = [(n, row) for n, row in rows if re.fullmatch(tables.MISSING, row["label"])]
+    if empty := [(line, row) for line, row in empty if line not in excused]:
+        spellings = dict.fromkeys(row["label"] for _, row in empty)
+        problems.append(
+            f"{path}: the label is missing on line {data.examples(line for line, _ in empty)}. Add "
+            f"it, or leave out such rows with {labels.recode_flag(spellings, repeat(''))}"
+        )
+    splits = _bad_cells(rows, "split", data.parse_split)
+    unsplit = [line for line, row in rows if not row.get("split")]
+    if 0 < len(unsplit) < len(rows):
+        splits[""] = unsplit[0]
+    if splits:
+        problems.append(
+            f"{path}: a split must be train, val or test, and not {listing(splits)}. Correct "
+            "them, or draw new splits with --columns split="
+        )
+    if scores := _bad_cells(rows, "quality", tables.parse_quality):
+        flag = labels.recode_flag(list(scores)[:30])
+        problems.append(
+            f"{path}: a quality must be from 0 to 1, and not {listing(scores)}. If those are "
+            f"codes, replace each GRADE by clean or noisy in: {flag}\n"
+            "To leave the column unread, pass --columns quality="
+        )
+    problems = list(filter(None, problems))
+
+    # Later steps refuse these by themselves. They are named here to save the user another try.
+    later, root = [], reading.root(path)
+    missing = videos.missing(locating.locate(root, row["path"]) for _, row in rows)
+    if missing and not args.skip_unreadable:
+        later.append(f"{videos.listing(missing)}\nFix these paths, or pass --skip-unreadable.")
+    unnamed = [line for line, row in rows if not (row.get("patient") or args.patient_pattern)]
+    if 0 < len(unnamed) < len(rows) and args.training and args.split_by == "patient":
+        later.append(
+            f"{path}: the patient is missing on line {data.examples(unnamed)}. Fill it in."
+        )
+    if problems or len(later) > 1:
+        raise InputError("\n".join(problems + later))
 
 
 def _refuse_rounded_ids(where: str, row: dict[str, str]) -> None:
@@ -97,7 +155,7 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
         new = {
             k: labels.recoded(v, args) for k, v in row.items() if k.startswith(("label", "view"))
         }
-        if any(row[column] and not new[column] for column in new):
+        if any(labels.is_left_out(row[column], args) for column in new):
             emptied.add(line)
         done.append((line, row | new))
     views = (data.parse_label(row.get("view", ""), data.QUALITY_CLASSES) for _, row in done)
@@ -110,7 +168,7 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
     return done, emptied
 
 
-def _check_labels(path: Path, rows: tables.Rows, classes: labels.Classes) -> None:
+def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes) -> str:
     cells = {line: [v for k, v in row.items() if k.startswith("label")] for line, row in rows}
     one_hot = ([data.parse_label(cell) for cell in own if cell != "0"] for own in cells.values())
     if all(len(own) > 1 for own in cells.values()) and cells and all(o == [1] for o in one_hot):
@@ -123,7 +181,7 @@ def _check_labels(path: Path, rows: tables.Rows, classes: labels.Classes) -> Non
         for cell in own:
             if not re.fullmatch(tables.MISSING, cell):
                 first_lines.setdefault(cell, f"line {line}")
-    labels.check_values(path, first_lines, classes)
+    return labels.odd_values(path, first_lines, classes)
 
 
 def _grades(row: dict[str, str], classes: labels.Classes) -> raters.Grades:

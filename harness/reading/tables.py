@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
+from warnings import warn
 
 from .. import InputError, data, terminal
 from ..runs import cohorts, run_tables
 from ..settings import Settings
-from . import headers, hidden_names, locating, videos
+from . import headers, hidden_names, labels, locating, videos
 
 examples = data.examples
 
@@ -46,6 +47,7 @@ class Reading:
     possible_patients: list[str] = field(default_factory=list)  # the headers of unused columns
     lines: dict[str, str] = field(default_factory=dict)  # by path: where a table lists that frame
     unused_ids: dict[str, dict[str, str]] = field(default_factory=dict)  # by header, and by path
+    columns: dict[Path, Columns] = field(default_factory=dict)  # what --columns says of each table
     spellings: dict[Any, str] = field(default_factory=dict)
 
     def spelt(self, column: str, name: str) -> str:
@@ -54,15 +56,25 @@ class Reading:
             return name
         return self.spellings.setdefault((column, cohorts.loose_id(name)), name)
 
-    def flags(self, table: Path) -> tuple[Columns, Path | None]:
-        """--columns and --images describe the --data table. With no such table, all others."""
-        args = self.args
-        is_other = table.is_dir() or (is_table(args.data) and not table.samefile(args.data))
-        return ({}, None) if is_other else (args.columns or {}, args.images)
+    def given(self, table: Path, text: str) -> Columns:
+        """--columns describes the --data table, or with no such table all others.
+
+        A table in --grades takes those of the columns that it has.
+        """
+        columns = self.args.columns or {}
+        if self._is_main(table):
+            return columns
+        return headers.present(columns, text) if table in (self.args.grades or ()) else {}
 
     def root(self, source: Path) -> Path:
         """The folder in which the relative paths of a table or a folder start."""
-        return source if source.is_dir() else self.flags(source)[1] or source.parent
+        if source.is_dir():
+            return source
+        is_sibling = source in (self.args.grades or ()) and source.parent == self.args.data.parent
+        return (self.args.images if self._is_main(source) or is_sibling else None) or source.parent
+
+    def _is_main(self, table: Path) -> bool:
+        return not is_table(self.args.data) or table.samefile(self.args.data)
 
 
 def read_table(path: Path, need: str, reading: Reading) -> Rows:
@@ -71,10 +83,11 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     Absolute paths that lead nowhere are sought in --images. With a `rater`, a frame may have
     several rows. Further raters' columns have the keys `label 2` and so on.
     """
-    args, given, root = reading.args, reading.flags(path)[0], reading.root(path)
-    (line, header), *lines = headers.from_header(path, _decode(path, args.encoding), need, given)
+    args, root, text = reading.args, reading.root(path), _decode(path, reading.args.encoding)
+    given = reading.columns[path] = reading.given(path, text)
+    wants_patient = args.training and need in ("label", "view") and not args.patient_pattern
+    ((line, header), *lines), places = headers.from_header(path, text, need, given, wants_patient)
     where = f"{path}, line {line}"
-    places = headers.find_columns(header, need, given, where)
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
     rows = _read_rows(path, lines, places, len(header))
@@ -96,6 +109,8 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     for _, row in rows:
         for column in filter(row.get, ("patient", "procedure")):
             row[column] = reading.spelt(column, row[column])
+    if "quality" in places and args.stage != "quality":
+        _read_quality_words(path, rows, args)
     if need in ("label", "view"):
         if not args.procedure_labels:
             _refuse_stretches(path, rows, unused)
@@ -111,6 +126,16 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     if need in ("label", "view", "path") and "procedure" not in given:
         _refuse_kinds(path, rows, unused)
     return _without_repeats(path, root, rows, unused)
+
+
+def _read_quality_words(path: Path, rows: Rows, args: Settings) -> None:
+    """Clean and noisy, or the words that --recode turns into those, are the scores 1 and 0."""
+    if {parse_quality(row["quality"]) for _, row in rows if row.get("quality")} == {0, 1}:
+        warn(f"{path}: the quality scores are only 0 and 1. Check that 1 means clean, and 0 noisy.")
+    for _, row in rows:
+        word = labels.recoded(row.get("quality", ""), args)
+        if side := data.parse_label(word, data.QUALITY_CLASSES):
+            row["quality"] = "1" if side == "clean" else "0"
 
 
 def _could_be_patients(header: str, cells: list[str]) -> bool:
@@ -153,10 +178,10 @@ def _read_rows(path: Path, lines: headers.Lines, columns: dict[str, int], width:
             # "none" can be the name of a grade, and "Nat" of a rater.
             if not name.startswith(("path", "label", "rater")) and re.fullmatch(MISSING, row[name]):
                 row[name] = ""
-        labels = [cell for name, cell in row.items() if name.startswith(("label", "view"))]
+        grades = [cell for name, cell in row.items() if name.startswith(("label", "view"))]
         if row["path"]:
             rows.append((line, row))
-        elif all(re.fullmatch(MISSING, cell) for cell in labels):
+        elif all(re.fullmatch(MISSING, cell) for cell in grades):
             pathless += 1  # as in REDCap's rows of another instrument
         else:
             raise InputError(f"{where}: the path is empty. Fill it in or drop the row.")
@@ -178,7 +203,7 @@ def _without_repeats(path: Path, root: Path, rows: Rows, unused: headers.Unused)
         if differ := sorted(differ, key=lambda name: not re.search(_PEOPLE, name)):
             remedy += (
                 f" The two also differ in the unused column(s) {examples(map(repr, differ))}. If "
-                f"that names the rater, add {terminal.quoted(f'rater={differ[0]}')} to --columns."
+                f"that names the rater, add --columns {terminal.quoted(f'rater={differ[0]}')}"
             )
         raise InputError(
             f"{path}, line {line}: conflicts with line {first} about {row['path']}. {remedy}"

@@ -1,17 +1,90 @@
 """Finding the endoscope's picture on a screen that also holds panels, text and other pictures."""
 
+import math
+import os
+from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from . import playback, videos
 
-def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
-    """The box of the endoscope's picture on a screen, or None if the frame is blank.
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 
-    The picture is the largest block that has no panel's colour. Text is too sparse to form one.
+
+def find_picture(image: Image.Image) -> Box | None:
+    """For --trim: the box of the endoscope's picture, or None if that is blank.
+
+    When it is blank, a second picture may be left. That one is small, or lies elsewhere than the
+    main picture of its video.
     """
+    box = largest_block(image)
+    if not box:
+        return None
+    left, top, right, bottom = box
+    spans_half = 2 * (right - left) >= image.width or 2 * (bottom - top) >= image.height
+    if share(box, image) < 0.12 or not spans_half:
+        return None
+    if share(box, image) < 0.5 and (video := image.info.get("video")):
+        main = _main_picture(video, os.path.getmtime(video), image.size) or box
+        both = (*map(max, box[:2], main[:2]), *map(min, box[2:], main[2:]))
+        if _area(both) < _area(box) / 2 and _area(box) < 0.9 * _area(main):
+            return None
+    return box
+
+
+@lru_cache(8)
+def _main_picture(video: str, version: float, size: tuple[int, int]) -> Box | None:
+    """The largest block in frames from all over a video or, if seeking is slow, from its start."""
+    reader, boxes, times = videos.Reader(), [], playback.index(video).times
+    with suppress(ValueError):  # the video's end, or damage
+        for seconds in times[:: math.ceil(len(times) / 16)] if times else range(60):
+            _, image = reader.frame_at(video, round(seconds, 3))
+            if image.size == size and (box := largest_block(image)):
+                boxes.append(box)
+    return max(boxes, key=_area, default=None)
+
+
+def _area(box: tuple[int, ...]) -> int:
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def share(box: Box, image: Image.Image) -> float:
+    return _area(box) / (image.width * image.height)
+
+
+def is_blank(image: Image.Image) -> bool:
+    """Whether a whole frame is of one flat colour, apart from a border and any text."""
+    cells = _small_copy(image, 96)
+    live = ~_panel_cells(cells)
+    solid = live[:-2] & live[1:-1] & live[2:]
+    solid = solid[:, :-2] & solid[:, 1:-1] & solid[:, 2:]  # the live cells within live ones
+    if solid.sum() <= 0.06 * live.sum():  # thin strokes are text, if they are sharp
+        return live.mean() < 0.002 or is_drawn_on(image)
+    return live.mean() > 0.12 and _is_flat(cells[:, 1:-1, 1:-1][:, solid])
+
+
+def is_drawn_on(image: Image.Image, apart_from: Box = (0, 0, 0, 0)) -> bool:
+    """Whether there are edges as sharp as those of text. A plain surround has none."""
+    grey = np.asarray(image.convert("L"), np.int16)
+    sharp = abs(grey[:, 2:] - grey[:, :-2]) > 80
+    left, top, right, bottom = apart_from
+    x, y = (right - left) // 8, (bottom - top) // 8  # a round picture reaches beyond its box
+    sharp[max(top - y, 0) : bottom + y, max(left - x, 0) : right + x] = False
+    return bool(sharp.sum() >= 20)
+
+
+def _is_flat(colours: NDArray[np.int16]) -> bool:
+    """Of cells (3, N)."""
+    ordered, count = np.sort(colours), colours.shape[1]
+    return not count or bool((ordered[:, count * 9 // 10] - ordered[:, count // 10]).max() < 8)
+
+
+def largest_block(image: Image.Image) -> Box | None:
+    """The largest block that has no panel's colour, unless it is flat. Text forms no block."""
     for detail in (32, 96):
         cells = _small_copy(image, detail)  # (3, H, W)
         live = ~_panel_cells(cells)  # (H, W)
@@ -21,13 +94,7 @@ def find_picture(image: Image.Image) -> tuple[int, int, int, int] | None:
     rows = _fullest_run(live[:, columns].mean(axis=1), 1 / 3)
     # Now that the picture's height is known, a lower one beside it can be told apart.
     columns = _fullest_run(live[rows].mean(axis=0), 1 / 2)
-    colours = np.sort(cells[:, rows, columns][:, live[rows, columns]])  # (3, the picture's cells)
-    count = colours.shape[1]
-    # What is left may be a second, small picture, if the main one has gone black or white.
-    spans_half = 2 * live[rows].size >= live.size or 2 * live[:, columns].size >= live.size
-    if count < 0.12 * live.size or not spans_half:
-        return None
-    if (colours[:, count * 9 // 10] - colours[:, count // 10]).max() < 8:  # one flat colour
+    if _is_flat(cells[:, rows, columns][:, live[rows, columns]]):
         return None
     rows, columns = _with_glare(cells, live, rows, columns)
     x, y = image.width / live.shape[1], image.height / live.shape[0]

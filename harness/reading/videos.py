@@ -52,6 +52,12 @@ def missing(paths: Iterable[str]) -> dict[str, str]:
     return {path: why_missing(path) for path in paths if not exists(path)}
 
 
+def listing(unreadable: dict[str, str]) -> str:
+    lines = [f"\n  {path}: {reason}" for path, reason in unreadable.items()]
+    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
+    return f"{len(lines)} unreadable file(s):{''.join(lines[:5])}{more}"
+
+
 def why_missing(path: Any) -> str:
     if re.search("(?i)#t=", str(path)) and not timed(path):
         return "no such file. Write a video's time in plain seconds, as in clip.mp4#t=12.5"
@@ -99,10 +105,16 @@ def read_video(path: str, fps: float) -> Iterator[tuple[float, Image.Image]]:
         for seconds, frame, aspect in playback.frames_from(path, 0):
             if _slot(seconds, fps) > taken:
                 taken = _slot(seconds, fps)
-                yield round(seconds, 3), playback.picture(frame, aspect)
+                yield round(seconds, 3), _picture(path, frame, aspect)
 
     count = max(1, round(playback.stated_length(path) * fps))
     yield from data.progress(sample(), count, os.path.basename(path))
+
+
+def _picture(path: str, frame: Any, pixel_aspect: Any) -> Image.Image:
+    picture = playback.picture(frame, pixel_aspect)
+    picture.info["video"] = path  # trimming asks the whole video where its main picture lies
+    return picture
 
 
 def _slot(seconds: float, fps: float) -> int:
@@ -135,7 +147,7 @@ class Reader:
                 self.error = str(error)
         if self.reached < seconds:
             raise InputError(self.error)
-        return self.reached, playback.picture(self.frame, self.aspect)
+        return self.reached, _picture(path, self.frame, self.aspect)
 
 
 def frame_times(path: str) -> tuple[list[float], str]:

@@ -20,7 +20,7 @@ MAX_CLASSES = 500
 
 def look_at_sample(frames: list[data.Frame], args: Settings) -> None:
     """Stop before the long work, if a few of the frames show that it would be in vain."""
-    stills = decoding.evenly([f.path for f in frames if not videos.video_of(f.path)], 32)
+    stills = decoding.evenly([f.path for f in frames if not videos.video_of(f.path)], 64)
     decoded, shallow = [], {}
     for path in stills:
         try:
