@@ -152,13 +152,13 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
     """The images in root/CLASS or root/SPLIT/CLASS, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
-    frames, strays, left_out = [], set(), Counter[str]()
+    frames, strays, left_out = [], set(), []
     for folder, names in walk(os.path.abspath(root)):
         parts = Path(folder).relative_to(os.path.abspath(root)).parts
-        for path in (os.path.join(folder, name) for name in names):
+        for path in (os.path.join(folder, n) for n in names if suffix(n) not in (".csv", ".txt")):
             name = class_folder(parts, path)
             if not (parts and is_image(path)):
-                left_out[f"{suffix(path)} files"] += 1
+                left_out.append(path)
             elif (label := parse_label(name, classes)) is not None:
                 frames.append(Frame(path, label, split_of(parts), _patient(parts, path)))
             elif not is_spare(name, path):
@@ -168,7 +168,8 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
         found = f" Rename or move out {examples(sorted(strays), 30)}." if strays else ""
         raise InputError(f"{root} must hold only folders of images named {wanted}.{found}")
     if left_out:
-        warnings.warn(f"left out, since they are no images in class folders: {dict(left_out)}")
+        listing = f"{len(left_out)} file(s), such as {examples(left_out)}"
+        warnings.warn(f"left out {listing}, since only images in class folders are frames")
     return sorted(frames, key=lambda frame: frame.path)
 
 

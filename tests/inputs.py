@@ -406,6 +406,7 @@ def hyperkvasir():
     for i in range(80):
         name = f"{i:08x}-0000-4000-8000-000000000000.jpg"
         still(f"d/labeled-images/lower-gi-tract/{folders[i % 8]}/{name}")
+    sheet("Video file,Organ,Finding,Classification", [], "d/labeled-images/image-labels.csv")
 
 
 # Files of weights

@@ -52,8 +52,10 @@ def test_every_frame_is_used_with_no_further_flag(name, line, frames, case):
 def test_the_published_trees_need_no_flag(name, more, labels, layer, case, capsys):
     case(name)
     cli(f"{FOLDER} {more} {layer}")
+    said = capsys.readouterr()
+    assert "left out" not in said.err
     if layer:
-        counts = re.search(r"(\d+) train, (\d+) val, (\d+) test", capsys.readouterr().out)
+        counts = re.search(r"(\d+) train, (\d+) val, (\d+) test", said.out)
         assert sum(map(int, counts.groups())) == sum(labels.values())
     else:
         assert label_counts() == labels
