@@ -31,7 +31,10 @@ def confusion_matrix(y_true: Any, y_pred: Any, num_classes: int) -> Array:
 
 
 def per_class(confusion: Array) -> dict[str, Array]:
-    """One-versus-rest metrics (..., K) of matrices (..., K, K). An empty denominator scores 0."""
+    """One-versus-rest metrics (..., K) of matrices (..., K, K).
+
+    An empty denominator scores 0, as in scikit-learn. Only specificity is then undefined.
+    """
     hits = confusion.diagonal(axis1=-2, axis2=-1)
     actual, predicted = confusion.sum(-1), confusion.sum(-2)
     negatives = actual.sum(-1, keepdims=True) - actual
@@ -39,7 +42,7 @@ def per_class(confusion: Array) -> dict[str, Array]:
         "support": actual,
         "precision": _divide(hits, predicted),
         "recall": _divide(hits, actual),
-        "specificity": _divide(negatives - (predicted - hits), negatives),
+        "specificity": _divide(negatives - (predicted - hits), negatives, np.nan),
         "f1": _divide(2 * hits, actual + predicted),
     }
 
@@ -220,61 +223,61 @@ def calibration_error(y_true: Any, probs: Any) -> float:
     return float(np.average(abs(stated - found), weights=counts))
 
 
-# Confidence intervals, and everything together
+# Confidence intervals, and everything together.
+#
+# Each round gives every patient a random weight (the Bayesian bootstrap, Rubin 1981). A small test
+# set may have missed the patient on whom the model fails, so one more patient is imagined: first
+# graded wrongly, and then rightly. So `draws` are (2, rounds), and an interval spans both rows.
 
 
-def resamples(groups: Any, width: int) -> Iterator[Array]:
-    """How often each frame is drawn (some rounds, N), in pieces that bound the caller's memory."""
+def resamples(groups: Any, width: int) -> Iterator[tuple[Array, Array]]:
+    """The frames' weights (rounds, N) and the imagined patient's (rounds,), in pieces."""
     names, member = np.unique(_array(groups), return_inverse=True)
-    rng, count = np.random.default_rng(0), len(names)
-    piece = max(1, 2**18 // max(len(member), width))
+    rng, mean_size = np.random.default_rng(0), len(member) / len(names)
+    piece = max(1, 2**18 // max(len(member), width))  # which bounds the caller's memory
     for start in range(0, ROUNDS, piece):
-        draws = [rng.integers(count, size=count) for _ in range(min(piece, ROUNDS - start))]
-        yield np.array([np.bincount(drawn, minlength=count)[member] for drawn in draws])
+        drawn = rng.exponential(size=(min(piece, ROUNDS - start), len(names) + 1))
+        yield drawn[:, member], drawn[:, -1] * mean_size
 
 
-def weighted_tables(true: Array, pred: Array, k: int, weights: Array) -> Array:
-    """A confusion matrix for each row of `weights`."""
-    cells = true * k + pred
-    return np.array([np.bincount(cells, row, k * k) for row in weights]).reshape(-1, k, k)
+def drawn_tables(true: Array, pred: Array, k: int, weights: Array, imagined: Array) -> Array:
+    """Confusion matrices (2, rounds, K, K). A wrong imagined patient is off by one grade."""
+    tables = np.array([np.bincount(true * k + pred, row, k * k) for row in weights])
+    wrong, right = np.eye(k, k=1) + np.eye(k, k=-1), np.eye(k)
+    shares = np.stack([wrong / wrong.sum(), right / k])
+    return tables.reshape(-1, k, k) + imagined[:, None, None] * shares[:, None]
+
+
+def drawn_means(values: Array, ends: Sequence[float], weights: Array, imagined: Array) -> Array:
+    """The mean (2, rounds) of the frames' values. The imagined patient has each of the `ends`."""
+    return (weights @ values + np.outer(ends, imagined)) / (weights.sum(axis=1) + imagined)
 
 
 def interval(draws: Array) -> list[float] | None:
-    """The middle 95% of the defined draws. None if they agree, since that shows no certainty."""
-    defined = draws[~np.isnan(draws)]
-    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (0, 0)
-    return [float(low), float(high)] if high - low > 1e-9 else None
+    """The 95% confidence interval, or None if the metric is undefined."""
+    ends = np.percentile(draws, [2.5, 97.5], axis=-1)
+    return None if np.isnan(ends).any() else [float(ends.min()), float(ends.max())]
 
 
-def _intervals(
-    true: Array, pred: Array, probs: Array, classes: Sequence[Any], groups: Array
-) -> dict[str, list[float] | None]:
-    k, errors = len(classes), brier(true, probs)
-    parts = []
-    for weights in resamples(groups, k * k):
-        tables = weighted_tables(true, pred, k, weights)
-        figures = overall(tables, classes)
-        part = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
-        part["brier"] = weights @ errors / weights.sum(axis=1)
-        for grade in range(1, k) if k <= 20 else ():  # more would take minutes
-            part[f"auroc_{classes[grade]}"] = auroc(true, probs, grade, weights)
-        if is_mayo(classes):
-            part |= {f"remission_{name}": v for name, v in remission(tables, classes).items()}
-            part["active_f1"] = remission(tables, classes, positive=1)["f1"]
-        parts.append(part)
-    found = {name: interval(np.concatenate([part[name] for part in parts])) for name in parts[0]}
-
-    # A proportion of 0 or 1 gets the exact binomial bound, over the groups that it counts.
-    shares = {"accuracy": (true == pred, groups)}
+def _draws(
+    true: Array, pred: Array, probs: Array, classes: Sequence[Any], weights: Array, imagined: Array
+) -> dict[str, Array]:
+    k = len(classes)
+    figures = overall(drawn_tables(true, pred, k, weights, imagined), classes)
+    draws = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
+    draws["brier"] = drawn_means(brier(true, probs), [2, 0], weights, imagined)
+    # The other metrics set two sides of the scale against each other. Each side gets a patient.
+    for grade in range(1, k) if k <= 20 else ():  # more would take minutes
+        area = auroc(true, probs, grade, weights)
+        sides = np.stack([weights @ (true < grade), weights @ (true >= grade)])
+        real_pairs = (sides / (sides + imagined)).prod(axis=0)
+        draws[f"auroc_{classes[grade]}"] = area * real_pairs + np.outer([0, 1], 1 - real_pairs)
     if is_mayo(classes):
-        active, called = np.asarray(classes)[[true, pred]] >= 2
-        shares["remission_sensitivity"] = (~called[~active], groups[~active])
-        shares["remission_specificity"] = (called[active], groups[active])
-    for name, (right, counted) in shares.items():
-        if len(set(right)) == 1:
-            bound = 0.025 ** (1 / len(set(counted)))
-            found[name] = [bound, 1.0] if right[0] else [0.0, 1 - bound]
-    return found
+        active, called = np.asarray(classes)[[true, pred]] // 2
+        tables = drawn_tables(active, called, 2, weights, 2 * imagined)
+        draws |= {f"remission_{name}": v for name, v in remission(tables, [0, 2]).items()}
+        draws["active_f1"] = remission(tables, [0, 2], positive=1)["f1"]
+    return draws
 
 
 def summarize(
@@ -301,11 +304,8 @@ def summarize(
             str(label): {name: values[i].item() for name, values in by_class.items()}
             for i, label in enumerate(classes)
         },
-        "intervals": None,
+        "intervals": {},
     }
-    groups = np.arange(len(true)) if groups is None else _array(groups)
-    if len(np.unique(groups)) > 1:  # one group has no spread
-        figures["intervals"] = _intervals(true, pred, probs, classes, groups)
     if is_mayo(classes):
         figures["remission"] = {name: float(v) for name, v in remission(confusion, classes).items()}
         figures["active_f1"] = float(remission(confusion, classes, positive=1)["f1"])
@@ -321,4 +321,11 @@ def summarize(
     figures["auroc"] = {str(classes[g]): float(auroc(true, probs, g)) for g in range(1, k)}
     figures["ece"] = calibration_error(true, probs)
     figures["brier"] = float(brier(true, probs).mean())
+
+    rounds = resamples(range(len(true)) if groups is None else groups, k * k)
+    parts = [_draws(true, pred, probs, classes, *weights) for weights in rounds]
+    values = figures | {f"remission_{n}": v for n, v in figures.get("remission", {}).items()}
+    for name in parts[0]:
+        ends = interval(np.hstack([part[name] for part in parts]))
+        figures["intervals"][name] = None if np.isnan(values.get(name, 0)) else ends
     return figures

@@ -93,14 +93,16 @@ def test_an_ablation_gives_equal_budgets_and_both_rules_without_predicting_again
     ]
     assert float(table[1]["accuracy"]) == pytest.approx(np.mean(median))
     assert table[1]["at_chance"] == "accuracy and QWK"
-    assert "median is no better than always" in Path("grid/table-test.md").read_text(
+    assert "median is not clearly better than always" in Path("grid/table-test.md").read_text(
         encoding="utf-8"
     )
 
 
-def test_a_paired_interval_reflects_both_seeds_and_patients():
+def test_a_paired_interval_reflects_both_seeds_and_patients(monkeypatch):
+    monkeypatch.setattr(metrics, "ROUNDS", 100_000)
+
     def runs_with(values, draws):
-        return [{"qwk": value, "draws": {"qwk": value + draws}} for value in values]
+        return [{"qwk": value, "draws": {"qwk": value + np.stack([draws] * 2)}} for value in values]
 
     still, noise = np.zeros(100_000), np.random.default_rng(0).normal(0, 0.1, 100_000)
     # Seeds alone: a mean of 2 with a deviation of 1, and t = 4.303 for two degrees of freedom.
@@ -110,7 +112,7 @@ def test_a_paired_interval_reflects_both_seeds_and_patients():
     got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, still), "qwk")
     assert got == pytest.approx((1, *metrics.interval(1 + noise)))
     got = comparing.paired_difference(runs_with([1] * 3, noise), runs_with([0] * 3, noise), "qwk")
-    assert got == (pytest.approx(1), None, None)
+    assert got == pytest.approx((1, 1, 1))
 
 
 def test_a_study_takes_a_quality_model_after_its_first_row_needed_none(tiny):

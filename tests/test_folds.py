@@ -191,8 +191,8 @@ def test_any_runs_on_the_same_frames_can_be_compared(study, capsys):
     assert (first["n"], first["qwk_diff"], mean["frames"]) == ("6", "", "held_out")
     gain = qwk(cv / "held-out.csv") - qwk("one/predictions.csv")
     assert float(mean["qwk_diff"]) == pytest.approx(gain)
-    assert mean["qwk_low"] == ""  # both patients give this difference, so no width is known
-    assert [same[f"accuracy_{end}"] for end in ("diff", "low", "high")] == ["0.0", "", ""]
+    diff, low, high = (float(same[f"accuracy_{end}"]) for end in ("diff", "low", "high"))
+    assert diff == 0 and low == pytest.approx(-high) and high > 0.5  # two patients show little
     cli("--stage eval --checkpoint one/model.pt --data set.csv --allow-overlap --out other")
     said = refusal("--compare one other", capsys, lambda words: ablate.main(words[2:]))
     assert "other tested 60 frames (test) and one tested 6" in said and "patient_000.png" in said

@@ -125,7 +125,9 @@ def test_the_baseline_stands_beside_the_result_and_a_worse_model_is_warned_of(st
     results = read_json("prior/metrics.json")
     assert results["test"]["commonest"] == pytest.approx({"accuracy": 32 / 40, "mae": 10 / 40})
     assert results["test"]["accuracy"] >= 0.75 and "clearly worse" not in said.err
-    assert f"{len(results['warnings'])} warning(s)" in said.out and "commonest" in results["val"]
+    assert (
+        f"{len(results['warnings']) or 'No'} warning" in said.out and "commonest" in results["val"]
+    )
 
     cli(f"{lopsided()} --balance --out even")
     results = read_json("even/metrics.json")

@@ -35,7 +35,7 @@ def test_metrics_agree_with_scikit_learn(seed):
         "micro_f1": sk.f1_score(true, pred, labels=labels, average="micro"),
         "precision": sk.precision_score(true, pred, **macro),
         "recall": sk.recall_score(true, pred, **macro),
-        "specificity": np.mean([tn / max(tn + fp, 1) for tn, fp in tables[:, 0]]),
+        "specificity": np.mean([tn / (tn + fp) if tn + fp else np.nan for tn, fp in tables[:, 0]]),
         "qwk": sk.cohen_kappa_score(true, pred, labels=labels, weights="quadratic"),
         "mae": sk.mean_absolute_error(true, pred),
     }
@@ -81,7 +81,8 @@ def test_clinical_figures_and_their_intervals_agree_with_scikit_learn():
     ]
     for name in want:
         ends = np.percentile([draw[name] for draw in draws], [2.5, 97.5])
-        assert got["intervals"][name] == pytest.approx(ends, abs=0.2 * (ends[1] - ends[0]))
+        (low, high), margin = got["intervals"][name], (ends[1] - ends[0]) / 10
+        assert low - margin < ends[0] < ends[1] < high + margin  # ours hold the plain bootstrap's
     assert np.isnan(metrics.auroc([0, 1], probs[:2], 3))
 
     _, stated, found = metrics.reliability(true, probs)
@@ -92,29 +93,29 @@ def test_clinical_figures_and_their_intervals_agree_with_scikit_learn():
     )
 
 
-def test_intervals_cover_the_truth_when_frames_cluster_by_patient(monkeypatch):
-    monkeypatch.setattr(metrics, "ROUNDS", 400)
-    rng = np.random.default_rng(0)
+def two_graders(rng, patients, frames, noise):
+    """Labels, two equally good graders' answers, and patients, who share half of the error."""
+    who = np.repeat(np.arange(patients), 1 + rng.poisson(frames - 1, patients))
+    true = rng.choice(4, patients, p=[0.54, 0.27, 0.11, 0.08])[who]
+    errors = rng.normal(size=(2, patients))[:, who] + rng.normal(size=(2, len(who)))
+    return true, (true + noise * errors / 2**0.5).round().clip(0, 3).astype(int), who
 
-    def sample(patients):
-        groups = np.arange(patients).repeat(8)
-        true = rng.choice(4, patients, p=[0.4, 0.3, 0.2, 0.1])[groups]
-        error = rng.normal(0, 0.6, patients)[groups] + rng.normal(0, 0.4, len(groups))
-        return true, (true + error).round().clip(0, 3).astype(int), groups
 
-    truth = metrics.overall(metrics.confusion_matrix(*sample(200_000)[:2], 4))
-    covered = Counter()
-    for _ in range(300):
-        true, pred, groups = sample(120)
-        draws = baseline.bootstrap(true, pred, range(4), groups)
-        for name in ("accuracy", "macro_f1", "qwk"):
-            low, high = metrics.interval(draws[name])
-            covered[name] += (low <= truth[name] <= high) / 300
-        draws = baseline.bootstrap(true, pred, range(4), np.arange(len(true)))
-        low, high = metrics.interval(draws["accuracy"])
-        covered["by frame"] += (low <= truth["accuracy"] <= high) / 300
-    assert covered.pop("by frame") < 0.8
-    assert all(0.91 <= share <= 0.98 for share in covered.values()), covered
+@pytest.mark.parametrize("design", [(12, 1, 0.5), (30, 1, 0.4), (12, 10, 0.4), (30, 10, 0.4)])
+def test_intervals_hold_the_truth_and_equal_graders_seldom_differ(design):
+    rng, sets = np.random.default_rng(1), 300
+    true, (pred, _), _ = two_graders(rng, 100_000, *design[1:])
+    truth = metrics.overall(metrics.confusion_matrix(true, pred, 4))
+    held, different = Counter(), Counter()
+    for _ in range(sets):
+        true, answers, who = two_graders(rng, *design)
+        first, second = (baseline.bootstrap(true, pred, range(4), who) for pred in answers)
+        for name in ("accuracy", "qwk", "mae"):
+            low, high = metrics.interval(first[name])
+            held[name] += low <= truth[name] <= high
+            low, high = metrics.interval(baseline.difference(first[name], second[name]))
+            different[name] += not low <= 0 <= high
+    assert min(held.values()) >= 0.93 * sets and max(different.values()) <= 0.06 * sets
 
 
 def test_a_missing_grade_is_a_step_and_macro_means_cover_what_occurs(case):
@@ -129,10 +130,45 @@ def test_a_missing_grade_is_a_step_and_macro_means_cover_what_occurs(case):
         assert (test["qwk"], test["mae"], test["macro_f1"]) == pytest.approx(want)
 
 
-@pytest.mark.parametrize("count", [4, 12])
-def test_an_interval_never_has_zero_width(count):
-    truth = np.arange(2 * count) // 2 % 4  # two frames of each patient
-    found = metrics.summarize(truth, np.eye(4)[truth], range(4), np.arange(2 * count) // 2)
-    for name, n in (("accuracy", count), ("remission_sensitivity", count // 2)):
-        assert found["intervals"][name] == pytest.approx(list(binomtest(n, n).proportion_ci()))
-    assert found["intervals"]["qwk"] is None and found["intervals"]["brier"] is None
+@pytest.mark.parametrize("right, count", [(12, 12), (11, 12), (0, 4), (20, 30)])
+def test_a_share_of_patients_gets_clopper_and_pearsons_interval(right, count, monkeypatch):
+    monkeypatch.setattr(metrics, "ROUNDS", 20_000)
+    patients = np.arange(2 * count) // 2  # two frames of each, which add nothing
+    pred = np.where(patients < right, 0, 2)
+    found = metrics.summarize(0 * pred, np.eye(4)[pred], range(4), patients)
+    exact = pytest.approx(list(binomtest(right, count).proportion_ci()), abs=0.01)
+    assert found["intervals"]["accuracy"] == exact == found["intervals"]["remission_sensitivity"]
+    # With one class, there is nothing to tell it from.
+    assert np.isnan([found["specificity"], found["per_class"]["0"]["specificity"]]).all()
+    assert found["intervals"]["remission_specificity"] is found["intervals"]["auroc_2"] is None
+
+
+@pytest.mark.parametrize("wins, losses", [(4, 0), (7, 0), (8, 2), (12, 2)])
+def test_a_paired_difference_is_clear_when_mcnemars_exact_test_is(wins, losses, monkeypatch):
+    monkeypatch.setattr(metrics, "ROUNDS", 4000)
+    true = np.arange(40) % 2
+    first, second = true.copy(), true.copy()
+    second[:wins] ^= 1
+    first[wins : wins + losses] ^= 1
+    draws = [
+        baseline.bootstrap(true, pred, [0, 1], range(40))["accuracy"] for pred in (first, second)
+    ]
+    low, _ = metrics.interval(baseline.difference(*draws))
+    assert (low > 0) == (binomtest(wins, wins + losses).pvalue < 0.05)
+
+
+@pytest.mark.parametrize(
+    "own, paired, verdict",
+    [
+        ([0.66, 1], [0.02, 0.3], ""),  # as an earlier release stored them
+        ([0.86, 1], [-0.02, 0.3], ""),
+        ([0.86, 1], [0.01, 0.3], "better"),
+        ([0.5, 0.8], None, "worse"),
+    ],
+)
+def test_a_verdict_agrees_with_the_models_interval_and_the_paired_one(own, paired, verdict):
+    intervals = {"accuracy": own, "accuracy_minus_commonest": paired}
+    scores = {"confusion": [[84, 0], [0, 16]], "intervals": intervals}
+    assert baseline.verdict(scores, "accuracy", [0, 1]) == verdict
+    low, high = baseline.lead(scores, "accuracy", [0, 1])
+    assert (low <= 0 <= high) == (not verdict)

@@ -108,7 +108,7 @@ def test_the_result_is_put_in_words_beside_the_baseline_and_the_readers(tiny):
     torch.save(model, "model.pt")
     cli("--stage eval --checkpoint model.pt --data uneven --out e")
     html = page("e")
-    assert "83%, so the model is clearly worse" in html and "1 is mild" in html
+    assert "83%. The model is clearly worse" in html and "1 is mild" in html
 
 
 def test_a_quality_report_is_about_clean_and_noisy(tiny):
@@ -237,9 +237,7 @@ def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, mon
     monkeypatch.setattr(figures, "TSNE_FRAMES", 20)
     cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
     html = page("e")
-    assert (
-        "sample of 20 of the 60" in html and "33%, so the model is not shown to do better" in html
-    )
+    assert "sample of 20 of the 60" in html and "33%. The model is not shown to do better" in html
 
 
 def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):

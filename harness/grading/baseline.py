@@ -23,40 +23,55 @@ def add_to(
 ) -> Scores:
     """`scores` with the baseline, and with paired intervals for the model minus the baseline."""
     answer, constant = commonest(scores["confusion"], classes)
-    if scores["intervals"]:
-        # Each frame's result (N, 3), of which the metrics are means. So one resampling serves all.
-        place = metrics.steps(classes)
-        ours, theirs = abs(place[predicted] - place[truth]), abs(place[answer] - place[truth])
-        each = np.stack([ours, 1.0 * (ours == 0) - (theirs == 0), ours - theirs], axis=1)
-        pieces = metrics.resamples(groups, 3)
-        draws = np.concatenate([part @ each / part.sum(axis=1, keepdims=True) for part in pieces])
-        names = ("mae", "accuracy_minus_commonest", "mae_minus_commonest")
-        scores["intervals"] |= dict(zip(names, map(metrics.interval, draws.T), strict=True))
+    place = metrics.steps(classes)
+    ours, theirs = abs(place[predicted] - place[truth]), abs(place[answer] - place[truth])
+    means = {  # each frame's value, and those of an imagined patient who is wrong or right
+        "mae": (ours, [1, 0]),
+        "accuracy_minus_commonest": (1.0 * (ours == 0) - (theirs == 0), [-1, 1]),
+        "mae_minus_commonest": (ours - theirs, [1, -1]),
+    }
+    parts = [
+        [metrics.drawn_means(*mean, *weights) for mean in means.values()]
+        for weights in metrics.resamples(groups, 1)
+    ]
+    intervals = dict(zip(means, map(metrics.interval, np.concatenate(parts, axis=-1)), strict=True))
+    scores["intervals"] = (scores["intervals"] or {}) | intervals
     return scores | {"commonest": {name: constant[name] for name in ("accuracy", "mae")}}
+
+
+def lead(scores: Scores, name: str, classes: Sequence[Any]) -> tuple[float, float] | None:
+    """The interval of the model's `accuracy` or `mae` minus the baseline's, if the run has one.
+
+    The paired interval is widened to the model's own, so that a verdict agrees with both.
+    """
+    intervals, base = scores["intervals"] or {}, commonest(scores["confusion"], classes)[1][name]
+    ends = [end - base for end in intervals.get(name) or ()]
+    ends += intervals.get(f"{name}_minus_commonest") or ()
+    return (min(ends), max(ends)) if ends else None
 
 
 def verdict(scores: Scores, name: str, classes: Sequence[Any]) -> str:
     """Whether the model's `accuracy` or `mae` is clearly "better" or "worse". Otherwise ""."""
-    intervals = scores["intervals"] or {}
-    if paired := intervals.get(f"{name}_minus_commonest"):
-        low, high = paired
-    else:  # then the model's own interval must do
-        base = commonest(scores["confusion"], classes)[1][name]
-        low, high = (end - base for end in intervals.get(name) or (base, base))
+    low, high = lead(scores, name, classes) or (0, 0)
     if name == "mae":  # a lower error is better
         low, high = -high, -low
     return "better" if low > 0 else "worse" if high < 0 else ""
 
 
 def bootstrap(true: Any, pred: Any, classes: Sequence[Any], groups: Any) -> dict[str, Any]:
-    """The `overall` metrics (ROUNDS,) after resampling whole groups, such as patients.
+    """Draws (2, ROUNDS) of the `overall` metrics, with weights for whole groups, such as patients.
 
-    The draws depend on `groups` alone, so two graders' metrics are paired round by round.
+    The weights depend on `groups` alone, so two graders' metrics are paired round by round.
     """
     k, true, pred = len(classes), np.asarray(true), np.asarray(pred)
     pieces = metrics.resamples(groups, k * k)
-    parts = [metrics.overall(metrics.weighted_tables(true, pred, k, w), classes) for w in pieces]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    parts = [metrics.overall(metrics.drawn_tables(true, pred, k, *w), classes) for w in pieces]
+    return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
+
+
+def difference(first: metrics.Array, second: metrics.Array) -> metrics.Array:
+    """Of two graders' draws. The imagined patient favours each grader in turn."""
+    return first - second[::-1]
 
 
 def of_raters(grades: list[Any], predicted: list[Any], groups: Any, classes: list[Any]) -> Scores:
@@ -75,12 +90,13 @@ def of_raters(grades: list[Any], predicted: list[Any], groups: Any, classes: lis
     reference, *graders = ([scale.index(grade) for grade in column] for column in columns)
     matrices = (metrics.confusion_matrix(reference, own, len(scale)) for own in graders)
     people, model = (float(metrics.overall(table, scale)["qwk"]) for table in matrices)
-    draws = [bootstrap(reference, own, scale, units)["qwk"] for own in graders]
+    of_people, of_model = (bootstrap(reference, own, scale, units)["qwk"] for own in graders)
+    ends = metrics.interval(difference(of_model, of_people))
     agreement = {
         "n": sum(len(given) > 1 for given in grades),
         "rater_qwk": people,
         "model_qwk": model,
         "difference": model - people,
-        "interval": metrics.interval(draws[1] - draws[0]),
+        "interval": None if np.isnan(model - people) else ends,
     }
     return {"raters": agreement}

@@ -70,7 +70,7 @@ def _of_grades(y_true: Any, y_pred: Any, classes: Sequence[Any], groups: Any) ->
     figures: Any = metrics.summarize(y_true, np.eye(len(classes))[y_pred], classes, groups)
     for name in ("top2", "auroc", "ece", "brier"):
         del figures[name]
-    for name in list(figures["intervals"] or ()):
+    for name in list(figures["intervals"]):
         if name.startswith(("auroc", "brier")):
             del figures["intervals"][name]
     return figures

@@ -110,9 +110,8 @@ def headline(run: Finished) -> str:
                 cells = [records.show_with_interval(scores, key) for scores in found]
                 rows.append([f"{part.capitalize()}: {NAMES[key]}", *cells, ""])
     caption = (
-        f"Brackets are 95% confidence intervals, from resampling the {test['resampled']} (for a "
-        "proportion of 0 or 1, the exact binomial bound). Training again can give a result outside "
-        "them. The baseline always gives the commonest test label."
+        f"Brackets are 95% confidence intervals, from resampling the {test['resampled']}. Training "
+        "again can give a result outside them. The baseline always gives the commonest test label."
     )
     if "validation" in splits:
         caption += (

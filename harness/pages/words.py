@@ -90,25 +90,29 @@ def _share(test: Scores, key: str) -> str:
     return f"{records.flatten(test)[key]:.0%}{around}"
 
 
+def _verdict(test: Scores, name: str, classes: list[Any]) -> str:
+    how = baseline.verdict(test, name, classes)
+    said = f"The model is clearly {how} than that" if how else "The model is not shown to do better"
+    if not (ends := baseline.lead(test, name, classes)):
+        return f"{said}."
+    span = ("{:+.2f} to {:+.2f} grades" if name == "mae" else "{:+.1%} to {:+.1%}").format(*ends)
+    return f"{said}: the difference has a 95% confidence interval of {span}."
+
+
 def _scores(split: Scores, classes: list[Any]) -> list[str]:
     """How a model did on one split, beside the baseline and the readers."""
     test = records.headline(split)
     _, constant = baseline.commonest(test["confusion"], classes)
-    verdicts = {
-        "better": "so the model is clearly better than that",
-        "worse": "so the model is clearly worse than that",
-        "": "so the model is not shown to do better than that",
-    }
     said = [
         f"The model agrees with the label for {_share(test, 'accuracy')} of {test['n']:,} test "
         f"{test['unit']}.",
-        f"Always giving the commonest label would agree for {constant['accuracy']:.0%}, "
-        f"{verdicts[baseline.verdict(test, 'accuracy', classes)]}.",
+        f"Always giving the commonest label would agree for {constant['accuracy']:.0%}. "
+        + _verdict(test, "accuracy", classes),
     ]
     if len(test["confusion"]) > 2:
         said += [
             f"On average the model is off by {test['mae']:.2f} grades. The commonest label would "
-            f"be off by {constant['mae']:.2f}, {verdicts[baseline.verdict(test, 'mae', classes)]}.",
+            f"be off by {constant['mae']:.2f}. {_verdict(test, 'mae', classes)}",
             f"Its QWK is {terminal.show(test['qwk'])}. {QWK}",
         ]
     if raters := split.get("raters"):
@@ -163,7 +167,7 @@ def _of_test(run: Finished) -> list[str]:
         said.append("No patients are known. If some appear twice, these results look too good.")
     elif run.test:
         count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
-        few = ", too few for the confidence intervals to be trusted" if count < 30 else ""
+        few = ", and with so few the confidence intervals are wide" if count < 30 else ""
         said.append(f"The test data comes from {count:,} patient(s){few}.")
     if run.results.get("new_patients"):
         said.append(

@@ -39,11 +39,12 @@ def paired_difference(
     """
     pairs = list(zip(row, first, strict=True))
     by_seed = np.array([a[figure] - b[figure] for a, b in pairs])
-    draws = np.mean([a["draws"][figure] - b["draws"][figure] for a, b in pairs], axis=0)
+    draws = np.mean([baseline.difference(*(run["draws"][figure] for run in p)) for p in pairs], 0)
     if len(pairs) > 1:
         error = by_seed.std(ddof=1) / math.sqrt(len(pairs))
-        draws = draws + error * np.random.default_rng(1).standard_t(len(pairs) - 1, len(draws))
-    low, high = metrics.interval(draws) or (None, None)
+        draws += error * np.random.default_rng(1).standard_t(len(pairs) - 1, metrics.ROUNDS)
+    ends = None if np.isnan(by_seed).any() else metrics.interval(draws)
+    low, high = ends or (None, None)
     return float(by_seed.mean()), low, high
 
 
@@ -57,9 +58,7 @@ def format_difference(row: dict[str, Any], figure: str) -> str:
     found = [row[f"{figure}_{name}"] for name in _ENDS]
     if row["accuracy_diff"] is None:
         return "baseline"
-    if None in found:  # the metric is undefined, or the same in every resample
-        return "n/a" if found[0] is None else f"{found[0]:+.3f}"
-    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
+    return "n/a" if None in found else "{:+.3f} [{:+.3f}, {:+.3f}]".format(*found)
 
 
 def escape(text: str) -> str:

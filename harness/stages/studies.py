@@ -1,6 +1,7 @@
 """A study's table: the means of its runs over the seeds, and their paired differences."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -137,7 +138,7 @@ def at_chance(seeds: Sequence[dict[str, Any]]) -> str:
     """The metrics whose confidence interval reaches the score of the commonest grade."""
     floors = {"accuracy": seeds[0]["commonest"], "qwk": 0}
     draws = {figure: np.mean([run["draws"][figure] for run in seeds], axis=0) for figure in floors}
-    lows = {figure: (metrics.interval(own) or own)[0] for figure, own in draws.items()}
+    lows = {figure: (metrics.interval(own) or [math.nan])[0] for figure, own in draws.items()}
     return " and ".join(FIGURES[figure] for figure in floors if not lows[figure] > floors[figure])
 
 
@@ -207,8 +208,8 @@ def format_markdown(rows: list[dict[str, Any]], split: str) -> str:
 
     keys = [key for key in ("run", *KEYS) if key in rows[0]]
     at_floor = [
-        f"\n{comparing.escape(' '.join(row[key] for key in keys))} is no better than always "
-        f"answering the commonest grade, in {row['at_chance']}.\n"
+        f"\n{comparing.escape(' '.join(row[key] for key in keys))} is not clearly better than "
+        f"always answering the commonest grade, in {row['at_chance']}.\n"
         for row in rows
         if row.get("at_chance")
     ]
