@@ -121,7 +121,7 @@ def parse_label(name: str, classes: Sequence[Label] | None = None) -> Label | No
         return {**aliases, **{plain_words(str(label)): label for label in classes}}.get(words)
     # One whole number and no other digit, so that grade-1-2 and 1.5 are never read as 1.
     number = rf"(?:(?:{GRADE_WORDS}) ?)*(\d{{1,3}})(?:[.,]0{{1,2}})?"
-    found = re.fullmatch(rf"{number}(?: ?(?:{SEVERITIES})\D*)?", words)
+    found = re.fullmatch(rf"{number}(?:[ (]*(?:{SEVERITIES})\D*)?", words)
     negative = re.search(r"(^|[\s_])-\d", name)
     return int(found[1]) if found and not negative else None
 

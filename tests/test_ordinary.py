@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
+import inputs
 import pytest
 from PIL import Image
 from support import SHEET, TINY, assert_refused, cli, label_counts, notes, read_json, rows
@@ -85,7 +86,7 @@ def pasted(message, flag, *answers):
     """The advice that starts with `flag`, with the answers in place of its HEADERs or GRADEs."""
     advice = re.search(rf"{flag}[^\n]*", message)[0]
     for answer in answers:
-        advice = re.sub("HEADER|GRADE", answer, advice, count=1)
+        advice = re.sub("HEADER|GRADE|VIEW|SPLIT", answer, advice, count=1)
     return shlex.split(advice)
 
 
@@ -122,6 +123,32 @@ def test_words_for_the_quality_give_the_phases(case, capsys):
     line = f"{SHEET} --protocol cl"
     cli([*line.split(), *pasted(assert_refused(line, capsys), "--recode poor=", "noisy", "clean")])
     assert Counter(float(row["quality"]) for row in rows("run/frames.csv")) == {0: 14, 1: 26}
+
+
+def test_one_code_can_be_a_grade_and_a_quality(case, capsys):
+    case("ordinary")
+    listed = [[*row.values(), 1 + i % 5] for i, row in enumerate(rows("t.csv"))]
+    inputs.sheet("path,label,patient,quality", listed)
+    line = f"{SHEET} --protocol cl"
+    assert_refused(f"{line} --recode 2=noisy 3=clean 4=clean 5=clean", capsys, "1=VIEW")
+    advice = pasted(assert_refused(line, capsys), "--recode", *["noisy"] * 2, *["clean"] * 3)
+    cli([*line.split(), *advice])
+    found = [(int(row["label"]), float(row["quality"])) for row in rows("run/frames.csv")]
+    assert found == [(int(label), code > 2) for _, label, _, code in listed]
+
+
+def test_an_unknown_split_an_empty_path_and_percentages_take_one_refusal(case, capsys):
+    case("ordinary")
+    listed = [
+        [*row.values(), "train" if i < 120 else "holdout", f"{i // 2}%"]
+        for i, row in enumerate(rows("t.csv"))
+    ]
+    inputs.sheet("path,label,patient,split,quality", [*listed, ["", 1, 7, "train", "5%"]])
+    message = assert_refused(SHEET, capsys, "no path on line 162", "--skip-unreadable")
+    cli([*SHEET.split(), *pasted(message, "--recode", "test"), "--skip-unreadable"])
+    assert [float(row["quality"]) for row in rows("run/predictions.csv")] == [
+        i // 2 / 100 for i in range(120, 160)
+    ]
 
 
 def test_empty_labels_hide_no_missing_file(case, capsys):

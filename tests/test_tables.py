@@ -86,7 +86,6 @@ def test_a_table_reads_the_same_however_it_was_saved(seed):
         ("b.png,1,0,5,train", "line 4: .*do not match the header"),
         ("b.png,1,0.5,holdout", "split must .* 'holdout' .line 4"),
         ("./a.png,1,0.5,train", "line 4: conflicts with line 2"),
-        (",1,0.5,train", "line 4: the path is empty"),
     ],
 )
 def test_a_bad_row_is_an_error_that_gives_its_line(row, problem):

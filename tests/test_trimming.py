@@ -90,12 +90,16 @@ def test_a_large_second_picture_is_not_graded_in_the_place_of_a_blank_one(colour
 
     pictures = drawn(8)
     pictures[3:5] = [Image.new("RGB", (8, 8), colour)] * 2
-    film("a.mp4", list(map(shown, pictures)), times=range(8))
-    cli(
-        f"--stage predict --checkpoint {checkpoint('model.pt')} --data a.mp4 --trim --fps 1 --out p"
-    )
+    moved = Image.new("RGB", (640, 360))  # the only picture, where the second one was
+    moved.paste(pictures[0].resize((240, 240)), (10, 100))
+    alone = shown(pictures[0])
+    alone.paste("black", (0, 0, 280, 360))
+    film("videos/a.mp4", [pictures[0].resize((640, 360)), *map(shown, pictures[1:])], range(8))
+    film("videos/b.mp4", [alone] * 4 + [moved] * 4, range(8))
+    checkpoint("model.pt")
+    cli("--stage predict --checkpoint model.pt --data videos --trim --fps 1 --out p")
     blank = [row["review"] == "blank" for row in rows("p/predictions.csv")]
-    assert blank == [second in (3, 4) for second in range(8)]
+    assert blank == [second in (3, 4) for second in range(16)]
 
 
 def test_trimming_is_remembered_and_the_same_everywhere(tiny):

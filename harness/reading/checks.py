@@ -125,7 +125,7 @@ def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> N
         first = next((at for path, at in reading.lines.items() if path in missing), min(missing))
         problem = f"{first}: {len(unknown)} of {len(frames)} frames have no patient"
         if reading.lines:
-            remedy = "Give every frame its patient. Merged cells are exported as empty ones."
+            remedy = "Give every frame its patient. A merged cell, NA or unknown counts as empty."
     elif columns := reading.possible_patients:
         remedy = (
             f"If an unused column holds them ({examples(map(repr, columns), 6)}), name it, as in "

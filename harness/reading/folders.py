@@ -189,7 +189,7 @@ def _frames_in_folder(
         raise InputError(
             f"{root} has folders of images beside its class folders: {listing}.\nSay what each "
             f"holds, by replacing GRADE in: {labels.recode_flag(strays)}\nWrite nothing after the "
-            "= to leave a folder out."
+            "= to leave a folder out. If it is a split, write train, val or test."
         )
     if spare:
         print(f"{spare.total()} images of the published set are not for this task.")
@@ -206,7 +206,7 @@ def _frames_in_folder(
         places = dict.fromkeys(depths[depth], "a folder")
         if problem := labels.odd_values(root, places, classes):
             raise InputError(problem)
-    if labelled and len(parents) > 1:
+    if labelled and len(parents) > 1 and not all(re.search(data.PATIENT, p) for p in parents):
         warn(
             f"the class folders in {examples(sorted(parents))} are treated as one set. If those "
             "are splits, name them train, val and test; if they are patients, check "

@@ -134,7 +134,7 @@ def _unknown(where: str, header: list[str], need: str, given: Columns, wants_pat
         unclear.append("patient")
         remedy = "\nLeave out the patient if no column holds it."
     if "\ufffd" in seen:
-        return f"{where}: {'; '.join(problems)}.\nSome of those cannot be decoded. {OTHER_ENCODING}"
+        remedy += f"\nSome headers cannot be decoded. {OTHER_ENCODING}"
     if len(header) == 1:
         remedy += "\nAlso check the separator: it must be a comma, semicolon, tab or bar."
     flag = "--columns " + ",".join(f"{column}=HEADER" for column in unclear)

@@ -19,13 +19,15 @@ def _plain(value: str) -> str:
     return re.sub(r"[.,]0+$", "", " ".join(normalize("NFC", value).casefold().split()))
 
 
+def meanings(value: str, args: Settings) -> list[str]:
+    """What --recode says that a value means. One code may serve as a grade and as a quality."""
+    return [new for old, new in args.recode or () if _plain(old) == _plain(value)]
+
+
 def recoded(value: str, args: Settings) -> str:
-    """The value as --recode explains it. An empty result means that no grade was given."""
-    return next((new for old, new in args.recode or () if _plain(old) == _plain(value)), value)
-
-
-def is_left_out(value: str, args: Settings) -> bool:
-    return any(_plain(old) == _plain(value) and not new for old, new in args.recode or ())
+    """A label as --recode explains it. An empty result means that no grade was given."""
+    of_quality = {"clean", "noisy"} - set(args.classes or ()) if args.stage != "quality" else set()
+    return next((new for new in meanings(value, args) if new.lower() not in of_quality), value)
 
 
 def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:

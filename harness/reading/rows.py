@@ -23,7 +23,7 @@ def frames_in_table(
     _refuse_merged_cells(path, rows)
     rated = args.grades or any(row.keys() & {"rater", "label 2"} for _, row in rows)
     if _bad_cells(rows, "quality", tables.parse_quality) and not _needs_scores(args):
-        warn(f"{path}: the quality column is not from 0 to 1, so it is not used")
+        warn(f"{path}: the quality column is not from 0 to 1, and is not needed, so it is unused")
         rows = [(line, row | {"quality": ""}) for line, row in rows]
     if labelled:
         excused = {line for line, _ in rows} if rated or args.skip_unreadable else not_given
@@ -90,22 +90,26 @@ def _refuse_bad_cells(
         spellings = dict.fromkeys(row["label"] for _, row in empty)
         problems.append(
             f"{path}: the label is missing on line {data.examples(line for line, _ in empty)}. Add "
-            f"it, or leave out such rows with {labels.recode_flag(spellings, repeat(''))}"
+            "it, or leave out such rows with this flag, in which a lone = stands for an empty "
+            f"cell: {labels.recode_flag(spellings, repeat(''))}"
         )
     splits = _bad_cells(rows, "split", data.parse_split)
     unsplit = [line for line, row in rows if not row.get("split")]
     if 0 < len(unsplit) < len(rows):
         splits[""] = unsplit[0]
     if splits:
+        flag = labels.recode_flag(list(splits)[:30], repeat("SPLIT"))
         problems.append(
-            f"{path}: a split must be train, val or test, and not {listing(splits)}. Correct "
-            "them, or draw new splits with --columns split="
+            f"{path}: a split must be train, val or test, and not {listing(splits)}. Replace each "
+            f"SPLIT by one of those in: {flag}\nOr draw new splits with --columns split="
         )
     if scores := _bad_cells(rows, "quality", tables.parse_quality):
-        flag = labels.recode_flag(list(scores)[:30])
+        codes = list(_bad_cells(rows, "quality", lambda cell: None))
+        flag = labels.recode_flag(codes, repeat("VIEW"))
+        remedy = f"If the column holds codes, replace each VIEW by clean or noisy in: {flag}"
         problems.append(
-            f"{path}: a quality must be from 0 to 1, and not {listing(scores)}. If those are "
-            f"codes, replace each GRADE by clean or noisy in: {flag}\n"
+            f"{path}: a quality must be from 0 to 1, and not {listing(scores)}. "
+            f"{remedy if len(codes) <= 12 else 'Correct them.'}\n"
             "To leave the column unread, pass --columns quality="
         )
     problems = list(filter(None, problems))
@@ -114,7 +118,10 @@ def _refuse_bad_cells(
     later, root = [], reading.root(path)
     missing = videos.missing(locating.locate(root, row["path"]) for _, row in rows)
     if missing and not args.skip_unreadable:
-        later.append(f"{videos.listing(missing)}\nFix these paths, or pass --skip-unreadable.")
+        remedy = "Fix these paths, or pass --skip-unreadable."
+        if len(missing) > len(rows) / 2:
+            remedy = "Fix these paths, or pass the folder that the files are in as --images."
+        later.append(f"{videos.listing(missing)}\n{remedy}")
     unnamed = [line for line, row in rows if not (row.get("patient") or args.patient_pattern)]
     if 0 < len(unnamed) < len(rows) and args.training and args.split_by == "patient":
         later.append(
@@ -155,8 +162,11 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
         new = {
             k: labels.recoded(v, args) for k, v in row.items() if k.startswith(("label", "view"))
         }
-        if any(labels.is_left_out(row[column], args) for column in new):
+        if any("" in labels.meanings(row[column], args) for column in new):
             emptied.add(line)
+        if "split" in row:
+            named = filter(data.parse_split, labels.meanings(row["split"], args))
+            new["split"] = next(named, row["split"])
         done.append((line, row | new))
     views = (data.parse_label(row.get("view", ""), data.QUALITY_CLASSES) for _, row in done)
     if any(views) or (done and done[0][1].keys() & {"view", "label"} == {"view"}):

@@ -91,6 +91,10 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
     rows = _read_rows(path, lines, places, len(header))
+    for number, row in rows:
+        if not row["path"] and need not in ("label", "view"):
+            raise InputError(f"{path}, line {number}: the path is empty. Fill it in.")
+        row["path"] = row["path"] or f"(no path on line {number})"  # so it counts as a missing file
     cells = {number: row + [""] * len(header) for number, row in lines}
     unused = {
         name: {number: cells[number][i].strip() for number, _ in rows}
@@ -132,10 +136,15 @@ def _read_quality_words(path: Path, rows: Rows, args: Settings) -> None:
     """Clean and noisy, or the words that --recode turns into those, are the scores 1 and 0."""
     if {parse_quality(row["quality"]) for _, row in rows if row.get("quality")} == {0, 1}:
         warn(f"{path}: the quality scores are only 0 and 1. Check that 1 means clean, and 0 noisy.")
-    for _, row in rows:
-        word = labels.recoded(row.get("quality", ""), args)
-        if side := data.parse_label(word, data.QUALITY_CLASSES):
-            row["quality"] = "1" if side == "clean" else "0"
+    sides = {}
+    for cell in {row["quality"] for _, row in rows} - {""}:
+        words = [*labels.meanings(cell, args), cell]
+        found = filter(None, (data.parse_label(word, data.QUALITY_CLASSES) for word in words))
+        sides[cell] = {"clean": "1", "noisy": "0"}.get(str(next(found, "")))
+    # On a scale from 1 to 5, the 1 is a code like the others, and no score.
+    if all(sides.values()):
+        for _, row in rows:
+            row["quality"] = sides.get(row["quality"]) or ""
 
 
 def _could_be_patients(header: str, cells: list[str]) -> bool:
@@ -179,12 +188,10 @@ def _read_rows(path: Path, lines: headers.Lines, columns: dict[str, int], width:
             if not name.startswith(("path", "label", "rater")) and re.fullmatch(MISSING, row[name]):
                 row[name] = ""
         grades = [cell for name, cell in row.items() if name.startswith(("label", "view"))]
-        if row["path"]:
+        if row["path"] or not all(re.fullmatch(MISSING, cell) for cell in grades):
             rows.append((line, row))
-        elif all(re.fullmatch(MISSING, cell) for cell in grades):
-            pathless += 1  # as in REDCap's rows of another instrument
         else:
-            raise InputError(f"{where}: the path is empty. Fill it in or drop the row.")
+            pathless += 1  # as in REDCap's rows of another instrument
     if pathless:
         print(f"{path}: {pathless} row(s) with no path and no label are skipped.")
     return rows
@@ -245,7 +252,7 @@ def _refuse_kinds(path: Path, rows: Rows, unused: headers.Unused) -> None:
 
 
 def parse_quality(cell: str) -> float | None:
-    number = cell.replace(",", ".")
+    number = re.sub(r"\s*%$", "e-2", cell.replace(",", "."))
     valid = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", number) and float(number) <= 1
     return float(number) if valid else None
 

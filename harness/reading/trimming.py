@@ -18,8 +18,8 @@ Box = tuple[int, int, int, int]  # left, top, right and bottom
 def find_picture(image: Image.Image) -> Box | None:
     """For --trim: the box of the endoscope's picture, or None if that is blank.
 
-    When it is blank, a second picture may be left. That one is small, or lies elsewhere than the
-    main picture of its video.
+    When it is blank, a second picture may be left. That one is small, or other frames of the video
+    show it beside a larger one.
     """
     box = largest_block(image)
     if not box:
@@ -29,23 +29,28 @@ def find_picture(image: Image.Image) -> Box | None:
     if share(box, image) < 0.12 or not spans_half:
         return None
     if share(box, image) < 0.5 and (video := image.info.get("video")):
-        main = _main_picture(video, os.path.getmtime(video), image.size) or box
-        both = (*map(max, box[:2], main[:2]), *map(min, box[2:], main[2:]))
-        if _area(both) < _area(box) / 2 and _area(box) < 0.9 * _area(main):
-            return None
+        for main, live in _layouts(video, os.path.getmtime(video), image.size):
+            both = (*map(max, box[:2], main[:2]), *map(min, box[2:], main[2:]))
+            is_beside = _area(both) < _area(box) / 2 and _area(box) < 0.9 * _area(main)
+            if is_beside and np.asarray(live.resize(image.size).crop(box)).mean() > 0.6:
+                return None
     return box
 
 
 @lru_cache(8)
-def _main_picture(video: str, version: float, size: tuple[int, int]) -> Box | None:
-    """The largest block in frames from all over a video or, if seeking is slow, from its start."""
-    reader, boxes, times = videos.Reader(), [], playback.index(video).times
+def _layouts(video: str, version: float, size: tuple[int, int]) -> list[tuple[Box, Image.Image]]:
+    """For frames from all over a video: the main picture, and a mask of all that is no panel.
+
+    If seeking is slow, the frames come from the video's start.
+    """
+    reader, found, times = videos.Reader(), [], playback.index(video).times
     with suppress(ValueError):  # the video's end, or damage
         for seconds in times[:: math.ceil(len(times) / 16)] if times else range(60):
             _, image = reader.frame_at(video, round(seconds, 3))
             if image.size == size and (box := largest_block(image)):
-                boxes.append(box)
-    return max(boxes, key=_area, default=None)
+                live = ~_panel_cells(_small_copy(image, 32))
+                found.append((box, Image.fromarray(live)))
+    return found
 
 
 def _area(box: tuple[int, ...]) -> int:
