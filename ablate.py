@@ -31,6 +31,7 @@ EXAMPLES = """Other flags, such as --data and --allow-new-code, go to train.py. 
   python ablate.py --protocols std-a cl --epochs 5 std-a=10 --decide argmax median
   python ablate.py --protocols std-a cl --folds 5
   python ablate.py --compare runs/first runs/second runs/cv
+  python ablate.py --compare runs/lr-* --split val
 """
 
 
@@ -64,8 +65,8 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
     if study.compare:
         changed = {name for name, value in vars(study).items() if value != parser.get_default(name)}
         too_few = len(study.compare) < 2 and not studies.is_study(study.compare[0])
-        if others or changed - {"compare", "out"} or too_few:
-            parser.error("--compare takes two or more runs, and no other flag than --out")
+        if others or changed - {"compare", "out", "split"} or too_few:
+            parser.error("--compare takes two or more runs, and only the flags --split and --out")
         if study.out and (study.out / "compare.csv").exists():
             parser.error(f"--out {study.out} already holds a comparison. Choose another folder.")
         return study, []
@@ -117,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with terminal.plain_errors():
             kind = studies if any(map(studies.is_study, study.compare)) else comparing
             out = study.out or run_folder.default_folder(Path("runs/compare"), resume=False)
-            return kind.compare(study.compare, out)
+            return kind.compare(study.compare, study.split, out)
     devices.tune_process(not planned[0].no_malloc_tuning)
     with terminal.plain_errors(terminal.memory_advice(planned[0])):
         for backbone in {run.backbone for run in planned}:

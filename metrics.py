@@ -266,13 +266,12 @@ def _draws(
     figures = overall(drawn_tables(true, pred, k, weights, imagined), classes)
     draws = {name: figures[name] for name in ("accuracy", "macro_f1", "qwk")}
     draws["brier"] = drawn_means(brier(true, probs), [2, 0], weights, imagined)
-    # The other metrics set two sides of the scale against each other. Each side gets a patient.
     for grade in range(1, k) if k <= 20 else ():  # more would take minutes
         area = auroc(true, probs, grade, weights)
         sides = np.stack([weights @ (true < grade), weights @ (true >= grade)])
-        real_pairs = (sides / (sides + imagined)).prod(axis=0)
+        real_pairs = (sides / (sides + imagined / 2)).prod(axis=0)  # half a patient on each side
         draws[f"auroc_{classes[grade]}"] = area * real_pairs + np.outer([0, 1], 1 - real_pairs)
-    if is_mayo(classes):
+    if is_mayo(classes):  # sensitivity and specificity each need a whole imagined patient
         active, called = np.asarray(classes)[[true, pred]] // 2
         tables = drawn_tables(active, called, 2, weights, 2 * imagined)
         draws |= {f"remission_{name}": v for name, v in remission(tables, [0, 2]).items()}

@@ -12,7 +12,7 @@ from . import cloe, devices, flags, terminal
 from .runs import run_folder, source
 from .runs.run import Run
 from .settings import Settings
-from .stages import applying, folds, reviewing, training
+from .stages import applying, folds, predictions, reviewing, training
 
 
 def main(argv: Sequence[str]) -> None:
@@ -45,6 +45,8 @@ def run_stage(args: Settings, peers: Sequence[Path] | None = None) -> None:
             training.train_once(run, peers)
         elif args.stage == "review":
             reviewing.make_page(run)
+        elif args.predictions:
+            predictions.score(run)
         else:
             applying.apply(run)
 

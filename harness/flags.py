@@ -21,6 +21,7 @@ EXAMPLES = """examples:
   python train.py --stage mes --backbone convnext_tiny --data datasets/limuc
   python train.py --stage mes --data frames.csv --folds 5
   python train.py --stage eval --checkpoint runs/mes-convnext_tiny/model.pt --data datasets/limuc
+  python train.py --stage eval --predictions other-model.csv
   python train.py --stage predict --checkpoint runs/mes-convnext_tiny/model.pt --data videos --trim
   python train.py --stage export --checkpoint runs/mes-convnext_tiny/model.pt
   python train.py --stage review --data videos --trim
@@ -77,6 +78,8 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         folds = given.get("folds", Path())
         if str(folds).isdecimal() and not ("fold" in given and folds.exists()):
             given |= {"folds": None, "fold_count": int(folds.name)}
+        if "predictions" in given:
+            given["data"] = _table_of_predictions(given)
         typed = Settings(**given, given=tuple(given))
         _check_paths(typed)
         if typed.folds and typed.folds.is_file() and typed.fold is None:
@@ -86,6 +89,17 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         return replace(typed, **_defaults(typed, given, demo) | given)
     except train.INPUT_ERRORS as error:
         parser.error(str(error))
+
+
+def _table_of_predictions(given: dict[str, Any]) -> Path:
+    """It takes the place of both the model and the data."""
+    if clash := given.keys() & {"checkpoint", "data", "procedure_labels", "coverage"}:
+        raise InputError(f"--predictions takes no {terminal.flag(min(clash))}. Leave one out.")
+    if "quality" in given and not tables.is_table(given["quality"]):
+        raise InputError("--predictions reads no images, so pass a table of scores as --quality.")
+    if not (tables.is_table(table := given["predictions"]) and table.exists()):
+        raise InputError(f"--predictions {table}: no such table. Pass the path of a CSV file.")
+    return table
 
 
 def _check(args: Settings) -> None:
@@ -114,7 +128,7 @@ def _check(args: Settings) -> None:
         raise InputError(
             "--stage review applies no model. Run predict, and pass its folder as --data."
         )
-    if args.stage in ("eval", "predict", "export") and not args.checkpoint:
+    if args.stage in ("eval", "predict", "export") and not (args.checkpoint or args.predictions):
         raise InputError(f"--stage {args.stage} needs --checkpoint, a run's model.pt")
     if args.stage in ("eval", "predict", "review") and not args.data:
         raise InputError(f"--stage {args.stage} needs --data")
@@ -136,6 +150,7 @@ _STAGES_OF = {  # the flags that only some stages take
     **dict.fromkeys(["hide_names", "skip_graded", "mask"], ("review",)),
     "resume": settings.RESUMABLE,
     "classes": ("mes", "eval", "predict", "export", "review"),
+    "predictions": ("eval",),
     "procedure_labels": ("mes", "eval"),
     "new_patients": ("quality", "mes", "eval"),
     "frames_per_procedure": ("mes",),

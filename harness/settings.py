@@ -94,6 +94,9 @@ class Settings(train.Config):
     weights: str = flag(train.Config.weights, "imagenet, none, FILE or hf:OWNER/NAME")
 
     checkpoint: Path | None = flag(None, "a model.pt, or the folder of a run or a cross-validation")
+    predictions: Path | None = flag(
+        None, "for eval: any model's table, with path, label and a p_ column for each grade"
+    )
     resume: bool = flag(False, "continue the run in --out (else the newest), or start it")
     overwrite: bool = flag(False, "replace the run in --out")
     allow_new_code: bool = flag(
@@ -213,6 +216,8 @@ def unused(config: Mapping[str, Any]) -> set[str]:
             names -= {"allow_overlap", "new_patients"}
         names -= {"backbone", "image_size", "tau", "decide"}  # those of the checkpoint
         names |= {"split_by", "freeze", "compile", "frames_per_procedure"}
+        if config.get("predictions"):
+            names |= {"backbone", "image_size", "device", "precision", "coverage", "fps"}
         if stage == "export":
             names |= {"data", "quality", "out", "device", "precision", "tau", "coverage"}
             names |= {"share", "fps"}

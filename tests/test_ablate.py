@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import (
+    FROM_REPORTS,
     ORDINARY,
     SMALL,
     assert_refused,
     checkpoint,
     cli,
+    notes,
     picture,
     read_json,
     read_log,
@@ -23,6 +25,7 @@ from support import (
 import ablate
 import metrics
 import train
+from harness.runs import records
 from harness.stages import comparing
 
 GRID = f"--data set.csv {SMALL} --lr 0.001"
@@ -142,3 +145,25 @@ def test_the_advice_for_runs_on_other_frames_works(finished, capsys):
     cli(f"{ORDINARY} {re.search('--data [^,]*', said)[0]} --seed 1 --out again")
     ablate.main(["--compare", "run", "again"])
     assert len(rows("runs/compare/compare.csv")) == 2
+
+
+@pytest.mark.parametrize("labels", ["frames", "procedures"])
+def test_a_sweep_is_compared_on_validation_and_shows_no_test_metric(labels, reports, capsys):
+    judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
+    line = ORDINARY if labels == "frames" else f"{FROM_REPORTS} --quality {judge} --tau 0.3"
+    for rate in ("1e-9", "0.03"):
+        cli(f"{line} --lr {rate} --out lr-{rate}")
+    capsys.readouterr()
+    ablate.main(["--compare", "lr-1e-9", "lr-0.03", "--split", "val", "--out", "c"])
+    for row in rows("c/compare.csv"):
+        val = records.headline(read_json(f"{row['run']}/metrics.json")["val"])
+        assert (row["frames"], int(row["n"])) == ("val", val["n"])
+        assert float(row["macro_f1"]) == pytest.approx(val["macro_f1"])
+    assert "test QWK" in notes("lr-1e-9") and "test QWK" not in capsys.readouterr().out
+
+
+def test_a_cross_validation_has_no_validation_split_to_compare(finished, capsys):
+    def main(words):
+        ablate.main(words[2:])
+
+    assert_refused("--compare run cv --split val", capsys, "Leave out --split val", main=main)

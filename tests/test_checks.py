@@ -1,11 +1,14 @@
 """The checks of the data, and their warnings."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
+from sklearn import metrics as sk
 from support import (
     CURRICULUM,
     QUICK,
@@ -142,3 +145,37 @@ def test_a_quality_model_near_chance_is_never_picked_and_never_swapped(case, cap
     cli(f"{line} --quality runs/quality/model.pt")
     cli(f"{views} --seed 1 --out runs/quality --overwrite")
     assert_refused(f"{line} --quality runs/quality/model.pt", capsys, "contents of --quality")
+
+
+@pytest.mark.parametrize(
+    "rare, common, warns",
+    [
+        ((2, 15), (118, 200), True),
+        ((2, 15), (12, 20), True),
+        ((0, 3), (118, 200), False),
+        ((6, 15), (118, 200), False),
+    ],
+)
+def test_a_rare_grade_that_is_mostly_noisy_is_warned_of(rare, common, warns, recwarn):
+    frames = [
+        data.Frame(f"{i}.png", grade, "train", quality=float(i < clean))
+        for grade, (clean, count) in {3: rare, 0: common}.items()
+        for i in range(count)
+    ]
+    checks.check_severity(frames, 0.5)
+    assert any("of grade 3 are clean" in str(found.message) for found in recwarn) == warns
+
+
+def test_the_quality_stage_shows_what_each_tau_does_to_its_validation_frames(tiny, capsys):
+    graded("views", (50, 50), ["noisy", "clean"])
+    cli(f"--stage quality --data views {SMALL} --lr 0.003 --out q")
+    said = capsys.readouterr().out
+    is_clean = np.array(
+        [r["label"] == "clean" for r in rows("q/frames.csv") if r["split"] == "val"]
+    )
+    scores = np.load("q/probabilities.npz")["model-val"][:, 1]
+    shown = re.findall(r"(?m)^ +(0\.\d) +(\d+)% +(\d+)%$", said)
+    assert [tau for tau, *_ in shown] == ["0.3", "0.4", "0.5", "0.6", "0.7"]
+    for tau, kept, caught in shown:
+        assert int(kept) == round(100 * sk.recall_score(is_clean, scores >= float(tau)))
+        assert int(caught) == round(100 * sk.recall_score(~is_clean, scores < float(tau)))

@@ -26,6 +26,7 @@ def commands(page, script):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
     for name, value in re.findall(r'([A-Z]+)="([^"]*)"', text):
         text = text.replace(f"${name}", " ".join(value.split()))
+    text = re.sub(r" > .*", "", text.replace("$lr", "1e-3").replace("lr-*", "lr-1 lr-2"))
     return [shlex.split(found) for found in re.findall(rf"{script} (--[^`\n#&]*)", text)]
 
 

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from support import checkpoint, cli, picture, rows
 
+import models
 from grader import Grader
 from harness.networks import backbones, checkpoints
 
@@ -98,3 +99,32 @@ def test_grader_takes_an_array_of_paths_and_drops_no_image(tiny):
     assert grader(np.array(paths)) == grader(np.array(paths, object)) == grader(paths)
     with pytest.raises(ValueError, match="shorter"):
         list(grader.stream(paths, [{"label": 0}]))
+
+
+class Corner(torch.nn.Module):
+    """Answers 1 if the top left of its view is bright."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(1, 2)
+        self.head.load_state_dict({"weight": torch.tensor([[0.0], [2]]), "bias": torch.zeros(2)})
+
+    def forward(self, images):
+        return self.head(images[:, :, :8, :8].mean((1, 2, 3))[:, None])
+
+
+def test_an_explanation_is_red_where_the_model_looks(monkeypatch):
+    monkeypatch.setattr(models, "build", lambda *_: Corner())
+    checkpoint("model.pt", classes=[0, 1], state_dict=Corner().state_dict())
+    frame = Image.effect_noise((200, 100), 20).point(lambda level: level + 90).convert("RGB")
+    frame.save("frame.png")
+    grader = Grader("model.pt")
+    shown = np.asarray(grader.explain("frame.png"), int)
+    assert shown.shape == (256, 512, 3) and (shown == np.asarray(grader.explain(frame))).all()
+    # The model sees the central 221 px, from x = 145 and y = 17, and uses a quarter of each side.
+    y, x = np.nonzero(shown[..., 0] - shown[..., 2] > 40)
+    assert (x.min(), y.min()) == (145, 17) and 175 < x.max() < 215 and 47 < y.max() < 87
+    assert shown[:, :140].max() < 100 < shown[128, 300].min()
+    for other, words in ((Image.new("RGB", (9, 9)), "blank"), ([frame], "one image")):
+        with pytest.raises(ValueError, match=words):
+            grader.explain(other)

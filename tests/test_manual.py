@@ -59,6 +59,10 @@ def run(script, code, shorten=True):
     installed, script = code.name == "cloe", script.replace("\\\n", " ")
     for name, value in re.findall(r'(?m)^([A-Z]+)="(.*)"$', script):
         script = script.replace(f"${name}", value)
+    for values, body in re.findall(r"for lr in (.*); do\n +(.*) > .*", script):
+        unrolled = "".join(body.replace("$lr", value) + "\n" for value in values.split())
+        script = script.replace("done\n", unrolled)
+        script = script.replace("runs/lr-*", " ".join(f"runs/lr-{v}" for v in values.split()))
     for line in re.findall(r"(?m)^(?:python|torchrun) .*", script):
         words = shlex.split(line.replace("/new/place", "moved"))
         if "moved" in words:
@@ -112,6 +116,8 @@ def write_data():
         link(path, f"new_hospital/{path.parent.name}/{path.name}")
     write_table("other-hospital.csv", [{"path": p, "label": p.parent.name} for p in others])
     write_table("frames.csv", table)
+    sure = [row | {f"p_{g}": int(g == row["label"]) for g in range(4)} for row in table]
+    write_table("other-model.csv", sure)
     wide = [row | dict.fromkeys(("r1", "r2", "r3", "r4"), row["label"]) for row in table]
     write_table("wide.csv", wide)
     for reader, part in zip("ABC", (table, table[::2], table[::3]), strict=True):

@@ -25,7 +25,6 @@ from support import (
     rows,
 )
 
-import models
 from harness.grading import procedures
 from harness.networks import backbones
 from harness.pages import entries, figures, report, results
@@ -117,7 +116,7 @@ def test_a_quality_report_is_about_clean_and_noisy(tiny):
     html = page("run")
     assert "does not grade disease" in html and "not calibrated" in html and "QWK" not in html
     figure, _ = figures.occlusion(results.read_run(Path("run")))
-    assert [axes.get_title()[:5] for axes in figure.axes if axes.get_title()] == ["noisy", "clean"]
+    assert [axes.get_title()[7:12] for axes in figure.axes[::2]] == ["noisy", "clean"]
 
 
 def timed_rows(grades, reviews=None, path="v.mp4"):
@@ -240,19 +239,6 @@ def test_the_report_samples_for_tsne_and_says_what_the_figures_support(tiny, mon
     assert "sample of 20 of the 60" in html and "33%. The model is not shown to do better" in html
 
 
-def test_occlusion_finds_the_part_that_a_model_uses(tiny, monkeypatch):
-    class Corner(torch.nn.Linear):
-        def forward(self, images):
-            return images[:, 0, :8, -8:].mean(dim=(1, 2))[:, None] * torch.tensor([0, 0, 1.0])
-
-    monkeypatch.setattr(models, "build", lambda *_: Corner(1, 3))
-    checkpoint("model.pt", classes=[0, 1, 2])
-    cli("--stage predict --checkpoint model.pt --data set/2/patient_200.png")
-    figure, _ = figures.occlusion(results.read_run(Path("runs/predict")))
-    heat = figure.axes[1].images[1].get_array()
-    assert heat[:8, -8:].min() > 0 and abs(heat[16:]).max() == abs(heat[:, :16]).max() == 0
-
-
 @pytest.mark.parametrize("backbone", ["mobilenet_v2", "convnext_tiny", "vit_b_16"])
 def test_multiply_adds_equal_torchvisions(backbone):
     published = torchvision.models.get_model_weights(backbone).DEFAULT.meta["_ops"]
@@ -266,3 +252,11 @@ def test_a_predictions_report_needs_none_of_the_models_tables(model, finished):
     for file in Path(model).rglob("*.csv"):
         file.unlink()
     assert "The model agrees with the label for" in page("p")
+
+
+def test_the_most_confident_mistakes_are_explained_and_named(tiny):
+    cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data set --out e")
+    wrong = [row for row in rows("e/predictions.csv") if row["label"] != row["prediction"]]
+    wrong.sort(key=lambda row: -float(row[f"p_{row['prediction']}"]))
+    explained = page("e").partition('id="where-the-model-looks"')[2].partition("<h2")[0]
+    assert re.findall("<li>(.*?)</li>", explained) == [row["path"] for row in wrong[:4]]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from .. import InputError, data, metrics, models, train
@@ -19,7 +20,7 @@ from ..networks import checkpoints, frozen, onednn
 from ..reading import decoding, videos
 from ..runs import run_folder
 from ..runs.records import Row
-from . import calibration, ensemble, unfamiliar
+from . import calibration, ensemble, occlusion, unfamiliar
 
 File = str | os.PathLike[str]
 BATCH = train.EVAL_BATCH
@@ -125,6 +126,17 @@ class Grader:
         ordered = sorted(set(paths), key=videos.file_and_time)  # so that each video is read once
         rows = dict(zip(ordered, self._checked(ordered), strict=True))
         return [dict(rows[path]) for path in paths]
+
+    def explain(self, image: Any) -> Image.Image:
+        """One frame under its occlusion map. Red supports its grade, and blue opposes it."""
+        if not _is_single(image) or videos.is_video(image):
+            raise InputError("explain takes one image, or one frame such as clip.mp4#t=12.5")
+        source = decoding.as_source(image)
+        if (grade := self(source)["prediction"]) is None:
+            raise InputError("this frame is blank, so it has no grade to explain")
+        view = self.view([decoding.decode(source, self.preprocess.size, self.about["trim"])])
+        fall = occlusion.falls(self.forward, view, self.classes.index(grade))
+        return occlusion.overlay(decoding.picture(source, self.about["trim"]), fall)
 
     def _checked(self, images: Any) -> list[Row]:
         rows = []

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..grading import procedures
-from ..reading import decoding, playback, trimming, videos
+from ..reading import decoding, playback, videos
 from ..runs.records import ProcedureRow, Row
 from . import review
 from .markup import image, printable, table, text
@@ -191,10 +191,9 @@ def _pictures(run: Finished, entry: Entry) -> str:
 
 def _thumbnail(name: str, run: Finished) -> str:
     try:
-        picture = decoding.read_image(name, 320)
+        picture = decoding.picture(name, run.config.get("trim", False))
     except (OSError, ValueError):
         return text("The frame has moved or cannot be read.", kind="note")
-    picture = picture.crop(trimming.find_picture(picture) if run.config.get("trim") else None)
     picture.thumbnail((400, 400))
     picture.save(file := io.BytesIO(), "JPEG", quality=80, **review.NO_METADATA)
     return image(file.getvalue(), "jpeg", "The worst frame", 220)

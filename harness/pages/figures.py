@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from sklearn.manifold import TSNE
 
 from .. import InputError, data, metrics, models, terminal
 from ..grading import ensemble, grader, procedures
+from ..reading import decoding
 from ..runs import records, run_folder
 from . import entries, galleries
-from .markup import printable, table, text
+from .markup import items, printable, table, text
 from .results import Finished, Inapplicable
 
 FEW_CLASSES = 14  # more than these cannot each be labelled in a figure
@@ -222,40 +224,39 @@ def timelines(run: Finished) -> tuple[Figure, str]:
 
 
 def occlusion(run: Finished) -> tuple[Figure, str]:
-    model = grader.Grader(run.model())
-    ignored = ("blank",) if run.is_quality else ("blank", "quality")
-    pool = [i for i in run.graded_by_model() if run.rows[i].get("review") not in ignored]
-    pool = pool or run.graded_by_model()
-    # For each of up to six predicted grades, the frame that the model is surest of.
-    surest_last = sorted(pool, key=lambda i: run.probs[i].max())
-    picks = sorted({int(run.probs[i].argmax()): i for i in surest_last}.items())[:6]
+    model = grader.Grader(run.model(), trim=run.config["trim"], decide=run.config["decide"])
+    rows = [run.rows[i] for i in run.graded_by_model()]
+    rows.sort(key=galleries.sureness, reverse=True)
+    has_labels = "test" in run.results and not run.by_procedure
+    if has_labels and (wrong := [row for row in rows if row["prediction"] != row["label"]]):
+        picks = galleries.varied(wrong, 4)
+        which = f"The most confident mistakes{of_fold(run)}, as label → the model's answer."
+    else:
+        usable = [row for row in rows if run.is_quality or procedures.is_usable(row)] or rows
+        surest = {row["prediction"]: row for row in reversed(usable)}
+        picks = [surest[grade] for grade in run.classes if grade in surest][:6]
+        which = f"For each answer, the frame that the model{of_fold(run)} is surest of."
     if not picks:
         raise InputError("no frame was readable")
-    size = model.preprocess.size
-    covers = torch.zeros(49, 1, size, size)  # a 7 x 7 grid of squares that overlap by half
-    for cover, (y, x) in zip(covers, itertools.product(range(7), repeat=2), strict=True):
-        cover[:, y * size // 8 : (y + 2) * size // 8, x * size // 8 : (x + 2) * size // 8] = 1
 
-    figure = Figure((8, 3.4), layout="constrained")
-    grid, maps = figure.add_gridspec(2, max(len(picks), 4)), []
-    for grade, i in picks:
-        image = model.view([galleries.decode(run.test[i].path, run.config)])
-        probs = torch.tensor(model.forward(torch.cat([image, image * (1 - covers.to(image))])))
-        # Log-odds still move where a probability is stuck at 1.
-        others = probs[:, torch.arange(probs.shape[1]) != grade].sum(dim=1)
-        odds = probs[:, grade].clamp(min=1e-30).log() - others.clamp(min=1e-30).log()
-        drops = odds[0] - odds[1:]  # (49,)
-        maps.append((drops[:, None, None] * covers[:, 0]).sum(0) / covers[:, 0].sum(0))
-    limit = max(0.1, *(float(drop.abs().max()) for drop in maps))
-    for column, ((grade, i), drop) in enumerate(zip(picks, maps, strict=True)):
+    figure = Figure((8, 4), layout="constrained")
+    grid = figure.add_gridspec(2, max(len(picks), 4))
+    names = list(map(procedures.frame_name, picks))
+    for column, (row, name) in enumerate(zip(picks, names, strict=True)):
         above, below = (figure.add_subplot(grid[r, column], xticks=[], yticks=[]) for r in (0, 1))
-        above.imshow(seen := galleries.as_seen(run.test[i].path, run.config))
-        above.set_title(f"{run.classes[grade]}, {run.probs[i, grade]:.0%} sure", fontsize=8)
-        below.imshow(seen.mean(axis=2), cmap="gray")
-        heat = below.imshow(drop.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=0.7)
-    figure.colorbar(heat, ax=figure.axes, label="fall in log-odds", shrink=0.7)
-    return figure, text(
-        f"For each answer, the frame that the model{of_fold(run)} is surest of. Red marks the "
-        "parts that it relies on: covering them makes it less sure. Red on text, a border or an "
-        "instrument suggests that the model has learned the wrong thing."
+        galleries.decode(name, run.config)  # to say so, if it has moved
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the page itself says that a demo is one
+            below.imshow(model.explain(name))
+        above.imshow(decoding.picture(name, run.config["trim"]))
+        answer = f"{row['label']} → {row['prediction']}" if has_labels else row["prediction"]
+        above.set_title(
+            f"No. {column + 1}: {answer}\n{galleries.sureness(row):.0%} sure", fontsize=8
+        )
+    caption = text(
+        f"{which} Red marks the parts that the answer relies on: covering them makes the model "
+        "less sure. Blue parts speak against the answer, and the model does not see the dark "
+        "margins. Red on text, a border or an instrument suggests that it has learned the wrong "
+        "thing."
     )
+    return figure, caption + items(names, "ol")

@@ -79,7 +79,7 @@ def by_sixes(pictures: _Pictures, run: Finished) -> tuple[Figure, str]:
     return gallery(rows, run.config)
 
 
-def _varied(rows: Iterable[Any], count: int) -> list[Any]:
+def varied(rows: Iterable[Any], count: int) -> list[Any]:
     """The first `count` rows, taking one from each procedure before a second from any."""
     taken: Counter[Any] = Counter()
     ranked = []
@@ -95,7 +95,7 @@ def frames(run: Finished) -> tuple[Figure, str]:
     rows = []
     orders = {"cleanest": -scores, "borderline": abs(scores - tau), "noisiest": scores}
     for name, key in orders.items():
-        chosen = _varied((asdict(run.scored[i]) for i in key.argsort()), 6)
+        chosen = varied((asdict(run.scored[i]) for i in key.argsort()), 6)
         rows.append((name, [(row["path"], f"score {row['quality']:.2f}") for row in chosen]))
     figure, files = gallery(rows, run.config)
     caption = text(
@@ -115,7 +115,7 @@ def _disputed(
         name = os.path.basename(rater) if os.path.isabs(rater) else rater  # a file is one rater
         readers[given["path"]].append(f"{name} gave {given['grade']}.")
     pictures = []
-    for row in _varied(rows, 12):
+    for row in varied(rows, 12):
         title = f"{row['label']} → {row['prediction']}\n{score(row)}"
         if row.get("review") == "quality":
             title += ", noisy"
@@ -124,10 +124,11 @@ def _disputed(
     return figure, files.replace("<details>", "<details open>") if any(readers.values()) else files
 
 
-def mistakes(run: Finished) -> tuple[Figure, str]:
-    def sureness(row: Any) -> float:
-        return row[f"p_{row['prediction']}"]
+def sureness(row: Any) -> float:
+    return row[f"p_{row['prediction']}"]
 
+
+def mistakes(run: Finished) -> tuple[Figure, str]:
     run.require_labels()
     wrong = [row for row in run.rows if row["prediction"] != row["label"]]
     if not wrong:
@@ -158,7 +159,7 @@ def unfamiliar(run: Finished) -> tuple[Figure, str]:
         raise Inapplicable("no frame is unfamiliar")
     shown = [row for row in far if row.get("review") != "blank"] or far
     pictures = [
-        (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in _varied(shown, 6)
+        (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in varied(shown, 6)
     ]
     figure, files = by_sixes(pictures, run)
     caption = text(

@@ -185,6 +185,8 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
 def model_size(run: Finished) -> str:
     try:
         model, about = ensemble.load(run.model())
+    except Inapplicable:
+        return ""
     except (OSError, ValueError) as error:
         return text(f"Left out: {error}", kind="note")
     parameters = sum(param.numel() for param in model.parameters())

@@ -82,6 +82,8 @@ class Finished:
         """The model that graded the frames. For a cross-validation, it is fold 0's."""
         if self.trainings:
             return self.trainings[0] / "model.pt"
+        if not self.config["checkpoint"]:
+            raise Inapplicable("a table of predictions comes with no model")
         path = self.checkpoint
 
         def repeats_answers() -> bool:

@@ -169,7 +169,12 @@ def _of_test(run: Finished) -> list[str]:
         count = len({frame.patient or frame.path.partition("#t=")[0] for frame in run.test})
         few = ", and with so few the confidence intervals are wide" if count < 30 else ""
         said.append(f"The test data comes from {count:,} patient(s){few}.")
-    if run.results.get("new_patients"):
+    if run.config.get("predictions"):
+        said.append(
+            "The predictions came as a table, so nothing has checked that these patients are new "
+            "to the model."
+        )
+    elif run.results.get("new_patients"):
         said.append(
             "The person who ran this test stated that its patients are new to the model "
             "(--new-patients), so their ids were not compared."

@@ -1,5 +1,6 @@
 """Checks of labels, splits and scores, and of leaks between the splits."""
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -93,9 +94,16 @@ def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
     for frame in frames:
         if frame.split == "train" and frame.quality is not None:
             clean[frame.label].append(frame.quality >= tau)
-    shares = {label: float(np.mean(got)) for label, got in clean.items() if len(got) >= 20}
-    ranked = sorted(shares, key=shares.__getitem__)
-    if ranked and shares[low := ranked[0]] < shares[high := ranked[-1]] / 2:
+    shares = {label: float(np.mean(got)) for label, got in clean.items()}
+
+    def is_lopsided(low: Any, high: Any) -> bool:
+        """Under half, and by 2.5 standard errors, so that a few frames raise no false alarm."""
+        pooled, sizes = np.mean(clean[low] + clean[high]), (len(clean[low]), len(clean[high]))
+        error = np.sqrt(pooled * (1 - pooled) * (1 / sizes[0] + 1 / sizes[1]))
+        return shares[low] < min(shares[high] / 2, shares[high] - 2.5 * error)
+
+    if pairs := [pair for pair in itertools.permutations(shares, 2) if is_lopsided(*pair)]:
+        low, high = min(pairs, key=lambda pair: shares[pair[0]] - shares[pair[1]])
         warn(
             f"quality depends on severity: {shares[low]:.0%} of the frames of grade {low} are "
             f"clean, but {shares[high]:.0%} of those of grade {high}. So the clean phase trains on "

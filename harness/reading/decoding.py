@@ -66,6 +66,12 @@ def read_image(path: str, side: int | None = None) -> Image.Image:
     return data.open_image(path, side)
 
 
+def picture(source: Source, trim: bool) -> Image.Image:
+    """A frame that is large enough to show to a person."""
+    image = read_image(source, 512) if isinstance(source, str) else source
+    return image.crop(trimming.find_picture(image) if trim else None)
+
+
 def decode(path: Source, size: int, trim: bool = False) -> Decoded:
     """A frame squeezed into a square, with its true shape, from which crops are then drawn."""
     side = data.stored_side(size)

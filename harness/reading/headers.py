@@ -158,6 +158,17 @@ def split_column(
     return {"split": found[0]} if found else {}
 
 
+def probability_columns(where: str, header: list[str]) -> dict[str, int]:
+    places = [i for i, name in enumerate(header) if name.strip().lower().startswith("p_")]
+    columns = {f"p_{header[i].strip()[2:]}": i for i in places}
+    if len(columns) < max(len(places), 2):
+        raise InputError(
+            f"{where}: --predictions needs one column of probabilities for each grade, named p_0, "
+            f"p_1 and so on, but the headers are {examples(map(repr, header), 30)}. Rename them."
+        )
+    return columns
+
+
 def describe(where: str, used: Columns, unused: Unused, given: Columns) -> None:
     print(f"{where}: reading {', '.join(f'{k} from {name!r}' for k, name in used.items())}.")
     if unused:

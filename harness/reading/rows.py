@@ -117,7 +117,7 @@ def _refuse_bad_cells(
     # Later steps refuse these by themselves. They are named here to save the user another try.
     later, root = [], reading.root(path)
     missing = videos.missing(locating.locate(root, row["path"]) for _, row in rows)
-    if missing and not args.skip_unreadable:
+    if missing and not (args.skip_unreadable or args.predictions):
         remedy = "Fix these paths, or pass --skip-unreadable."
         if len(missing) > len(rows) / 2:
             remedy = "Fix these paths, or pass the folder that the files are in as --images."

@@ -49,6 +49,7 @@ class Reading:
     unused_ids: dict[str, dict[str, str]] = field(default_factory=dict)  # by header, and by path
     columns: dict[Path, Columns] = field(default_factory=dict)  # what --columns says of each table
     spellings: dict[Any, str] = field(default_factory=dict)
+    predicted: dict[str, Any] = field(default_factory=dict)  # by path: a line of --predictions
 
     def spelt(self, column: str, name: str) -> str:
         """A patient or a procedure as it was first written, so that 22 and 022 are one."""
@@ -90,6 +91,8 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     where = f"{path}, line {line}"
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
+    if path == args.predictions:
+        places |= headers.probability_columns(where, header)
     rows = _read_rows(path, lines, places, len(header))
     for number, row in rows:
         if not row["path"] and need not in ("label", "view"):
@@ -129,7 +132,10 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
                 reading.unused_ids.setdefault(name, {}).update(by_path)
     if need in ("label", "view", "path") and "procedure" not in given:
         _refuse_kinds(path, rows, unused)
-    return _without_repeats(path, root, rows, unused)
+    rows = _without_repeats(path, root, rows, unused)
+    if path == args.predictions:
+        reading.predicted = {locating.locate(root, row["path"]): (n, row) for n, row in rows}
+    return rows
 
 
 def _read_quality_words(path: Path, rows: Rows, args: Settings) -> None:

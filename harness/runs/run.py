@@ -49,7 +49,7 @@ class Run:
         """The contents of config.json. It stays flat, since runs are compared key by key."""
         values = {name: value for name, value in vars(self.args).items() if name != "given"}
         values |= _NOTHING_FOUND | found | {"warnings": self.warnings, "out": self.folder}
-        if self.args.stage in ("eval", "predict"):  # its report may be written from elsewhere
+        if self.args.checkpoint and self.args.stage in ("eval", "predict"):  # for its report
             values["checkpoint"] = os.path.abspath(values["checkpoint"])
         if not self.args.training:
             values |= dict.fromkeys(settings.unused(values))

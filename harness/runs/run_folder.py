@@ -25,7 +25,7 @@ FILES = (
     *("held-out.csv", "held-out-procedures.csv", "grades-by-rater.csv", "review.html"),
     *("unfinished.jsonl", "digests.json", "probabilities.npz", "model.onnx", "report.html"),
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
-    *("ancestors.json", "config.json"),
+    *("val-procedures.csv", "ancestors.json", "config.json"),
 )
 _BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json", "ancestors.json"}
 _RESULTS = {"metrics.json", "model.onnx", "review.html"}  # of the stages that cannot be resumed

@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from .. import InputError, data, files, metrics, terminal
-from ..grading import baseline, procedures
+from ..grading import baseline, grader, procedures
 from ..reading import splits, videos
 from ..runs import formats, moves, run_folder, run_tables, same_run
 from ..runs.records import Results, Row
 
+VALIDATION_NOTE = (
+    "The validation split chose each run's best epoch, so its metrics are optimistic, especially "
+    "for longer runs. The runs' own warnings are left out, since some quote test metrics."
+)
 _ENDS = ("diff", "low", "high")
 _TABLES = {  # of a run's test split or its pooled folds, and of the split that the folds hold out
     "frames": ("predictions.csv", "held-out.csv"),
@@ -73,7 +77,27 @@ def markdown_table(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in ruled)
 
 
-def compare(folders: Sequence[Path], out: Path) -> None:
+def probabilities(folder: Path, select: str, split: str, frames: list[data.Frame]) -> Any:
+    """What a run's model gave the frames of a split (N, K)."""
+    last_phase = folder / "model-last-phase.pt"  # absent when model.pt is that phase's best too
+    path = last_phase if select == "last-phase" and last_phase.exists() else folder / "model.pt"
+
+    def grade_again() -> Any:
+        model = grader.Grader(path, trim=run_folder.read_config(folder)["trim"])
+        return run_tables.probabilities(model([frame.path for frame in frames]), model.classes)
+
+    return formats.probabilities(folder, f"{path.stem}-{split}", grade_again)
+
+
+def require_validation(folder: Path) -> None:
+    if "val" not in run_folder.read_metrics(folder):
+        raise InputError(
+            f"{folder} is an eval or a cross-validation, which has no single validation split. "
+            "Leave out --split val. Cross-validations are compared on their pooled folds."
+        )
+
+
+def compare(folders: Sequence[Path], split: str, out: Path) -> None:
     """Print and write each run's metrics, and its difference from the first."""
     results = [run_folder.read_metrics(folder) for folder in folders]
     classes = results[0]["classes"]
@@ -86,7 +110,8 @@ def compare(folders: Sequence[Path], out: Path) -> None:
     # A run that knows no frame labels can be compared only by its procedures.
     unit = "frames" if all("accuracy" in result["test"] for result in results) else "procedures"
     offers = [
-        _test_sets(folder, result, unit) for folder, result in zip(folders, results, strict=True)
+        _test_sets(folder, result, unit) if split == "test" else {"val": _validation(folder, unit)}
+        for folder, result in zip(folders, results, strict=True)
     ]
     chosen = _matching(folders, offers, unit)
     # Whichever run knows a frame's patient says it for all.
@@ -104,7 +129,7 @@ def compare(folders: Sequence[Path], out: Path) -> None:
             row[figure] = float(score[0][figure])
             row |= difference_columns(score, scores[0], figure)
         table.append({k: None if v != v else v for k, v in row.items()} | {"frames": name})
-    save(_format(table, unit), _caveats(folders, results), table, out / "compare")
+    save(_format(table, unit), _caveats(folders, results, split), table, out / "compare")
 
 
 def save(text: str, notes: list[str], rows: list[dict[str, Any]], stem: Path) -> None:
@@ -129,6 +154,24 @@ def _test_sets(folder: Path, results: Results, unit: str) -> dict[str, list[Row]
             "eval for each model on the same --data, and compare those runs."
         )
     return {name: _read(file, results["classes"], unit) for name, file in present.items()}
+
+
+def _validation(folder: Path, unit: str) -> list[Row]:
+    """For the frames of this split, a run stores only the probabilities."""
+    require_validation(folder)
+    config = run_folder.read_config(folder)
+    classes = config["classes"]
+    if unit == "procedures":
+        if not (table := folder / "val-procedures.csv").exists():
+            raise InputError(f"there is no {table}. Train that run again, or leave out --split.")
+        return _read(table, classes, unit)
+    frames = [f for f in run_tables.read_frames(folder / "frames.csv", classes) if f.split == "val"]
+    rows = []
+    for frame, probs in zip(frames, probabilities(folder, "best", "val", frames), strict=True):
+        if not np.isnan(probs).any():  # a blank frame has no grade
+            answer = classes[metrics.decide([probs], config["decide"]).item()]
+            rows.append(Row(path=frame.path, prediction=answer) | run_tables.known(frame))
+    return sorted(rows, key=lambda row: row["path"])
 
 
 def _read(file: Path, classes: list[Any], unit: str) -> list[Row]:
@@ -220,8 +263,10 @@ def _format(table: list[dict[str, Any]], unit: str) -> str:
     )
 
 
-def _caveats(folders: Sequence[Path], results: list[Results]) -> list[str]:
+def _caveats(folders: Sequence[Path], results: list[Results], split: str) -> list[str]:
     notes = [terminal.DEMO_NOTE.strip()] if any(result["demo"] for result in results) else []
+    if split == "val":
+        return [*notes, VALIDATION_NOTE]
     for folder, result in zip(folders, results, strict=True):
         notes += [f"Warning from {folder}: {warning}" for warning in result["warnings"]]
     return notes

@@ -41,6 +41,8 @@ def conclude(frames: list[data.Frame], skipped: list[str], store: Store, run: Ru
     unfamiliar.warn_if_many(graded["model-test"])
     scoring.save_tables(graded["model-test"], run)
     scoring.save_raters(frames, run)
+    if by_procedure := scoring.per_procedure(graded["model-val"], run):
+        run.save("val-procedures.csv", run_tables.format_table(by_procedure))
     results["val"] = scoring.scores(graded["model-val"], frames, run)
     results["test"] = scoring.scores(graded["model-test"], frames, run)
     if run.args.stage == "quality" and records.near_chance(results["test"]):  # to warn its users
@@ -48,6 +50,8 @@ def conclude(frames: list[data.Frame], skipped: list[str], store: Store, run: Ru
     if run.args.fold_count:
         results |= run_folder.fold_digests(run.folder)
     summary.print_selection(results, run)
+    if run.is_quality and not run.args.fold_count:
+        summary.print_thresholds(graded["model-val"])
     summary.finish(results, run)
     (run.folder / "last.pt").unlink()
 

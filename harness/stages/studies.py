@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import InputError, cloe, data, metrics, terminal
-from ..grading import grader
 from ..reading import splits
-from ..runs import formats, moves, run_folder, run_tables
+from ..runs import moves, run_folder, run_tables
 from . import comparing
 
 COMPARED = terminal.HEADLINE
@@ -41,13 +40,13 @@ def is_study(folder: Path) -> bool:
     return not run_folder.read_config(folder) and any(folder.glob("*-seed*/config.json"))
 
 
-def compare(folders: Sequence[Path], out: Path) -> None:
+def compare(folders: Sequence[Path], split: str, out: Path) -> None:
     """Every row of every study, paired by seed with the first row of the first."""
     scores: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     trained = []
     for folder in folders:
         for key, own in _rows_of(folder).items():
-            scores[(str(folder), *key)] = [score(run, "test", *key[3:]) for run in own]
+            scores[(str(folder), *key)] = [score(run, split, *key[3:]) for run in own]
             trained += own
     (first, wanted), *others = scores.items()
     for key, runs in others:
@@ -63,8 +62,8 @@ def compare(folders: Sequence[Path], out: Path) -> None:
                 "Train both with the same --data and the same split."
             )
     rows = tabulate(scores, ("run", *KEYS), run_folder.read_config(trained[0])["demo"])
-    notes = caveats(trained, [row["select"] for row in rows], [r["decide"] for r in rows], "test")
-    comparing.save(format_markdown(rows, "test"), notes, rows, out / "compare")
+    notes = caveats(trained, [row["select"] for row in rows], [r["decide"] for r in rows], split)
+    comparing.save(format_markdown(rows, split), notes, rows, out / "compare")
 
 
 def _rows_of(folder: Path) -> dict[tuple[str, ...], list[Path]]:
@@ -93,20 +92,10 @@ def parts(folder: Path) -> list[Path]:
     return run_folder.fold_folders(folder, count or 0) or [folder]
 
 
-def probabilities(folder: Path, select: str, split: str, frames: list[data.Frame]) -> Any:
-    """What a run's model gave the frames of a split (N, K)."""
-    last_phase = folder / "model-last-phase.pt"  # absent when model.pt is that phase's best too
-    path = last_phase if select == "last-phase" and last_phase.exists() else folder / "model.pt"
-
-    def grade_again() -> Any:
-        model = grader.Grader(path, trim=run_folder.read_config(folder)["trim"])
-        return run_tables.probabilities(model([frame.path for frame in frames]), model.classes)
-
-    return formats.probabilities(folder, f"{path.stem}-{split}", grade_again)
-
-
 def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
     """A finished run's cost, its metrics, and their bootstrap draws over patients."""
+    if split == "val":
+        comparing.require_validation(folder)
     classes = run_folder.read_config(folder)["classes"]
     frames: list[data.Frame] = []
     probs, log = [], []
@@ -114,7 +103,7 @@ def score(folder: Path, split: str, select: str, decide: str) -> dict[str, Any]:
     paths = [frame.path for frame in tables[parts(folder)[0]]]
     for out, listed in tables.items():
         own = [frame for frame in listed if frame.split == split]
-        probs.append(probabilities(out, select, split, own))
+        probs.append(comparing.probabilities(out, select, split, own))
         # The data may have moved between one fold and the next.
         move = moves.find([frame.path for frame in listed], paths)
         frames += map(move.frame, own)
@@ -172,11 +161,6 @@ def caveats(trained: list[Path], select: list[str], decide: list[str], split: st
         notes.append(f"Each run is a {folds}-fold cross-validation, with its test folds pooled.")
     if configs[0]["freeze"]:
         notes.append("Only the heads trained, so these results apply only to a frozen backbone.")
-    if split == "val":
-        notes.append(
-            "The validation split chose each run's best epoch, so its metrics are optimistic, "
-            "especially for longer runs."
-        )
     if len({config["seed"] for config in configs}) == 2:
         notes.append("Two seeds make the intervals uselessly wide. Use three or more.")
     if "last-phase" in select:
@@ -186,6 +170,8 @@ def caveats(trained: list[Path], select: list[str], decide: list[str], split: st
             "Both --decide rules are applied to the same runs, whose best epochs were chosen with "
             "argmax."
         )
+    if split == "val":
+        return [*notes, comparing.VALIDATION_NOTE]
     for folder, config in zip(trained, configs, strict=True):
         said = run_folder.read_metrics(folder)["warnings"]
         notes += [

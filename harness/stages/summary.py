@@ -3,10 +3,12 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from .. import files, terminal, train
 from ..grading import baseline
 from ..runs import records, run_folder
-from ..runs.records import Results, Scores
+from ..runs.records import Results, Row, Scores
 from ..runs.run import Run
 
 NAMES, show = terminal.NAMES, terminal.show
@@ -49,7 +51,8 @@ def finish(results: Results, run: Run) -> None:
     if run.args.stage == "quality":
         grade = terminal.command("train", "--stage", "mes", "--quality", model)
         print(f"To train the grader: {grade}")
-    print(f"To apply the model:  {terminal.command('train', *predict)}")
+    if model:
+        print(f"To apply the model:  {terminal.command('train', *predict)}")
     print(f"To write its report: {terminal.command('report', run.folder)}")
 
 
@@ -76,6 +79,17 @@ def print_selection(results: Results, run: Run) -> None:
     line = run_folder.read_log(run.folder)[results["selected"]["epoch"] - 1]
     chosen = train.describe(line, run.classes)
     print(f"Selected {chosen}. Validation: {format_headline(results['val'])}")
+
+
+def print_thresholds(val: list[Row]) -> None:
+    """For a quality model, so that --tau can be chosen without the test split."""
+    clean, noisy = ([r["quality"] for r in val if r["label"] == c] for c in ("clean", "noisy"))
+    if clean and noisy:
+        print(f"\nOn the validation frames ({len(clean)} clean, {len(noisy)} noisy):")
+        print("  --tau  clean frames kept  noisy frames caught")
+        for tau in (0.3, 0.4, 0.5, 0.6, 0.7):
+            kept, caught = np.mean(np.array(clean) >= tau), np.mean(np.array(noisy) < tau)
+            print(f"{tau:7}{kept:19.0%}{caught:21.0%}")
 
 
 def warnings_about(test: Scores, run: Run) -> list[str]:
