@@ -342,6 +342,11 @@ def stray_code():
     _with_code(7)
 
 
+def none_is_a_grade():
+    names = ["None", "mild", "moderate", "severe"]
+    sheet("path,label,patient", [[path, names[grade], n] for path, grade, n in pairs()])
+
+
 def no_header():
     Path("t.csv").write_text("".join(f"{path},{grade}\n" for path, grade, _ in pairs()))
 

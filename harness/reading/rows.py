@@ -84,8 +84,13 @@ def _refuse_bad_cells(
     def listing(values: dict[str, int]) -> str:
         return data.examples((f"{cell[:60]!r} (line {line})" for cell, line in values.items()), 30)
 
-    args, problems = reading.args, [_odd_labels(path, rows, classes)]
-    empty = [(n, row) for n, row in rows if re.fullmatch(tables.MISSING, row["label"])]
+    # Beside words such as "mild", "none" is the name of a grade.
+    words = " ".join(row["label"] for _, row in rows).lower()
+    no_grade = tables.MISSING
+    if re.search(data.SEVERITIES, words) or data.parse_label("none", classes):
+        no_grade = no_grade.replace("|none", "")
+    args, problems = reading.args, [_odd_labels(path, rows, classes, no_grade)]
+    empty = [(n, row) for n, row in rows if re.fullmatch(no_grade, row["label"])]
     if empty := [(line, row) for line, row in empty if line not in excused]:
         spellings = dict.fromkeys(row["label"] for _, row in empty)
         problems.append(
@@ -178,7 +183,7 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
     return done, emptied
 
 
-def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes) -> str:
+def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes, no_grade: str) -> str:
     cells = {line: [v for k, v in row.items() if k.startswith("label")] for line, row in rows}
     one_hot = ([data.parse_label(cell) for cell in own if cell != "0"] for own in cells.values())
     if all(len(own) > 1 for own in cells.values()) and cells and all(o == [1] for o in one_hot):
@@ -189,7 +194,7 @@ def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes) -> str:
     first_lines: dict[str, str] = {}
     for line, own in cells.items():
         for cell in own:
-            if not re.fullmatch(tables.MISSING, cell):
+            if not re.fullmatch(no_grade, cell):
                 first_lines.setdefault(cell, f"line {line}")
     return labels.odd_values(path, first_lines, classes)
 
