@@ -116,7 +116,7 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     for _, row in rows:
         for column in filter(row.get, ("patient", "procedure")):
             row[column] = reading.spelt(column, row[column])
-    if "quality" in places and args.stage != "quality":
+    if "quality" in places and need != "fold" and args.stage != "quality":
         _read_quality_words(path, rows, args)
     if need in ("label", "view"):
         if not args.procedure_labels:
