@@ -141,7 +141,7 @@ def test_a_cross_validation_is_the_mean_of_its_folds(kind, study):
     assert {"low", "high"} <= Grader("cv")(paths[0]).keys()
 
     cli("--stage eval --checkpoint cv --data cv/predictions.csv --allow-overlap --out seen")
-    assert "trained or selected on" in str(read_json("seen/metrics.json")["warnings"])
+    assert "trained or validated on" in str(read_json("seen/metrics.json")["warnings"])
     if kind == "frozen":  # one export is enough, and this one also joins the folds' heads
         cli("--stage export --checkpoint cv --out exported")
         session = onnxruntime.InferenceSession("exported/model.onnx")

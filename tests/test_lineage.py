@@ -176,3 +176,28 @@ def test_an_earlier_releases_model_is_checked_in_its_run(tiny, capsys):
     write_lines("t.csv", "path,label,patient", "new.png,0,someone else")
     cli(f"{EVAL} finished --data t.csv --out e")
     assert "checked" not in notes("e")
+
+
+def test_a_run_that_lacks_its_ancestors_ids_seeks_them_in_its_parent(hospital, capsys):
+    cli(f"{TUNE} a --data others.csv --out b")
+    os.remove("b/ancestors.json")  # as in a run of 0.2.0
+    assert_known(f"{EVAL} b --data later.csv", capsys)
+    os.rename("a", "gone")
+    assert_doubted(f"{EVAL} b --data later.csv", capsys)
+
+
+def test_a_link_to_a_model_and_the_word_patient_hide_no_one(hospital, capsys):
+    os.symlink("a/model.pt", "link.pt")
+    cli(f"{EVAL} link.pt --data others.csv --out e")
+    named = [[r["path"], r["label"], f"Patient_{r['patient']}"] for r in rows("later.csv")]
+    inputs.sheet("path,label,patient", named)
+    assert_known(f"{EVAL} link.pt --data t.csv", capsys)
+
+
+def test_the_models_pattern_gives_the_test_its_patients(tiny):
+    graded("old", prefix="id1")
+    graded("new", prefix="id2")
+    cli(rf"{TINY} --data old --patient-pattern id(\d+) --out a")
+    cli(f"{EVAL} a --data new --out e")
+    assert len({row["patient"] for row in rows("e/predictions.csv")}) == 60
+    assert read_json("e/metrics.json")["test"]["resampled"] == "patients"

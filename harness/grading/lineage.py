@@ -15,7 +15,7 @@ from ..settings import Settings
 
 Facts = Mapping[str, decoding.Facts]  # by path, for the frames that are decoded
 _NO_TEST_IDS = "{} has no patient. Name one with --columns patient=HEADER or --patient-pattern."
-_NO_MODEL_IDS = "Its patients, or an ancestor's, are unknown. Only a run's folder holds their ids."
+_NO_MODEL_IDS = "Its patients' ids are not at hand. Use the model.pt in its run's complete folder."
 
 
 def _videos(frames: Sequence[data.Frame]) -> dict[str, int]:
@@ -39,10 +39,10 @@ class Past:
         if not cohort.patients or cohort.published != data.is_published(frame.path):
             return set()
         found = cohort.pattern and folders.patient_by(cohort.pattern, frame.path, self.args)
-        return {cohorts.loose_id(name) for name in (frame.patient, found) if name}
+        return {cohorts.comparable_id(name) for name in (frame.patient, found) if name}
 
     def known_patient(self, frame: data.Frame) -> str:
-        """The frame's patient, if that id is one that it was trained or selected on."""
+        """The frame's patient, if that id is one that it was trained or validated on."""
         shared = [name for c in self.cohorts for name in self._ids(frame, c) if name in c.patients]
         return min(shared) if shared and not self.args.new_patients else ""
 
@@ -82,7 +82,7 @@ class Past:
         """The test frames to score: those that are new to it, or all if overlap is allowed."""
         seen, allow = self.has_seen(test, facts), self.args.allow_overlap
         kept = test if allow else [frame for frame in test if frame.path not in seen]
-        known = f"{self.name} was trained or selected on {len(seen)} of the {len(test)} test files"
+        known = f"{self.name} was trained or validated on {len(seen)} of the {len(test)} test files"
         if not kept:
             raise InputError(f"{known}. Pass new data, or --allow-overlap to score them anyway.")
         if seen and allow:
@@ -92,7 +92,7 @@ class Past:
         if shared := sorted(set(map(self.known_patient, kept)) - {""}):
             problem = (
                 f"{len(shared)} test patient(s) have the id of a patient whom {self.name} was "
-                f"trained or selected on: {data.examples(shared, 20)}"
+                f"trained or validated on: {data.examples(shared, 20)}"
             )
             if not allow:
                 raise InputError(

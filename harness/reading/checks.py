@@ -157,7 +157,8 @@ def _refuse_unused_ids(frames: Sequence[data.Frame], reading: tables.Reading) ->
             raise InputError(
                 f"the unused column {header!r} has the same ids in the test split and in training: "
                 f"{examples(sorted(shared))}.\nIf those are patients, add "
-                f"--columns {terminal.quoted(f'patient={header}')}. If not, add --columns patient="
+                f"--columns {terminal.quoted(f'patient={header}')}. If not, add --columns "
+                "patient= with nothing after the =."
             )
 
 

@@ -97,6 +97,7 @@ def _refuse_unreadable(rows: list[Row], args: Settings) -> None:
 
 def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
     past = lineage.Past(Path(model.name), model.about, run.args)
+    frames = _with_patients(frames, past)
     # Files and videos are recognised at once, and copies in another format once they are decoded.
     frames = frames if run.args.allow_overlap else past.new_among(frames, {})
     past.require_comparable(frames)
@@ -114,6 +115,18 @@ def _score(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:
     print(f"Grades follow --decide {run.args.decide}.")
     _print_unfamiliar(rows)
     summary.finish(Results(skipped=skipped, selected=scoring.origin(model), test=test), run)
+
+
+def _with_patients(frames: list[data.Frame], past: lineage.Past) -> list[data.Frame]:
+    """If the data names no patients, the model's own --patient-pattern may find them all."""
+    patterns = [cohort.pattern for cohort in past.cohorts if cohort.pattern]
+    for pattern in () if any(frame.patient for frame in frames) else patterns:
+        found = [folders.patient_by(pattern, frame.path, past.args) for frame in frames]
+        if all(found):
+            print(f"Patients are found by the model's --patient-pattern {terminal.quoted(pattern)}")
+            names = map(partial(tables.Reading(past.args).spelt, "patient"), filter(None, found))
+            return [replace(f, patient=name) for f, name in zip(frames, names, strict=True)]
+    return frames
 
 
 def _predict(model: grader.Grader, frames: list[data.Frame], run: Run) -> None:

@@ -93,7 +93,7 @@ def _known_units(
     if args.allow_overlap or not known:
         return set()
     count = sum(unit in known for unit in units)
-    problem = f"{past.name} knows {count} of the {len(frames)} frames, or their patients"
+    problem = f"{count} of the {len(frames)} frames, or their patients, are not new to {past.name}"
     if args.fold_count or count == len(frames):
         raise InputError(
             f"{problem}, so testing on them would be too optimistic. Pass other data or other "

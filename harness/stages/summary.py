@@ -43,6 +43,8 @@ def finish(results: Results, run: Run) -> None:
     pooled = "\nAll folds pooled, each tested on data that it had not seen:"
     print(pooled if "folds" in results else "")
     print(format_scores(results["test"], run.classes))
+    if run.args.new_patients:
+        print("With --new-patients, the test patients' ids were not compared with the model's.")
     count = f"{len(notes)} warning(s)" if notes else "No warnings"
     print(f"{count}. All metrics and warnings: {run.folder / 'metrics.json'}")
     trained = run.folder if run.args.fold_count else run.folder / "model.pt"
