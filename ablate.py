@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING or not __package__:
     from harness import cli, cloe, devices, flags, metrics, terminal, train
     from harness.networks import backbones
-    from harness.runs import run_folder, same_run
+    from harness.runs import run_folder, same_run, saving
     from harness.settings import Settings
     from harness.stages import comparing, studies
 else:
     from .harness import cli, cloe, devices, flags, metrics, terminal, train
     from .harness.networks import backbones
-    from .harness.runs import run_folder, same_run
+    from .harness.runs import run_folder, same_run, saving
     from .harness.settings import Settings
     from .harness.stages import comparing, studies
 
@@ -123,6 +123,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with terminal.plain_errors(terminal.memory_advice(planned[0])):
         for backbone in {run.backbone for run in planned}:
             backbones.build(backbone, 2, planned[0].image_size)  # a wrong name stops us now
+        folders = [part for run in planned for part in studies.parts(run_folder.folder_for(run))]
+        saving.check_code(folders, planned[0])
         # Seed by seed, so that an early stop leaves whole comparisons.
         order = sorted(planned, key=lambda run: run.seed)
         for i, run in enumerate(order, 1):

@@ -15,7 +15,20 @@ from PIL import Image
 from sklearn import metrics as sk
 from sklearn.metrics import cohen_kappa_score
 from sklearn.model_selection import StratifiedGroupKFold
-from support import ORDINARY, SMALL, assert_refused, cli, contents, read_json, refusal, rows, unpack
+from support import (
+    FOLDS,
+    ORDINARY,
+    SMALL,
+    assert_refused,
+    cli,
+    contents,
+    interrupted,
+    read_json,
+    read_log,
+    refusal,
+    rows,
+    unpack,
+)
 
 import ablate
 import data
@@ -23,7 +36,7 @@ import models
 from grader import Grader
 from harness.pages import report
 from harness.reading import checks, splits
-from harness.runs import run_tables
+from harness.runs import run_tables, source
 
 CV = f"--stage mes --data t.csv {SMALL} --protocol std-a --mix none --lr 0.03 --folds 3"
 
@@ -233,3 +246,17 @@ def test_a_warning_of_one_fold_is_given_once_with_its_fold(study, monkeypatch):
     cli(f"{CV} --epochs 1 --out cv")
     said = [note for note in read_json("cv/metrics.json")["warnings"] if "only in" in note]
     assert said == [f"fold {fold}: only in {fold}" for fold in range(3)]
+
+
+def test_new_code_is_refused_before_an_interrupted_fold_trains(finished, monkeypatch, capsys):
+    line = f"{FOLDS} --epochs 2 --out half"
+    interrupted(line, monkeypatch, capsys)
+    monkeypatch.setattr(source, "__version__", "9")
+    monkeypatch.setattr(source, "current", source.current.__wrapped__)
+    assert_refused(f"{line} --resume", capsys, "--allow-new-code")
+    assert len(read_log("half/fold-0")) == 1
+
+
+def test_a_finished_cross_validation_whose_files_have_moved_asks_for_them(finished, capsys):
+    os.rename("set", "moved")
+    assert "--overwrite" not in assert_refused(f"{FOLDS} --out cv --resume", capsys, "--images")

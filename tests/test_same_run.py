@@ -114,7 +114,9 @@ def test_a_study_never_mixes_versions_of_the_code(tiny, monkeypatch, capsys):
     assert_refused(f"{ORDINARY} --folds 2 --out cv --resume", capsys, *expected)
     ablate.main(study.split())  # this adds no run
     ablate.main(f"{study} 1 --allow-new-code".split())
-    assert "They differ in cloe.py" in Path("study/table-test.md").read_text(encoding="utf-8")
+    assert "The versions differ in cloe.py" in Path("study/table-test.md").read_text(
+        encoding="utf-8"
+    )
     assert_refused(f"{ORDINARY} --out run --resume", capsys, *expected)
     interrupted(f"{ORDINARY} --out run --resume --allow-new-code", monkeypatch, capsys, epoch=1)
     cli(f"{ORDINARY} --out run --resume")  # the edit has been accepted

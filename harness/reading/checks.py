@@ -25,7 +25,7 @@ def drop_unreadable(
     if len(unreadable) == len(frames):
         raise InputError(
             f"{videos.listing(unreadable)}\nNo file can be read. If a table's files are in another "
-            "folder, or have moved, pass that folder as --images."
+            "folder, or have moved, pass that folder as --images. It is put before a relative path."
         )
     report_unreadable(unreadable, skip)
     return [frame for frame in frames if frame.path not in unreadable]

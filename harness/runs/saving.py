@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import InputError, cloe, data, files, models, train
+from ..settings import Settings
 from . import run_folder, run_tables, same_run, source
 from .run import Run
 
@@ -50,6 +51,13 @@ def runs_beside(run: Run, peers: Sequence[Path]) -> list[Path]:
     tops = peers if replaces_folds else [run.folder.parent, *peers]
     folds = [fold for top in tops for fold in run_folder.fold_folders(top)]
     return [fold for fold in folds if fold != run.folder and run_folder.has_begun(fold)]
+
+
+def check_code(planned: Sequence[Path], args: Settings) -> None:
+    """If some of a command's runs or folds would be refused as new code, say so before any work."""
+    begun = list(filter(run_folder.has_begun, planned)) if args.resume else []
+    for other in begun if len(begun) < len(planned) and not args.allow_new_code else ():
+        source.check_joining(other, run_folder.read_config(other), allow=False)
 
 
 def start_training(

@@ -46,7 +46,7 @@ def _changes(code: dict[str, Any]) -> list[str]:
 
 def _refusal(other: Path, changes: list[str]) -> InputError:
     return InputError(
-        f"the code has changed since {other} was trained: {data.examples(changes, 9)}.\nChoose "
+        f"the code has changed since {other} began: {data.examples(changes, 9)}.\nChoose "
         "another --out, so that no result mixes the two versions. To mix them, or if the change "
         "cannot affect training, pass --allow-new-code."
     )
@@ -58,9 +58,7 @@ def check_joining(other: Path, config: dict[str, Any], allow: bool) -> None:
     if changes and not allow:
         raise _refusal(other, changes)
     if changes:
-        warnings.warn(
-            f"{_MIXED} this run and those beside it. They differ in {data.examples(changes, 9)}"
-        )
+        warnings.warn(f"{_MIXED} these runs. The versions differ in {data.examples(changes, 9)}")
 
 
 def check_resuming(folder: Path, config: dict[str, Any], allow: bool) -> None:
@@ -69,4 +67,4 @@ def check_resuming(folder: Path, config: dict[str, Any], allow: bool) -> None:
     if set(changes) & set(_FIVE) and not allow:
         raise _refusal(folder, changes)
     if changes := _changes(config["code"]) or changes:
-        warnings.warn(f"{_MIXED} this run. They differ in {data.examples(changes, 9)}")
+        warnings.warn(f"{_MIXED} this run. The versions differ in {data.examples(changes, 9)}")

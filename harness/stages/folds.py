@@ -11,8 +11,8 @@ from typing import Any
 
 from .. import data, devices, files, terminal, train
 from ..grading import calibration, scoring
-from ..reading import cache, tables, videos
-from ..runs import moves, records, run_folder, run_tables, same_run
+from ..reading import cache, checks, tables, videos
+from ..runs import moves, records, run_folder, run_tables, same_run, saving
 from ..runs.records import Results, Row
 from ..runs.run import Run
 from ..settings import Settings
@@ -27,6 +27,8 @@ def cross_validate(args: Settings, peers: Sequence[Path] | None) -> None:
     with ExitStack() as held, terminal.without_repeats():
         top = devices.on_rank_zero(lambda: _take_top(held, args))
         folders = run_folder.fold_folders(top, args.fold_count)
+        if args.fold is None:
+            devices.on_rank_zero(lambda: saving.check_code(folders, args))
         for fold in range(args.fold_count) if args.fold is None else [args.fold]:
             print(f"\nTraining fold-{fold}, one of {args.fold_count} folds", end="")
             print(f". It is tested on {args.fold_names[fold]}." if args.fold_names else "")
@@ -57,6 +59,9 @@ def _conclude(folders: list[Path], listing: inputs.Listing, run: Run) -> None:
     stored = run_folder.read_metrics(run.folder) if run_folder.is_finished(run.folder) else {}
     digest = _held_out_digest(listing, run.args)
     if stored.get("held_out_digest", digest) != digest:
+        missing = videos.missing(frame.path for frame in listing.held_out)
+        if missing and len(missing) == len(listing.held_out):  # the data has moved
+            checks.drop_unreadable(listing.held_out, missing, skip=False)
         change = "the named test split has other frames, pictures, labels or quality scores"
         run_folder.refuse_changes(run.folder, [change])
     if stored and ("held_out" in stored or not listing.held_out):
