@@ -119,7 +119,13 @@ CASES = [
         "+ --checkpoint cv/fold-0/model.pt",
         frames(60),
     ),
-    ("--stage export --checkpoint trimmed.pt", "--no-trim", "+ --no-trim", wrote("model.onnx")),
+    pytest.param(
+        "--stage export --checkpoint trimmed.pt",
+        "--no-trim",
+        "+ --no-trim",
+        wrote("model.onnx"),
+        marks=pytest.mark.slow,
+    ),
     (
         "--stage review --data set --checkpoint run",
         "Run predict",

@@ -1,5 +1,6 @@
 """The ONNX export."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from support import assert_refused, checkpoint, cli
 
 import demo
 from grader import Grader
+from harness.grading import export
 from harness.runs.run_tables import probabilities
 
 GRADES = [0, 1, 2, 3]
@@ -20,7 +23,7 @@ GRADES = [0, 1, 2, 3]
     "backbone, size", [("resnet18", 64), ("convnext_tiny", 45), ("vit_b_16", 32)]
 )
 @pytest.mark.slow
-def test_the_export_gives_graders_probabilities(backbone, size):
+def test_the_export_gives_graders_probabilities(backbone, size, monkeypatch):
     checkpoint("model.pt", backbone, size=size, temperature=0.8)
     cli("--stage export --checkpoint model.pt --out exported --device cpu")
     session = onnxruntime.InferenceSession("exported/model.onnx")
@@ -34,11 +37,29 @@ def test_the_export_gives_graders_probabilities(backbone, size):
     frames = (frames + rng.integers(-20, 20, frames.shape)).clip(0, 255).astype(np.uint8)
     batches = [frames, frames[:1, :, :100], frames[1:2, ::10], frames[2:3, :201, :333]]
     grader = Grader("model.pt", device="cpu")
-    got = np.concatenate([session.run(["probabilities"], {"frames": b})[0] for b in batches])
     want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])
-    assert abs(got - want).max() < 1e-3 < want.std(axis=0).max() / 10
+    monkeypatch.setenv("CI", "true")  # or OpenVINO would send usage statistics
+    openvino = importlib.import_module("openvino").Core()
+    compiled = openvino.compile_model(
+        "exported/model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    for run in (lambda batch: session.run(["probabilities"], {"frames": batch}), compiled):
+        got = np.concatenate([run(np.ascontiguousarray(batch))[0] for batch in batches])
+        assert abs(got - want).max() < 1e-3 < want.std(axis=0).max() / 10
     for file in ("model.pt", "exported/model.onnx"):
         Path(file).unlink()  # pytest keeps its folders, and these are large
+
+
+@pytest.mark.parametrize("width", [1, 2, 37, 51, 352, 1920])
+@pytest.mark.parametrize("side", [37, 256])
+def test_the_plain_resize_is_pillows(width, side):
+    pixels = np.random.default_rng(width).integers(256, size=(5, width, 3), dtype=np.uint8)
+    want = np.asarray(Image.fromarray(pixels).resize((side, 5), Image.Resampling.BILINEAR))
+    got = export._resize_rows(torch.tensor(pixels).float().transpose(1, 2), side, 16).transpose(
+        1, 2
+    )
+    difference = abs(got.numpy() - want)
+    assert difference.max() <= 1 and difference.mean() < 0.05  # a tie may be rounded either way
 
 
 def test_a_failed_export_is_one_line(tiny, monkeypatch, capsys):

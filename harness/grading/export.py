@@ -1,6 +1,7 @@
 """A trained model with its preprocessing, as ONNX."""
 
 import importlib.util
+import itertools
 import json
 import logging
 import warnings
@@ -8,7 +9,6 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
@@ -61,13 +61,29 @@ class _WithPreprocessing(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         count, height, width, _ = frames.shape
         side = data.stored_side(self.size)
-        images = frames.permute(0, 3, 1, 2).float()
-        # The width and then the height, rounded to 8 bits after each, as in Pillow 12. Pillow 13
-        # takes the height first for many portrait frames, so that some pixels differ by one.
-        for shape in ((height, side), (side, side)):
-            images = F.interpolate(images, shape, mode="bilinear", antialias=True)
-            images = (images + 0.5).floor()
+        # The width and then the height, as in Pillow 12. Pillow 13 takes the height first for many
+        # portrait frames, so that some pixels differ by one. TensorRT needs the cast to come first.
+        images = _resize_rows(frames.float().permute(0, 3, 1, 2), side, bands=16)
+        images = _resize_rows(images.transpose(2, 3), side, bands=2)  # (N, 3, x, y)
         aspects = torch.full((count,), width).float() / torch.full((count,), height).float()
         boxes = data.centre_boxes(aspects, self.size)
-        images = data.crop(images.permute(0, 2, 3, 1), boxes, self.size)
+        images = data.crop(images.permute(0, 3, 2, 1), boxes, self.size)
         return (self.model((images - self.mean) / self.std) / self.temperature).softmax(dim=1)
+
+
+def _resize_rows(images: Tensor, side: int, bands: int) -> Tensor:
+    """Pillow's bilinear resize of each row, from (..., W) to (..., side), in whole numbers.
+
+    ONNX's Resize can antialias too, but OpenVINO ignores that in silence, and TensorRT refuses it.
+    """
+    width, parts = images.shape[-1], []
+    scale = torch.full((1,), width).float() / side
+    # Each band of the result needs only a band of the source, which saves most of the work.
+    for first, last in itertools.pairwise(side * i // bands for i in range(bands + 1)):
+        start = torch.sym_max((first - 1) * width // side - 1, 0)
+        stop = torch.sym_min((last + 1) * width // side + 2, width)
+        centres = (torch.arange(first, last) + 0.5) * scale
+        distances = (torch.arange(start, stop)[:, None] + 0.5 - centres).abs()
+        weights = (1 - distances / scale.clamp(min=1)).clamp(min=0)  # (source, result)
+        parts.append(images[..., start:stop] @ (weights / weights.sum(dim=0)))
+    return (torch.cat(parts, dim=-1) + 0.5).floor()
