@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from support import (
     SMALL,
     TINY,
@@ -25,6 +25,7 @@ from support import (
     drawn,
     film,
     find_frames,
+    graded,
     picture,
     read_json,
     refusal,
@@ -42,7 +43,7 @@ def enter(tab, name, folder="runs/review"):
     if not tab.is_visible("#name"):
         tab.click("#change")
     tab.fill("#name", name)
-    press(tab, "Enter")
+    press(tab, "Enter", "Shift")  # and a second passes
 
 
 def press(tab, *keys):
@@ -124,9 +125,9 @@ def test_the_page_is_blind_until_asked_and_keeps_readers_and_pages_apart(tiny, t
     assert [(row["label"], row["view"]) for row in rows(download(tab))] == [("3", "clean")]
 
     cli("--stage review --no-hide-names --data set.csv --frames 4 --out other")
-    for name, folder, graded in (("B", "runs/review", 0), ("A", "other", 0)):
+    for name, folder, count in (("B", "runs/review", 0), ("A", "other", 0)):
         enter(tab, name, folder)
-        assert tab.inner_text("#counts").startswith(f"{graded} graded")
+        assert tab.inner_text("#counts").startswith(f"{count} graded")
     tab = tab.context.new_page()
     enter(tab, "A")
     assert tab.inner_text("#counts").startswith("1 graded")
@@ -271,6 +272,10 @@ def test_the_end_leads_to_ungraded_frames_and_compares_with_the_model_once_locke
     tab.dblclick("#compare")
     assert tab.inner_text("#position") == "End"
     assert tab.inner_text("#differences") == f"Frame 2: you {(other + 1) % 4}, the model {other}"
+    tab.click("#differences button")
+    assert tab.inner_text("#details") == f"Model's grade: {other}"
+    tab.click("#toList")
+    assert tab.is_visible("#differences button")
     tab.click("#ungraded")
     assert tab.inner_text("#position") == "Frame 3 of 3"
     press(tab, "ArrowLeft", str(other), "Backspace")
@@ -495,3 +500,91 @@ def test_a_review_page_hides_names_and_its_frames_keep_their_split(case, capsys)
     assert {row["split"] for row in rows("second/key.csv")} == {"test"}
     Path("t.csv").write_text(Path("t.csv").read_text().replace(",test", ",train"))
     assert_refused(f"{TINY} --data t.csv --out a --resume", capsys, "another split", "--overwrite")
+
+
+def with_panel(image, panel=120):
+    whole = Image.new("RGB", (760, 480))
+    whole.paste(image.resize((760 - panel, 480)), (panel, 0))
+    ImageDraw.Draw(whole).text(
+        (6, 20), "QUILLFEATHER\nMRN 4417002\n2031-04-05", "white", font_size=14
+    )
+    return whole
+
+
+@pytest.mark.parametrize("flag", ["", "--trim"])
+def test_no_panel_and_no_blank_screen_reaches_the_page(flag, tab, capsys):
+    noise = np.random.default_rng(0).integers(0, 6, (48, 64, 3), np.uint8)
+    blank = [Image.fromarray(noise), Image.fromarray(255 - noise)]
+    film("d/a.mp4", list(map(with_panel, drawn(4) + blank)), range(6))
+    cli(f"--stage review --data d --fps 1 {flag}")
+    said = capsys.readouterr().out
+    assert "2 frame(s) are left out" in said and "--mask, and choose a new --out" in said
+    enter(tab, "A")
+    for _ in range(4):
+        size = tab.evaluate(
+            "picture.decode().then(() => [picture.naturalWidth, picture.naturalHeight])"
+        )
+        assert 580 < size[0] < 645 and size[1] > 440
+        press(tab, "1")
+    assert tab.inner_text("#position") == "End"
+
+
+def test_only_this_commands_own_flag_shows_whole_screens(case, capsys):
+    case("screens")
+    cli(f"--stage predict --checkpoint {checkpoint('model.pt')} --data videos --no-trim --out p")
+    for i, (source, width) in enumerate({"videos": 128, "p": 128, "p --no-trim": 320}.items()):
+        capsys.readouterr()
+        cli(f"--stage review --frames 4 --out page{i} --data {source}")
+        assert pixels(on_page(f"page{i}")[0]).width == pytest.approx(width, abs=12)
+        assert (
+            f"GRADES.csv --key page{i}/key.csv --{'no-trim' if i else 'trim'}"
+            in capsys.readouterr().out
+        )
+
+
+def test_a_small_subject_on_black_stays_on_the_page(case):
+    case("small_subject")
+    cli("--stage review --data t.csv")
+    assert len(on_page()) == 40
+
+
+def test_a_frame_must_be_seen_before_it_is_marked_however_it_was_reached(tiny, tab):
+    cli("--stage review --data set --frames 6")
+    enter(tab, "A")
+    press(tab, "n", "ArrowRight")
+    tab.keyboard.press("0")
+    assert "too quickly" in tab.inner_text("#message")
+    press(tab, "1", "m")  # in place of N
+    assert "jumped from frame 3 to frame 1" in tab.inner_text("#message")
+    tab.keyboard.press("2")
+    assert re.match("You jumped from frame 3 to frame 1.*was ignored", tab.inner_text("#message"))
+    assert recorded(tab) == [("", "noisy"), ("1", "clean")]
+
+    tab.set_viewport_size({"width": 390, "height": 750})
+    tab.wait_for_selector("#guide", state="hidden")
+    for button in ("#clean", "#noisy", "#clear", "#undo", "#next", "#grades button >> nth=1"):
+        press(tab, "g", "Shift")
+        tab.click(button)
+        assert "guide covered" in tab.inner_text("#message") and not tab.is_visible("#guide")
+    assert recorded(tab) == [("", "noisy"), ("1", "clean")]
+
+
+def test_the_scale_comes_from_the_labels(tab):
+    graded("five", (1,) * 5)
+    cli("--stage review --data five")
+    enter(tab, "A")
+    assert tab.locator("#grades button").all_inner_texts() == list("01234")
+    assert not tab.is_visible("#mayo")
+
+
+def test_a_reader_who_returns_under_a_shorter_name_finds_their_work(tiny, tab):
+    cli("--stage review --data set --frames 3")
+    enter(tab, "Dr Lee")
+    press(tab, "1")
+    tab = tab.context.new_page()
+    enter(tab, "Lee")
+    assert "earlier work on this page: Dr Lee (1 graded)" in tab.inner_text("#earlier")
+    tab.click("text=I am Dr Lee")
+    assert tab.inner_text("#message").startswith("Welcome back: 1 of 3")
+    enter(tab, "Dr Kim")
+    assert tab.inner_text("#message") == "New reader: Dr Kim."

@@ -153,8 +153,9 @@ def test_screens_are_refused_above_a_tenth_of_the_frames(framed, refused):
 def test_a_recorders_screen_is_never_used_whole_unasked(case, capsys):
     case("screens")
     model = checkpoint("model.pt")
-    for line in (f"predict --checkpoint {model}", "review"):
-        assert_refused(f"--stage {line} --data videos", capsys, "--trim", "--no-trim")
+    assert_refused(
+        f"--stage predict --checkpoint {model} --data videos", capsys, "--trim", "--no-trim"
+    )
     with pytest.raises(ValueError, match="trim=True or trim=False"):
         Grader(model)("s0.png")
     cli(f"{TINY} --data t.csv --no-trim --out whole")

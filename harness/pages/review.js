@@ -4,7 +4,7 @@ const $ = (id) => document.getElementById(id);
 const { digest, frames, classes, mayo, hidden } = JSON.parse($("contents").textContent);
 $("contents").remove();
 
-const TOO_QUICK = 300; // milliseconds: a grade, an N, an undo or a clear that is repeated sooner is a slip
+const TOO_QUICK = 300; // milliseconds: a key that follows itself or a new frame sooner is a slip
 
 let reader = "";
 let at = 0; // the frame on show, or frames.length for the last screen
@@ -13,6 +13,8 @@ let downloaded = ""; // the table as it was last downloaded
 let changes = []; // for undoing: each changed position, with its earlier mark
 let justGraded = null; // the frame whose grade has just moved the page on
 const lastTimes = {}; // when each kind of key was last pressed
+let shownAt = -Infinity; // when the frame on show appeared
+let arrival = ""; // what brought the reader to it, in words
 let message = "";
 let askedFrom = null; // while R asks to lock the frame on show: where the reader was before
 let revealed = false;
@@ -44,15 +46,20 @@ function save() {
   else memory.set(reader, work);
 }
 
-// The readers with work whose names are like this one: "dr lee" may be "Dr. Lee" or "Dr Lee (2)".
-function alike(typed) {
-  const loose = (name) => name.replace(/ \(\d+\)$/, "").normalize("NFKC").toLowerCase()
-    .replace(/[^\p{L}\p{M}\p{N}]/gu, "") || name;
+function readers() {
   const keys = (stored(() => Object.keys(localStorage)) ?? []).filter((k) => k.startsWith(PREFIX));
   const names = new Set([...memory.keys(), ...keys.map((key) => key.slice(PREFIX.length))]);
-  const hasWork = (name) => Object.keys(load(name).marks).length;
-  return [...names].filter((name) => loose(name) === loose(typed) && hasWork(name)).sort();
+  return [...names].filter((name) => Object.keys(load(name).marks).length).sort();
 }
+
+const wordsOf = (name) => name.replace(/ \(\d+\)$/, "").normalize("NFKC").toLowerCase()
+  .match(/[\p{L}\p{M}\p{N}]+/gu) ?? [name];
+const spelledAlike = (one, other) => wordsOf(one).join("") === wordsOf(other).join("");
+const isPartOf = (one, other) => wordsOf(one).every((word) => wordsOf(other).includes(word));
+
+// The readers whose names are like this one: "dr lee" may be "Dr. Lee", "Dr Lee (2)" or "Lee".
+const alike = (typed) => readers().filter((name) =>
+  spelledAlike(name, typed) || isPartOf(name, typed) || isPartOf(typed, name));
 
 const graded = (some) => Object.values(some).filter((mark) => mark.grade !== undefined).length;
 
@@ -66,8 +73,9 @@ function identify(typed) {
   const names = alike(typed);
   if (!names.length || names.includes(typed)) return start(typed);
   // CLoE also ignores case and spaces when it joins readers, so a new one needs a number.
+  const taken = names.filter((name) => spelledAlike(name, typed)).length;
   const choices = [...names.map((name) => [`I am ${name}`, name]),
-    ["I am someone else", `${typed} (${names.length + 1})`]];
+    ["I am someone else", taken ? `${typed} (${taken + 1})` : typed]];
   $("greeting").textContent = "A reader with a similar name has grades here. Who are you?";
   $("people").replaceChildren(...choices.map(([textContent, name]) =>
     Object.assign(document.createElement("button"),
@@ -84,6 +92,13 @@ function start(name) {
   stored(() => sessionStorage.setItem(digest, reader)); // a reload then needs no name
   $("welcome").hidden = true;
   go(at);
+  appear();
+}
+
+function showEarlierWork() {
+  const work = readers().map((name) => `${name} (${graded(load(name).marks)} graded)`).join(", ");
+  $("earlier").textContent = work && `This browser holds earlier work on this page: ${work}. ` +
+    "To continue yours, type the same name.";
 }
 
 function handOver() {
@@ -93,14 +108,21 @@ function handOver() {
   }
   $("name").value = "";
   $("greeting").textContent = isDownloaded() ? "" : `${reader} has not downloaded all grades yet.`;
+  showEarlierWork();
   $("name").focus();
 }
 
 // What the keys do
 
+function appear(how = "") {
+  [shownAt, arrival] = [performance.now(), how];
+}
+
 function go(position) {
+  const before = at;
   at = Math.max(0, Math.min(position, frames.length));
-  revealed = false;
+  if (at !== before) appear();
+  revealed = compared && Boolean(marks[at]?.locked) && hasSecret(frames[at]);
   justGraded = askedFrom = null;
   save();
   show();
@@ -121,6 +143,7 @@ function describe(position) {
 function record(change) {
   if (at === frames.length) return false;
   if (marks[at]?.locked) return say(`${describe(at)}. It is locked, and cannot be changed.`);
+  if (change && performance.now() - shownAt < TOO_QUICK) return ignore();
   const before = marks[at]?.grade;
   changes.push([at, marks[at]]);
   if (change) marks[at] = { view: "clean", ...marks[at], ...change };
@@ -129,6 +152,10 @@ function record(change) {
   message = describe(at) + (regraded ? ` (it was grade ${classes[before]})` : "");
   go(at);
   return true;
+}
+
+function ignore() {
+  say(`${arrival} The next key came too quickly, and was ignored.`.trim());
 }
 
 function tooQuick(kind) {
@@ -143,18 +170,11 @@ function toggleNoisy() {
 }
 
 function grade(index) {
-  const isSlip = tooQuick("grade");
-  if (guided && narrow.matches) {
-    guided = false;
-    return say("Look at the frame first, and then give its grade.");
-  }
-  if (isSlip) {
-    const before = justGraded === null ? "" : `${describe(justGraded)}. `;
-    return say(`${before}The next grade came too quickly, and was ignored.`);
-  }
+  if (tooQuick("grade")) return ignore();
   if (!record({ grade: index })) return;
   go(at + 1);
   justGraded = at - 1;
+  arrival = `${describe(justGraded)}.`;
 }
 
 function clear() {
@@ -202,9 +222,19 @@ function compare() {
 
 const isUngraded = (mark) => mark && mark.grade === undefined;
 
-function goToFirst(fits) {
-  const position = frames.findIndex((_, index) => fits(marks[index]));
-  if (position >= 0) go(position);
+function goToFirst(fits, kind) {
+  const [from, position] = [at, frames.findIndex((_, index) => fits(marks[index]))];
+  if (position < 0) return say(`No frame ${kind}. You are still at the same place.`);
+  go(position);
+  const origin = from < frames.length ? `frame ${from + 1}` : "the end";
+  appear(`You jumped from ${origin} to frame ${at + 1}, the first that ${kind}.`);
+  say(arrival);
+}
+
+function toggleGuide() {
+  guided = !guided;
+  if (narrow.matches) appear();
+  show();
 }
 
 // The download
@@ -279,6 +309,7 @@ function show() {
   $("reveal").disabled = grade === undefined || !hasSecret(frame);
   $("toSkipped").hidden = !frames.some((_, index) => index < at && !marks[index]);
   $("toMarked").hidden = !frames.some((_, index) => index !== at && isUngraded(marks[index]));
+  $("toList").hidden = !(compared && frame);
   $("previous").disabled = at === 0;
   $("next").disabled = !frame;
 }
@@ -314,7 +345,11 @@ function showEnd(touched) {
     const button = document.createElement("button");
     const image = Object.assign(new Image(), { src: frames[position].picture, alt: "" });
     button.append(image, `Frame ${position + 1}: you ${yours}, the model ${model}`);
-    button.onclick = (event) => event.detail < 2 && go(position); // not a double click on Lock
+    button.onclick = (event) => {
+      if (event.detail > 1) return; // the second half of a double click on Lock
+      message = describe(position);
+      go(position);
+    };
     return button;
   }));
 }
@@ -331,10 +366,11 @@ const actions = new Map(Object.entries({
   r: reveal,
   y: lock,
   Escape: show,
-  g: () => { guided = !guided; show(); },
+  g: toggleGuide,
   z: () => $("zoom").setAttribute("aria-pressed", $("picture").classList.toggle("actual")),
-  u: () => goToFirst((mark) => !mark),
-  m: () => goToFirst(isUngraded),
+  u: () => goToFirst((mark) => !mark, "is untouched"),
+  m: () => goToFirst(isUngraded, "is marked but has no grade"),
+  l: () => compared && go(frames.length),
   d: download,
 }));
 
@@ -354,6 +390,11 @@ for (const digit of "0123456789") {
 
 // While R asks, any other key says no. A digit must not regrade the frame that R went back to.
 function act(key) {
+  const isCovered = guided && narrow.matches && at < frames.length;
+  if (isCovered && key !== "g" && key !== "d") {
+    toggleGuide();
+    return say("Nothing was changed, since the guide covered the frame. Look at it first.");
+  }
   if (askedFrom === null || key === "r" || key === "y") return actions.get(key)();
   message = "Nothing was locked or changed.";
   go(askedFrom);
@@ -409,3 +450,4 @@ if (mayo) $("title").textContent = "Give each frame its Mayo score";
 stored(() => localStorage.setItem("cloe-review", "works"));
 const returning = stored(() => sessionStorage.getItem(digest));
 if (returning) start(returning);
+else showEarlierWork();

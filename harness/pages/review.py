@@ -23,9 +23,9 @@ NO_METADATA: Any = {"comment": "", "xmp": b""}  # Pillow may copy these, with an
 _MOST_BYTES = 140_000  # of one picture, so that a page of 200 stays under 40 MB
 
 
-def with_pictures(rows: list[Row], args: Settings) -> list[dict[str, Any]]:
-    """What the page knows of each readable frame."""
-    reader, frames, facts, problems = videos.Reader(), [], [], []
+def with_pictures(rows: list[Row], args: Settings) -> tuple[list[dict[str, Any]], bool]:
+    """What the page knows of each frame that it can show, and whether those are screens."""
+    reader, frames, facts, problems, blank = videos.Reader(), [], [], [], 0
     rows = sorted(rows, key=lambda row: videos.file_and_time(row["path"]))
     for row in data.progress(rows, len(rows), "pictures"):
         path, timed = row["path"], videos.timed(row["path"])
@@ -33,7 +33,10 @@ def with_pictures(rows: list[Row], args: Settings) -> list[dict[str, Any]]:
             if re.search("[\r\n\ud800-\udfff]", path):
                 raise InputError("a table cannot hold its name, so rename it")
             picture = reader.frame_at(*timed)[1] if timed else decoding.read_image(path)
-            shown = _jpeg(_masked(picture, args))
+            if not (box := _box_to_show(picture, args)):
+                blank += 1
+                continue
+            shown = _jpeg(_masked(picture.crop(box), args))
             facts.append(decoding.decode(picture if timed else path, 32).facts)
         except Exception as error:  # a damaged file can fail in any way
             problems.append(f"\n  {path}: {decoding.reason(error, path)}")
@@ -41,15 +44,25 @@ def with_pictures(rows: list[Row], args: Settings) -> list[dict[str, Any]]:
         columns = {key: row.get(key) for key in ("label", "prediction", "patient", "procedure")}
         columns |= {"split": row["split"]} if row.get("split") else {}
         frames.append({"path": path, **columns, "picture": shown})
-    if args.refuses_screens:
-        decoding.refuse_screens([str(frame["path"]) for frame in frames], facts)
+    if blank:
+        print(f"{blank} frame(s) are left out, since their picture is black, white or flat.")
     if problems:
         warnings.warn(f"{len(problems)} frame(s) cannot be put on the page:{''.join(problems)}")
-    return frames
+    return frames, bool(decoding.first_screen([str(frame["path"]) for frame in frames], facts))
 
 
-def _masked(whole: Image.Image, args: Settings) -> Image.Image:
-    picture = whole.crop(trimming.find_picture(whole) if args.trim else None)
+def _box_to_show(whole: Image.Image, args: Settings) -> trimming.Box | None:
+    """Any panel can hold a name, so only this command's own --no-trim shows a whole frame."""
+    if "no_trim" in args.given:
+        return 0, 0, *whole.size
+    box = trimming.find_picture(whole)
+    if box or args.trim:
+        return box
+    box = trimming.largest_block(whole)  # on a plain surround, a small picture is the only one
+    return None if box and trimming.is_drawn_on(whole, apart_from=box) else box
+
+
+def _masked(picture: Image.Image, args: Settings) -> Image.Image:
     x, y = picture.width / 100, picture.height / 100
     for left, top, right, bottom in args.mask or ():
         box = int(left * x), int(top * y), math.ceil(right * x), math.ceil(bottom * y)

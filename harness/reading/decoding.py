@@ -109,8 +109,8 @@ def _blank_or_screen(image: Image.Image, source: Source) -> tuple[bool, float]:
     return False, 0
 
 
-def refuse_screens(names: Sequence[str], facts: Sequence[Facts], whole: bool = True) -> None:
-    """Stop at frames that look like screens, unless they are as few as ordinary data has.
+def first_screen(names: Sequence[str], facts: Sequence[Facts], whole: bool = True) -> str | None:
+    """A frame that looks like a screen, unless those are as few as ordinary data has.
 
     That is a tenth of the `whole` data, or most of ten frames or more of one video or shape.
     """
@@ -122,9 +122,14 @@ def refuse_screens(names: Sequence[str], facts: Sequence[Facts], whole: bool = T
                 screens.append(name)
     count = sum(map(len, groups.values()))
     in_whole = whole and len(screens) > min(max(count / 10, 2), count / 2)
-    if in_whole or any(len(group) >= 10 and np.mean(group) > 0.5 for group in groups.values()):
+    in_group = any(len(group) >= 10 and np.mean(group) > 0.5 for group in groups.values())
+    return screens[0] if in_whole or in_group else None
+
+
+def refuse_screens(names: Sequence[str], facts: Sequence[Facts], whole: bool = True) -> None:
+    if screen := first_screen(names, facts, whole):
         raise InputError(
-            f"{screens[0]} looks like a recorder's screen, with text or a panel beside the "
+            f"{screen} looks like a recorder's screen, with text or a panel beside the "
             "endoscope's picture. Pass --trim to cut each frame to that picture, or --no-trim to "
             "keep frames whole (in Python, trim=True or trim=False)."
         )

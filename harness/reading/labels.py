@@ -35,7 +35,7 @@ def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:
     return "--recode " + terminal.quoted(*(f"{str(old)[:80]}={new}" for old, new in pairs))
 
 
-def _far_off(grades: Collection[int]) -> list[int]:
+def far_off(grades: Collection[int]) -> list[int]:
     """Numbers such as 99, which lie at least as far from the scale as the scale is long."""
     ordered = sorted(grades)
     for at in range(1, len(ordered)):
@@ -50,7 +50,7 @@ def odd_values(source: Path, first_lines: Mapping[str, Any], classes: Classes) -
     """A message about the values that are no grades, if any. Each comes with where it stands."""
     parsed = {value: data.parse_label(value, classes) for value in first_lines}
     numbers = {grade for grade in parsed.values() if isinstance(grade, int)}
-    codes = set(_far_off(numbers)) - set(classes or ())
+    codes = set(far_off(numbers)) - set(classes or ())
     if not (odd := [value for value, grade in parsed.items() if grade is None or grade in codes]):
         return ""
     listing = data.examples((f"{value[:80]!r} ({first_lines[value]})" for value in odd), 30)

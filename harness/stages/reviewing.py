@@ -13,7 +13,7 @@ from typing import Any
 from .. import InputError, data, terminal
 from ..grading import procedures
 from ..pages import results, review
-from ..reading import decoding, folders, hidden_names, locating, tables, videos
+from ..reading import decoding, folders, hidden_names, labels, locating, tables, videos
 from ..runs import run_folder, run_tables, saving
 from ..runs.records import Row
 from ..runs.run import Run
@@ -31,9 +31,11 @@ def make_page(run: Run) -> None:
         choose = _from_run if run_folder.read_config(args.data) else _from_frames
         rows, classes = choose(args)
         run = run.with_flags(classes=classes)
-        frames = review.with_pictures(rows, args)
+        frames, are_screens = review.with_pictures(rows, args)
         if not frames:
-            raise InputError(f"no frame of --data {args.data} can be read. See the warnings.")
+            raise InputError(f"no frame of --data {args.data} can be shown. See the lines above.")
+        if are_screens and args.refuses_screens:  # so training on these grades will need the flag
+            run = run.with_flags(trim=True)
         random.Random(args.seed).shuffle(frames)  # their order would hint at their grades
         saving.start(run.config(), run)
         shown = frames
@@ -57,7 +59,12 @@ def _print_instructions(frames: list[dict[str, Any]], run: Run) -> None:
     else:
         print("The page holds patients' images and paths. Share it only where you may share those.")
     advice = "widen or add to the" if args.mask else "black it out with"
-    print(f"Look through it first. If a picture shows a name or a date, {advice} --mask.")
+    if "no_trim" not in args.given:
+        print("Each frame is cut to the endoscope's picture. --no-trim would keep it whole.")
+    print(
+        f"Look through the page first. If a picture shows a name or a date, {advice} --mask, and "
+        "choose a new --out."
+    )
     is_found = Path("runs").resolve() in key.resolve().parents
     flags: list[Any] = ["--key", key] if args.hide_names and not is_found else []
     if not args.refuses_screens:
@@ -149,7 +156,10 @@ def _from_frames(args: Settings) -> tuple[list[Row], list[Any]]:
         row["procedure"] = frame.procedure or frame.path
         # Named as `predict` names them, so that later grades of these frames join the reader's.
         rows += [row | {"path": f"{frame.path}#t={t}"} for t in videos.sampled(times, args.fps)]
-    return _even(_ungraded(rows, args), args.frames), args.classes or review.MAYO
+    given = {frame.label for frame in frames if isinstance(frame.label, int)}
+    given -= set(labels.far_off(given))
+    scale = review.MAYO if given <= set(review.MAYO) else sorted(given)
+    return _even(_ungraded(rows, args), args.frames), args.classes or scale
 
 
 def _ungraded(rows: list[Row], args: Settings) -> list[Row]:
