@@ -1,14 +1,18 @@
 """The report, as a clinician or a trial coordinator reads it."""
 
+import itertools
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+import inputs
+import matplotlib
 import pytest
 import torch
 import torchvision
+from PIL import Image
 from support import (
     CURRICULUM,
     FROM_REPORTS,
@@ -82,6 +86,8 @@ def test_the_report_fits_a_phone_and_prints_whole(predicted, tab):
     for number in range(8):  # its name, grade, reason and both pictures are on one page
         (sheet,) = (sheet for sheet in pages if f"visit_{number}.mp4" in sheet.splitlines())
         assert sheet.count("Grade ") == sheet.count("Worst frame") == sheet.count("Bars mark")
+    (first,) = (sheet for sheet in pages if "A procedure's grade is" in sheet)
+    assert "Worst frame" in first
     assert "Needs a person" in "".join(pages) and "skip_unreadable" in "".join(pages)  # was folded
 
 
@@ -135,14 +141,13 @@ def test_a_procedure_has_every_reason_that_applies():
     assert "Under a tenth" in shown and "is borderline" in shown
 
 
-def test_a_focal_flag_shows_its_stretch_and_sparse_frames_are_named():
-    frames = timed_rows([0] * 40 + [2] * 5 + [0] * 85 + [3] + [0] * 60)  # the worst is at 1:05
+def test_a_focal_flag_shows_its_worst_stretch_and_sparse_frames_are_named(tab):
+    frames = timed_rows([0] * 24 + [2] * 6 + [0] * 33 + [3] * 3 + [0] * 64 + [3] + [0] * 90)
     (got,) = procedures.procedures(frames, [0, 1, 2, 3])
     run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [])
-    shown = entries._pictures(run, entries.Entry("v", got, frames, []))
-    assert (
-        "from 0:20 to 0:22. Its worst frame has grade 2, at 0:20" in shown and "1:05" not in shown
-    )
+    tab.set_content(entries._pictures(run, entries.Entry("v", got, frames, [])))
+    assert tab.inner_text(".worst figcaption") == "Worst frame, of grade 3, at 0:31"
+    assert "grade 2 from 0:12 to 0:15; grade 3 from 0:31 to 0:33." in tab.inner_text("body")
     assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
 
 
@@ -151,8 +156,11 @@ def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(
     cli(f"{FROM_REPORTS} --epochs 30 --lr 0.02 --folds 2 --out cv")
     html, table = page("cv"), rows("cv/held-out-procedures.csv")
     wrong = [Path(row["procedure"]).name for row in table if row["label"] != row["prediction"]]
-    assert "of 6 test procedures" in html.partition("</p>")[0] and "5.mp4" in wrong
-    assert f"{len(wrong)} of the 6 test procedures with a label are graded wrongly" in html
+    lead = html.partition("</p>")[0]
+    assert "On the named test split" in lead and "5.mp4" in wrong
+    assert f"Of 6 test procedures, 6 were graded, {len(wrong)} of them wrongly." in lead
+    assert re.search("own folds, which the plots show, .* of 30 procedures", html)
+    assert "not from the named test split" in html.partition('id="confusion-matrix"')[2][:200]
     listed = html.partition('id="procedures"')[2].partition("<h2")[0]
     assert re.findall(r"<h3>(\S+)", listed)[: len(wrong)] == wrong
     assert listed.count("Graded wrongly") == len(wrong) and listed.count("<h3>") == 6
@@ -172,13 +180,104 @@ def test_a_prediction_gives_its_models_caveats_from_anywhere_and_what_is_missing
     assert re.search(r"cut.mkv could be read only up to 0:\d\d, so \d\d% of its 0:[34]\d is", html)
 
 
-def test_on_a_phone_galleries_wrap_and_tables_say_that_they_scroll(finished, tab):
+def opened(run, tab):
+    tab.goto(report.write_report(Path(run)).resolve().as_uri())
+    return tab
+
+
+def test_on_a_phone_galleries_wrap_and_only_tables_that_scroll_say_so(finished, tab):
     tab.set_viewport_size({"width": 390, "height": 800})
-    tab.goto(report.write_report(Path("run")).resolve().as_uri())
-    assert tab.locator(".gallery img").first.bounding_box()["width"] > 120
-    hint = "getComputedStyle(document.querySelector('.wide'), '::before').content"
-    assert "Scroll sideways" in tab.evaluate(hint)
+    assert opened("cv", tab).locator(".gallery img").first.bounding_box()["width"] > 120
+    tab.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    found = tab.locator(".table:visible").evaluate_all(
+        """(all) => all.map((one) => [one.scrollWidth > one.clientWidth,
+            getComputedStyle(one, '::before').content.includes('Scroll sideways')])"""
+    )
+    assert set(map(tuple, found)) == {(True, True), (False, False)}
     assert tab.locator("table").count() == tab.locator("table > thead").count()
+
+
+def test_what_was_not_graded_is_counted_as_in_the_terminal(tiny, tab, capsys):
+    listed = [[row["path"], row["label"], f"v{i // 5}"] for i, row in enumerate(rows("set.csv"))]
+    for path, *_ in listed[:7]:
+        Image.new("RGB", (16, 12)).save(path)
+    inputs.sheet("path,label,procedure", listed)
+    checkpoint("model.pt")
+    cli("--stage eval --checkpoint model.pt --data t.csv --columns patient= --out e")
+    said, shown = capsys.readouterr().out, opened("e", tab).inner_text("body")
+    assert "53 frames, with 7 more ungraded" in said and "11 graded and 1 ungraded" in said
+    for table, unit, graded_count, others in (
+        ("predictions", "frames", 53, 7),
+        ("procedures", "procedures", 11, 1),
+    ):
+        wrong = sum(row["prediction"] not in ("", row["label"]) for row in rows(f"e/{table}.csv"))
+        counts = (
+            f"{graded_count} were graded, {wrong} of them wrongly, and {others} were not graded"
+        )
+        assert f"Of {graded_count + others} test {unit}, {counts}" in shown
+    assert "not reliable" in tab.inner_text("li:has-text('Of 12 test procedures')")
+
+
+def test_each_row_of_frames_keeps_to_its_side_of_the_threshold(tiny, tab):
+    listed = [
+        [row["path"], row["label"], f"v{i // 10}", 0.1 if i < 10 else 0.9]
+        for i, row in enumerate(rows("set.csv"))
+    ]
+    inputs.sheet("path,label,procedure,quality", listed)
+    cli(f"--stage eval --checkpoint {checkpoint('model.pt')} --data t.csv --out e")
+    for name, score in (("Cleanest", "0.90"), ("Noisiest", "0.10")):
+        shown = opened("e", tab).inner_text(f"h3:text('{name}') + .gallery")
+        assert re.findall(r"score (\S+)", shown) == [score] * 6
+    assert not tab.locator("h3:text('Borderline')").count()
+
+
+def test_a_prediction_on_stills_names_its_uncertain_files(finished, tab):
+    cli("--stage predict --checkpoint run --data set --out p")
+    uncertain = [row["path"] for row in rows("p/predictions.csv") if row["review"] == "uncertain"]
+    tab.set_viewport_size({"width": 390, "height": 800})
+    assert opened("p", tab).locator(".files td:last-child").all_inner_texts() == uncertain != []
+    assert "predictions.csv" in tab.inner_text("ul")
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+NAMES = [
+    "normal or inactive disease",
+    "MILD DISEASE WITH ERYTHEMA",
+    "severe, with ulcers and bleeding",
+]
+
+
+def test_long_names_fit_the_timeline(tab):
+    tab.set_content(entries._timeline([(i, {"prediction": NAMES[i]}) for i in range(3)], NAMES, 1))
+    assert min(tab.locator("text").evaluate_all("(all) => all.map((t) => t.getBBox().x)")) >= 0
+
+
+@pytest.mark.renders
+def test_long_names_neither_overlap_nor_leave_their_figures(tiny):
+    graded("named", names=NAMES)
+    model = checkpoint("model.pt", classes=NAMES)
+    cli(f"--stage eval --checkpoint {model} --data named --out e")
+    for draw in (figures.confusion, figures.roc):
+        with matplotlib.rc_context(figures.PLOT_STYLE):
+            figure, _ = draw(results.read_run(Path("e")))
+            figure.draw_without_rendering()
+        (axes,) = figure.axes
+        inner = figure.bbox.padded(1)
+        assert all(inner.contains(*corner) for corner in axes.get_tightbbox().corners())
+        for ticks in (axes.get_xticklabels(), axes.get_yticklabels()):
+            boxes = [tick.get_window_extent() for tick in ticks]
+            assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="there is no pdftotext on the PATH")
+def test_in_print_a_heading_stays_with_its_pictures(finished, tab):
+    opened("curriculum", tab)
+    for height in range(14, 22):  # so that the pages break in many places
+        tab.pdf(path="p.pdf", width="21cm", height=f"{height}cm")
+        pages = subprocess.check_output(["pdftotext", "p.pdf", "-"], text=True).split("\f")
+        for heading in ("Cleanest, borderline and noisiest frames", "Cleanest", "Noisiest"):
+            sheet = [sheet for sheet in pages if heading in sheet.splitlines()][-1]
+            assert ": score" in sheet.rpartition(f"{heading}\n")[2]
 
 
 def test_the_summary_and_the_report_name_the_metric_that_chose_the_epoch(tiny, capsys):

@@ -42,6 +42,10 @@ def procedure_grade(predicted: Sequence[int], share: float) -> int:
     return int(worst_first[max(needed, 1) - 1])
 
 
+def worst(rows: Iterable[Row], classes: list[Any]) -> Row:
+    return max(rows, key=lambda row: (classes.index(row["prediction"]), row["expected_grade"]))
+
+
 def procedures(
     rows: Iterable[Row], classes: Sequence[Any], share: float = 0.1
 ) -> list[ProcedureRow]:
@@ -69,9 +73,8 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> ProcedureRo
         grade = classes[procedure_grade(predicted, share)]
         lenient, strict = (procedure_grade(predicted, s) for s in (share / 2, 2 * share))
         borderline = lenient != strict
-        focal = bool(focal_stretch(rows, grade, classes))
-        worst = max(usable, key=lambda r: (classes.index(r["prediction"]), r["expected_grade"]))
-        worst_frame = frame_name(worst)
+        focal = bool(focal_stretches(rows, grade, classes))
+        worst_frame = frame_name(worst(usable, classes))
     reasons = {
         "damaged": len(graded) < len(rows),
         "few frames": len(usable) < FEW_FRAMES,
@@ -96,8 +99,8 @@ def _procedure(rows: list[Row], classes: list[Any], share: float) -> ProcedureRo
     return columns
 
 
-def focal_stretch(rows: list[Row], grade: Any, classes: list[Any]) -> list[Row]:
-    """The longest stretch of one video that lies far above the procedure's grade, if one does."""
+def focal_stretches(rows: list[Row], grade: Any, classes: list[Any]) -> list[list[Row]]:
+    """The stretches of its videos that lie far above a procedure's grade."""
 
     def far_above(row: Row) -> bool:
         if not is_usable(row):
@@ -112,7 +115,7 @@ def focal_stretch(rows: list[Row], grade: Any, classes: list[Any]) -> list[Row]:
             step = (stretch[-1]["seconds"] - stretch[0]["seconds"]) / (len(stretch) - 1)
             if len(stretch) * step >= 0.95 * 1.5:  # sampled times are off by a few percent
                 found.append(stretch)
-    return max(found, key=len, default=[])
+    return found
 
 
 def too_sparse(rows: Iterable[Row]) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -31,6 +32,7 @@ REASONS = {
     "focal": "A short stretch looks much worse than the grade. It may be a small lesion.",
     "unfamiliar": "Most frames are unlike those that the model learned from.",
 }
+TOO_BRIEF = "No procedure has ten usable frames here, so their grades are not reliable."
 
 
 @dataclass
@@ -71,6 +73,10 @@ def read(run: Finished) -> list[Entry]:
     return sorted(found, key=lambda e: (not e.is_wrong, not e.reasons, not e.mostly_uncertain))
 
 
+def are_brief(listed: list[Entry]) -> bool:
+    return all("few frames" in entry.reasons for entry in listed)
+
+
 def short_names(names: Sequence[str]) -> dict[str, str]:
     """For a video's path, its shortest ending that no other has. Other names stay whole."""
     parts = {name: re.split(r"[/\\]", name) for name in names}
@@ -90,8 +96,7 @@ def clock(seconds: float) -> str:
 
 def procedure_table(run: Finished) -> str:
     listed = read(run)
-    frame_labels = "test" in run.results and not run.by_procedure
-    if frame_labels and all("few frames" in entry.reasons for entry in listed):
+    if "test" in run.results and not run.by_procedure and are_brief(listed):
         return _in_brief(listed)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         pictures = list(pool.map(partial(_pictures, run), listed[:MOST_PICTURES]))
@@ -118,8 +123,8 @@ def _in_brief(listed: list[Entry]) -> str:
     keys = ("patient", "label", "prediction", "usable")
     rows = [[entry.name, *(entry.row.get(key, "") for key in keys)] for entry in listed]
     header = ["procedure", "patient", "highest label", "model's grade", "usable frames"]
-    caption = text("No procedure has ten usable frames here, so these grades are not reliable.")
-    return f"{caption}<details><summary>The procedures</summary>{table(header, rows)}</details>"
+    folded = f"<details><summary>The procedures</summary>{table(header, rows)}</details>"
+    return text(TOO_BRIEF) + folded
 
 
 def _entry(entry: Any, pictures: str) -> str:
@@ -160,15 +165,13 @@ def _missing(error: Row, entry: Entry) -> str:
 
 
 def _pictures(run: Finished, entry: Entry) -> str:
-    worst, parts, title = entry.row.get("worst_frame"), [], "Worst frame"
+    worst, parts, title, times = entry.row.get("worst_frame"), [], "Worst frame", ""
     if "focal" in entry.reasons:  # show what raised the flag, and not some single frame
-        stretch = procedures.focal_stretch(entry.frames, entry.row["prediction"], run.classes)
-        peak = max(stretch, key=lambda row: row["expected_grade"])
-        worst = procedures.frame_name(peak)
-        start, end = (clock(round(row["seconds"])) for row in (stretch[0], stretch[-1]))
-        title = (
-            f"The stretch from {start} to {end}. Its worst frame has grade {peak['prediction']},"
-        )
+        stretches = procedures.focal_stretches(entry.frames, entry.row["prediction"], run.classes)
+        peak = procedures.worst(itertools.chain(*stretches), run.classes)
+        worst, title = procedures.frame_name(peak), f"Worst frame, of grade {peak['prediction']},"
+        spans = (_span(stretch, entry, run.classes) for stretch in stretches)
+        times = text(f"Where to look: {'; '.join(spans)}.")
     file, seconds = videos.file_and_time(worst or "")
     by_video = defaultdict(list)
     for frame in entry.frames:
@@ -186,7 +189,15 @@ def _pictures(run: Finished, entry: Entry) -> str:
         caption = text(name, "figcaption") if len(by_video) > 1 else ""
         picture = image(drawn.encode(), "svg+xml", f"Timeline of {name}", 480)
         parts.append(f"<figure class=timeline>{picture}{caption}</figure>")
-    return f"<div class=pictures>{''.join(parts)}</div>"
+    return f"{times}<div class=pictures>{''.join(parts)}</div>"
+
+
+def _span(stretch: list[Row], entry: Entry, classes: list[Any]) -> str:
+    start, end = clock(stretch[0]["seconds"]), clock(math.ceil(stretch[-1]["seconds"]))
+    span = f"grade {procedures.worst(stretch, classes)['prediction']} from {start} to {end}"
+    if len({frame["path"] for frame in entry.frames}) > 1:
+        span += f" in {os.path.basename(stretch[0]['path'])}"
+    return span
 
 
 def _thumbnail(name: str, run: Finished) -> str:
@@ -201,8 +212,13 @@ def _thumbnail(name: str, run: Finished) -> str:
 
 # The timeline, as SVG: a row for each grade, and then one for each reason to doubt a frame
 
-_LEFT, _WIDTH, _TOP, _ROW = 86, 340, 18, 15  # in pixels
+_WIDTH, _TOP, _ROW = 340, 18, 15  # in pixels
 _NARROWEST = 4  # so that two seconds still show in a long video
+
+
+def _text_width(words: str) -> int:
+    """In pixels, on the safe side. Capitals and East Asian letters are wider than others."""
+    return sum(7 if letter.islower() or letter == " " else 12 for letter in words)
 
 
 def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float | None) -> str:
@@ -218,9 +234,10 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     }
     lanes += [(name, "#999", marked) for name, marked in doubts.items() if any(marked)]
     bottom = _TOP + _ROW * len(lanes)
+    margin = max(86, *(_text_width(name) + 8 for name, _, _ in lanes))
 
     def x(seconds: float) -> float:
-        return round(_LEFT + _WIDTH * seconds / end, 1)
+        return round(margin + _WIDTH * seconds / end, 1)
 
     def label(words: str, left: float, top: float, anchor: str, colour: str = "#222") -> str:
         place = f'x="{left}" y="{top}" text-anchor="{anchor}" fill="{colour}"'
@@ -232,7 +249,10 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     shapes = []
     for row, (name, colour, marked) in enumerate(lanes):
         top = _TOP + _ROW * row
-        shapes += [label(name, _LEFT - 5, top + 11, "end"), bar(_LEFT, top, _WIDTH, 13, "#f1f1f1")]
+        shapes += [
+            label(name, margin - 5, top + 11, "end"),
+            bar(margin, top, _WIDTH, 13, "#f1f1f1"),
+        ]
         pairs = zip(marked, times, strict=True)
         for is_marked, stretch in itertools.groupby(pairs, lambda pair: pair[0]):
             if is_marked:
@@ -250,5 +270,6 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
         shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
         key += " ▼ marks the frame shown."
     shapes.append(label(key, 2, bottom + 33, "start", "#555"))
-    size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
+    extent = f"{margin + _WIDTH + 14} {bottom + 38}"
+    size = f'viewBox="0 0 {extent}" font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +46,10 @@ def grade_colours(classes: Sequence[Any]) -> Any:
 
 def label_ticks(axis: Any, classes: Sequence[Any]) -> None:
     every = -(-len(classes) // FEW_CLASSES)
-    axis.set_ticks(range(0, len(classes), every), map(str, classes[::every]))
+    names = [textwrap.fill(str(label), 20) for label in classes[::every]]
+    is_crowded = axis.axis_name == "x" and sum(map(len, names)) > 24
+    turned = {"rotation": 90, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    axis.set_ticks(range(0, len(classes), every), names, **turned if is_crowded else {})
 
 
 def curves(run: Finished) -> tuple[Figure, str]:
@@ -82,7 +86,8 @@ def confusion(run: Finished) -> tuple[Figure, str]:
     test = records.headline(run.figures())
     counts = np.array(test["confusion"])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-    side = min(max(3.6, 0.5 * len(counts)), 7)
+    longest = min(max(len(str(label)) for label in run.classes), 20)
+    side = min(max(3.6, 0.5 * len(counts)), 7) + longest / 12
     figure = Figure((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -110,13 +115,14 @@ def confusion(run: Finished) -> tuple[Figure, str]:
 def roc(run: Finished) -> tuple[Figure, str]:
     labels, colours = run.labels(), grade_colours(run.classes)
     figure = Figure((5.6, 3.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity", aspect="equal")
+    axes = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity")
     axes.plot([0, 1], [0, 1], ":", color="#999999")
     rows = []
     for grade in range(1, len(run.classes), -(-len(run.classes) // FEW_CLASSES)):
         name, area = f"{run.classes[grade]} or above", metrics.auroc(labels, run.probs, grade)
         false, true = metrics.roc(labels, run.probs, grade)
-        axes.plot(false, true, color=colours[grade], label=f"{name}: {terminal.show(float(area))}")
+        label = f"{textwrap.fill(name, 20)}: {terminal.show(float(area))}"
+        axes.plot(false, true, color=colours[grade], label=label)
         ends = (run.figures()["intervals"] or {}).get(f"auroc_{run.classes[grade]}")
         rows.append([name, terminal.show(float(area)), " to ".join(map(terminal.show, ends or []))])
     figure.legend(loc="outside right center", title="AUROC", frameon=False)
@@ -250,9 +256,8 @@ def occlusion(run: Finished) -> tuple[Figure, str]:
             below.imshow(model.explain(name))
         above.imshow(decoding.picture(name, run.config["trim"]))
         answer = f"{row['label']} → {row['prediction']}" if has_labels else row["prediction"]
-        above.set_title(
-            f"No. {column + 1}: {answer}\n{galleries.sureness(row):.0%} sure", fontsize=8
-        )
+        title = textwrap.fill(f"No. {column + 1}: {answer}", 20)
+        above.set_title(f"{title}\n{galleries.sureness(row):.0%} sure", fontsize=8)
     caption = text(
         f"{which} Red marks the parts that the answer relies on: covering them makes the model "
         "less sure. Blue parts speak against the answer, and the model does not see the dark "

@@ -2,6 +2,7 @@
 
 import io
 import os
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -33,6 +34,8 @@ def decode(name: str, config: dict[str, Any]) -> decoding.Decoded:
 def as_seen(name: str, config: dict[str, Any]) -> Any:
     """The pixels (size, size, 3) that the model saw of a frame, from 0 to 1."""
     pixels, facts = decode(name, config)
+    if facts.blank and config.get("trim"):  # it is the whole screen, which may hold a name
+        pixels = np.zeros_like(pixels)
     view = data.Preprocess(config.get("image_size") or 224, mean=[0, 0, 0], std=[1, 1, 1])
     (image,) = view(torch.tensor(pixels[None]), torch.tensor([facts.aspect]))
     return image.permute(1, 2, 0).clamp(0, 1).numpy()
@@ -65,7 +68,7 @@ def gallery(
                 axes.text(0.5, 0.5, "no image", ha="center", color="#999999")
                 shown = text("no image", kind="note")
                 more.append("It has moved or cannot be read.")
-            axes.set_title(caption, fontsize=8)
+            axes.set_title(textwrap.fill(caption.replace("\n", ", "), 18), fontsize=8)
             axes.set_ylabel("" if j else name)
             cells += f"<figure>{shown}{text(caption.replace(chr(10), ', '), 'figcaption')}</figure>"
             lines.append(" ".join([title.replace("\n", ", ") + ".", *more, path]))
@@ -93,14 +96,19 @@ def varied(rows: Iterable[Any], count: int) -> list[Any]:
 def frames(run: Finished) -> tuple[Figure, str]:
     scores, tau = quality_scores(run), run.config["tau"]
     rows = []
-    orders = {"cleanest": -scores, "borderline": abs(scores - tau), "noisiest": scores}
-    for name, key in orders.items():
-        chosen = varied((asdict(run.scored[i]) for i in key.argsort()), 6)
-        rows.append((name, [(row["path"], f"score {row['quality']:.2f}") for row in chosen]))
+    kinds = {  # each row's order, and the frames that it may show
+        "cleanest": (-scores, scores >= tau),
+        "borderline": (abs(scores - tau), abs(scores - tau) <= 0.1),
+        "noisiest": (scores, scores < tau),
+    }
+    for name, (key, fits) in kinds.items():
+        if chosen := varied((asdict(run.scored[i]) for i in key.argsort() if fits[i]), 6):
+            rows.append((name, [(row["path"], f"score {row['quality']:.2f}") for row in chosen]))
     figure, files = gallery(rows, run.config)
     caption = text(
-        f"A frame counts as clean if its quality score reaches the threshold, {tau:g}. Borderline "
-        "frames lie nearest to it. If those look clearly clean or clearly noisy, change --tau."
+        f"A frame counts as clean if its quality score reaches the threshold, {tau:g}. Any "
+        "borderline frames lie within 0.1 of it. If those look clearly clean or clearly noisy, "
+        "change --tau."
     )
     return figure, caption + files
 

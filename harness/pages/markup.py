@@ -15,11 +15,10 @@ def text(words: Any, tag: str = "p", kind: str = "") -> str:
     return f"<{tag}{kind and f' class={kind}'}>{escape(printable(words))}</{tag}>"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], kind: str = "") -> str:
     head = "".join(text(cell, "th") for cell in header)  # print repeats a thead on each page
     body = "".join(f"<tr>{''.join(text(cell, 'td') for cell in row)}</tr>\n" for row in rows)
-    kind = "table wide" if len(header) > 2 else "table"
-    return f'<div class="{kind}"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
+    return f'<div class="table {kind}"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
 
 
 def heading(title: str) -> str:

@@ -24,15 +24,16 @@ from .results import Finished, Inapplicable, read_run
 PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
        color: #222; background: #fff; overflow-wrap: break-word }
-h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd; break-after: avoid }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd }
+h2, h3, h2 + p { break-after: avoid; break-inside: avoid }
 img { max-width: 100%; max-height: 22cm; object-fit: contain }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .9em .2em 0; text-align: left; border-bottom: 1px solid #eee }
 figure { margin: 0 }
 figcaption, details, nav { font-size: .9em }
 nav ul { columns: 16em }
-li, details td + td, figcaption, h1, h3 { overflow-wrap: anywhere }
-figure, tr, nav, .head, .entry { break-inside: avoid }
+li, details td + td, .files td:last-child, figcaption, h1, h3 { overflow-wrap: anywhere }
+figure, tr, nav, .head, .entry, .gallery { break-inside: avoid }
 .lead { font-size: 1.25em; font-weight: 600 }
 .table { overflow-x: auto }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(8em, 1fr)); gap: .6em }
@@ -41,8 +42,11 @@ figure, tr, nav, .head, .entry { break-inside: avoid }
   table { font-size: .8em }
   th, td { padding-right: .5em }
   .wide img { min-width: 640px }
-  .wide::before { content: "Scroll sideways to see all \\2192"; font-size: .8em; display: block }
 }
+/* An animation that follows the scrolling applies only where there is something to scroll. */
+.table::before { content: ""; display: block; font-size: .8em; animation: hint;
+                 animation-timeline: scroll(nearest inline) }
+@keyframes hint { from, to { content: "Scroll sideways to see all \\2192" } }
 .note { background: #fff6e0; padding: .5em 1em; white-space: pre-wrap }
 .entry { margin: 1em 0; padding: .3em 0 .3em .8em; border-left: 5px solid #ddd }
 .entry h3, .entry p { margin: 0 }
@@ -55,9 +59,12 @@ figure, tr, nav, .head, .entry { break-inside: avoid }
 @media print {
   body { font-size: 10.5pt; margin: 0 }
   .table { overflow: visible }
+  .table::before { display: none }
+  h2:has(+ p + .entry) { break-before: page }
   details::details-content { content-visibility: visible }
 }
 """
+MOST_STILLS = 200
 NAMES = {key: name[0].upper() + name[1:] for key, name in terminal.NAMES.items()}
 SECTIONS: dict[str, Callable[[Finished], tuple[Figure, str]]] = {
     "Timelines": figures.timelines,
@@ -160,6 +167,22 @@ def fold_table(run: Finished) -> str:
     return table(header, [*rows, ["mean ± SD", "", *means, ""]])
 
 
+def stills_to_check(run: Finished) -> str:
+    """The marked images of a prediction. A video's frames are in its timeline instead."""
+    marked = [r for r in run.rows + run.ungraded if r.get("review") and "seconds" not in r]
+    marked.sort(key=lambda row: row["review"] != "uncertain")
+    rows = []
+    for row in marked[:MOST_STILLS]:
+        why = "noisy" if row["review"] == "quality" else row["review"]
+        if why == "uncertain":
+            why += f", from {row['low']} to {row['high']}"
+        rows.append([row.get("prediction", "none"), why, row["path"]])
+    caption = (
+        f"These are {len(rows)} of the {len(marked)} images that are marked in predictions.csv."
+    )
+    return text(caption) + table(["answer", "why", "file"], rows, "files") if rows else ""
+
+
 def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, str]]) -> str:
     """Save a figure as a PNG and a PDF, and give its part of the page."""
     try:
@@ -172,14 +195,18 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
     saved = {kind: run.folder / "figures" / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")}
     for kind, path in saved.items():
         with models.atomic(path) as file:
-            figure.savefig(file, format=kind, dpi=300)
+            figure.savefig(file, format=kind, dpi=300, bbox_inches="tight")
+    top = heading(title)
+    if "held_out" in run.results:
+        top += text("This is from the cross-validation's folds, and not from the named test split.")
     if draw.__module__ == galleries.__name__:  # the page has its own, which fits a phone
-        return heading(title) + below
+        return top + below
     with Image.open(saved["png"]) as printed:  # the page needs less detail than print does
         printed.convert("RGB").reduce(2).save(smaller := io.BytesIO(), "PNG")
-    picture = image(smaller.getvalue(), "png", title, figure.get_figwidth() * 110)
-    wide = " class='table wide'" if figure.get_figwidth() > 6 else ""
-    return f"{heading(title)}<figure{wide}>{picture}</figure>{below}"
+        inches = printed.width / 300
+    picture = image(smaller.getvalue(), "png", title, inches * 110)
+    wide = " class='table wide'" if inches > 6 else ""
+    return f"{top}<figure{wide}>{picture}</figure>{below}"
 
 
 def model_size(run: Finished) -> str:
@@ -233,6 +260,7 @@ def _parts(run: Finished) -> dict[str, str]:
         "Readers": rater_table(run),
         "Folds": fold_table(run) if "folds" in run.results else "",
         "Warnings": _warnings(run.results["warnings"]),
+        "Images to check": "" if tested else stills_to_check(run),
     }
     listed = {}
     if (run.folder / run.final().procedures_file).exists():

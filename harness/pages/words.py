@@ -26,8 +26,15 @@ FRAME_REASONS = {
 def plain_words(run: Finished) -> list[str]:
     """The opening sentences: what the run's results support, and what they do not."""
     said = _of_prediction(run) if "test" not in run.results else _of_test(run.final())
-    if share := unfamiliar.summary(run.rows):
+    if share := unfamiliar.summary(run.final().rows):
         said.append(f"{share}: they are unlike the frames that the model learned from.")
+    if "held_out" in run.results:
+        folds = records.headline(run.figures())
+        said.append(
+            "All of that is about the named test split. In the cross-validation's own folds, which "
+            f"the plots show, the model agrees for {_share(folds, 'accuracy')} of {folds['n']:,} "
+            f"{folds['unit']}."
+        )
     if run.classes == [0, 1, 2, 3]:
         said.append(MAYO)
     if run.is_quality:
@@ -58,7 +65,7 @@ def _of_prediction(run: Finished) -> list[str]:
     marked = Counter(row["review"] for row in frames if "review" in row)
     for reason in filter(marked.get, ("blank", "quality", "uncertain")):
         said.append(f"{marked[reason]:,} frame(s) are {FRAME_REASONS[reason]}.")
-    return said
+    return [*said, "Every frame's result is in predictions.csv, in the folder of this report."]
 
 
 def of_model(run: Finished) -> tuple[list[str], list[str], list[str]]:
@@ -99,13 +106,25 @@ def _verdict(test: Scores, name: str, classes: list[Any]) -> str:
     return f"{said}: the difference has a 95% confidence interval of {span}."
 
 
+def _counts(test: Scores, unit: str) -> str:
+    graded, ungraded = test["n"], test.get("ungraded", 0)
+    wrong = graded - sum(row[i] for i, row in enumerate(test["confusion"]))
+    said = (
+        f"Of {graded + ungraded:,} test {unit}, {graded:,} were graded, {wrong:,} of them wrongly"
+    )
+    if not ungraded:
+        return f"{said}."
+    why = "are blank" if unit == "frames" else "lack usable frames"
+    return f"{said}, and {ungraded:,} were not graded. Those {why}, and count in no result here."
+
+
 def _scores(split: Scores, classes: list[Any]) -> list[str]:
     """How a model did on one split, beside the baseline and the readers."""
     test = records.headline(split)
     _, constant = baseline.commonest(test["confusion"], classes)
     said = [
-        f"The model agrees with the label for {_share(test, 'accuracy')} of {test['n']:,} test "
-        f"{test['unit']}.",
+        f"The model agrees with the label for {_share(test, 'accuracy')} of the graded test "
+        f"{test['unit']}. {_counts(test, test['unit'])}",
         f"Always giving the commonest label would agree for {constant['accuracy']:.0%}. "
         + _verdict(test, "accuracy", classes),
     ]
@@ -130,11 +149,16 @@ def _scores(split: Scores, classes: list[Any]) -> list[str]:
 def _of_test(run: Finished) -> list[str]:
     test = records.headline(run.figures())
     said = _scores(run.figures(), run.classes)
-    listed = [entry for entry in entries.read(run) if "label" in entry.row]
-    if wrong := sum(entry.is_wrong for entry in listed):
-        said.append(
-            f"{wrong} of the {len(listed)} test procedures with a label are graded wrongly."
-        )
+    if "held_out" in run.results:
+        said[0] = f"On the named test split: {said[0]}"
+    listed = entries.read(run)
+    caveat = f" {entries.TOO_BRIEF}" if listed and entries.are_brief(listed) else ""
+    if run.by_procedure:
+        said[0] += caveat
+    elif "procedures" in test:
+        said.append(_counts(test["procedures"], "procedures") + caveat)
+    if skipped := run.results.get("skipped"):
+        said.append(f"{len(skipped):,} file(s) could not be read, and were left out of the run.")
     if "raters" in run.figures() or (run.folder / "grades-by-rater.csv").exists():
         tie = "noisy" if run.is_quality else "the higher one"
         said.append(
@@ -142,8 +166,7 @@ def _of_test(run: Finished) -> list[str]:
         )
     if "held_out" in run.results:
         said.append(
-            "This is the result on the data's own test split, by the mean of a cross-validation's "
-            "models. The plots in its report show the pooled folds instead."
+            "The data names this test split. The mean of a cross-validation's models graded it."
         )
     elif "folds" in run.results:
         said.append(

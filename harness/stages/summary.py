@@ -24,7 +24,9 @@ def finish(results: Results, run: Run) -> None:
     notes = list(dict.fromkeys(run_folder.read_config(run.folder)["warnings"] + run.warnings))
     is_fold = run.args.fold_count and run.args.fold is not None  # the pooled metrics are to be read
     advice = [] if is_fold else warnings_about(results["test"], run)
-    if "held_out" in results and not advice:
+    if "held_out" in results and advice:
+        advice = [f"in the pooled folds, {text}" for text in advice]
+    elif "held_out" in results:
         found = warnings_about(results["held_out"], run)
         advice = [f"on the named test split, {text}" for text in found]
     notes += advice
