@@ -69,7 +69,7 @@ def test_reproduce_has_every_row_of_the_paper_to_the_letter(any_path_exists):
     _, common = commands(page, "train.py")
     cells = re.findall(r"\| `(--.*)` \|", page.read_text(encoding="utf-8"))
     rows = [flags.parse_args(common + cell.split()) for cell in cells]
-    assert len(rows) == 15 + 14 + 8 + 6  # Tables 3, 4, 8 and 9
+    assert len(rows) == 15 + 8 + 6  # Tables 3 and 4 together, 8 and 9
     (own_8, table_8), (own_9, table_9) = map(ablate.plan, commands(page, "ablate.py"))
     for args in rows + table_8 + table_9:
         assert (args.split_by, args.epochs, args.image_size) == ("image", 100, 224)
