@@ -33,8 +33,6 @@ def test_the_export_gives_graders_probabilities(backbone, size, monkeypatch):
     rng = np.random.default_rng(0)
     drawn = [demo.draw_frame(rng, i % 4, side=288) for i in range(8)]
     frames = np.stack([image.resize((352, 288)) for image in drawn])
-    # Flat areas would put many pixels on a tie in rounding, which the two may break differently.
-    frames = (frames + rng.integers(-20, 20, frames.shape)).clip(0, 255).astype(np.uint8)
     batches = [frames, frames[:1, :, :100], frames[1:2, ::10], frames[2:3, :201, :333]]
     grader = Grader("model.pt", device="cpu")
     want = np.concatenate([probabilities(grader(batch), GRADES) for batch in batches])
@@ -50,16 +48,15 @@ def test_the_export_gives_graders_probabilities(backbone, size, monkeypatch):
         Path(file).unlink()  # pytest keeps its folders, and these are large
 
 
-@pytest.mark.parametrize("width", [1, 2, 37, 51, 352, 1920])
+@pytest.mark.parametrize("width", [1, 2, 37, 51, 352, 1920, 3840])
 @pytest.mark.parametrize("side", [37, 256])
 def test_the_plain_resize_is_pillows(width, side):
-    pixels = np.random.default_rng(width).integers(256, size=(5, width, 3), dtype=np.uint8)
-    want = np.asarray(Image.fromarray(pixels).resize((side, 5), Image.Resampling.BILINEAR))
+    pixels = np.random.default_rng(width).integers(256, size=(50, width, 3), dtype=np.uint8)
+    want = np.asarray(Image.fromarray(pixels).resize((side, 50), Image.Resampling.BILINEAR))
     got = export._resize_rows(torch.tensor(pixels).float().transpose(1, 2), side, 16).transpose(
         1, 2
     )
-    difference = abs(got.numpy() - want)
-    assert difference.max() <= 1 and difference.mean() < 0.05  # a tie may be rounded either way
+    assert (got.numpy() == want).all()
 
 
 def test_a_failed_export_is_one_line(tiny, monkeypatch, capsys):

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from .. import InputError, data
 from .grader import Grader
 
+_HALF = 2**11  # of the 22 bits in which Pillow holds a weight
+
 
 def to_onnx(grader: Grader) -> bytes:
     """From uint8 RGB `frames` (N, H, W, 3) to `probabilities` (N, K)."""
@@ -77,13 +79,26 @@ def _resize_rows(images: Tensor, side: int, bands: int) -> Tensor:
     ONNX's Resize can antialias too, but OpenVINO ignores that in silence, and TensorRT refuses it.
     """
     width, parts = images.shape[-1], []
-    scale = torch.full((1,), width).float() / side
+    length = torch.full((1,), width).float()
     # Each band of the result needs only a band of the source, which saves most of the work.
     for first, last in itertools.pairwise(side * i // bands for i in range(bands + 1)):
         start = torch.sym_max((first - 1) * width // side - 1, 0)
         stop = torch.sym_min((last + 1) * width // side + 2, width)
-        centres = (torch.arange(first, last) + 0.5) * scale
-        distances = (torch.arange(start, stop)[:, None] + 0.5 - centres).abs()
-        weights = (1 - distances / scale.clamp(min=1)).clamp(min=0)  # (source, result)
-        parts.append(images[..., start:stop] @ (weights / weights.sum(dim=0)))
-    return (torch.cat(parts, dim=-1) + 0.5).floor()
+        # The pixels' centres, on a scale on which both kinds are whole numbers.
+        sources = (2 * torch.arange(start, stop)[:, None].float() + 1) * side
+        results = (2 * torch.arange(first, last) + 1) * length
+        weights = (2 * length.clamp(min=side) - (sources - results).abs()).clamp(min=0)
+        parts.append((images[..., start:stop] @ _fixed_point(weights)).chunk(2, dim=-1))
+    high, low = (torch.cat(halves, dim=-1) for halves in zip(*parts, strict=True))
+    return ((high + (low / _HALF).floor()) / _HALF + 0.5).floor()
+
+
+def _fixed_point(weights: Tensor) -> Tensor:
+    """Pillow's weights (source, 2 x result), as a high and a low half that fp32 sums exactly.
+
+    Only these round a tie as Pillow does, and a frozen model's grade can depend on that.
+    """
+    total = weights.sum(dim=0)
+    high = (weights * _HALF / total).floor()
+    low = ((weights * _HALF - high * total) * _HALF / total + 0.5).floor()
+    return torch.cat([high, low], dim=1)
