@@ -194,7 +194,7 @@ def test_the_recipes_work_unchanged_in_a_copy_and_in_the_whole_project():
     shutil.copy("set.csv", "frames.csv")
     small = f"{SMALL} --epochs 1 --split-by image"
     idea = f"--stage mes --data set --quality set.csv --protocol anti --loss soft {small}"
-    first, second, both = (line + small.split() for line in commands(COMPARING, "ablate.py")[2:5])
+    first, second, both = (line + small.split() for line in commands(COMPARING, "ablate.py")[3:6])
     script = f"""
 import sys, torch, ablate, models, train
 from mylab.uc import models as copied_models, train as copied
