@@ -241,11 +241,20 @@ def resamples(groups: Any, width: int) -> Iterator[tuple[Array, Array]]:
 
 
 def drawn_tables(true: Array, pred: Array, k: int, weights: Array, imagined: Array) -> Array:
-    """Confusion matrices (2, rounds, K, K). A wrong imagined patient is off by one grade."""
+    """Confusion matrices (2, rounds, K, K), with the imagined patient in them."""
     tables = np.array([np.bincount(true * k + pred, row, k * k) for row in weights])
-    wrong, right = np.eye(k, k=1) + np.eye(k, k=-1), np.eye(k)
-    shares = np.stack([wrong / wrong.sum(), right / k])
+    shares = np.stack([_one_grade_worse(true, pred, k), np.eye(k) / k])
     return tables.reshape(-1, k, k) + imagined[:, None, None] * shares[:, None]
+
+
+def _one_grade_worse(true: Array, pred: Array, k: int) -> Array:
+    """The shares (K, K) of the answers if each were one grade further off, with equal rows."""
+    table = np.zeros((k, k))
+    for way in (-1, 1):  # a right answer moves either way, unless the scale ends there
+        moved = (pred + np.where(pred == true, way, np.sign(pred - true))).clip(0, k - 1)
+        np.add.at(table, (true, np.where(moved == true, true - way, moved)), 1)
+    rows = _divide(table, table.sum(axis=1, keepdims=True))
+    return rows / rows.sum()
 
 
 def drawn_means(values: Array, ends: Sequence[float], weights: Array, imagined: Array) -> Array:

@@ -137,7 +137,11 @@ def test_a_share_of_patients_gets_clopper_and_pearsons_interval(right, count, mo
     pred = np.where(patients < right, 0, 2)
     found = metrics.summarize(0 * pred, np.eye(4)[pred], range(4), patients)
     exact = pytest.approx(list(binomtest(right, count).proportion_ci()), abs=0.01)
-    assert found["intervals"]["accuracy"] == exact == found["intervals"]["remission_sensitivity"]
+    assert found["intervals"]["accuracy"] == exact
+    both = metrics.summarize(
+        [*0 * pred, 3, 3], np.eye(4)[[*pred, 3, 3]], range(4), [*patients, -1, -1]
+    )
+    assert both["intervals"]["remission_sensitivity"] == pytest.approx(exact.expected, abs=0.02)
     # With one class, there is nothing to tell it from.
     assert np.isnan([found["specificity"], found["per_class"]["0"]["specificity"]]).all()
     assert found["intervals"]["remission_specificity"] is found["intervals"]["auroc_2"] is None
@@ -172,3 +176,23 @@ def test_a_verdict_agrees_with_the_models_interval_and_the_paired_one(own, paire
     assert baseline.verdict(scores, "accuracy", [0, 1]) == verdict
     low, high = baseline.lead(scores, "accuracy", [0, 1])
     assert (low <= 0 <= high) == (not verdict)
+
+
+@pytest.mark.parametrize("guessed", [0, 0.05, 1])
+def test_a_model_that_knows_nothing_is_not_shown_to_beat_chance(guessed):
+    rng, passed = np.random.default_rng(0), 0
+    for _ in range(100):
+        true, _, who = two_graders(rng, 30, 3, 0)
+        pred = rng.integers(4, size=len(true)) * (rng.random(len(true)) < guessed)
+        passed += metrics.interval(baseline.bootstrap(true, pred, range(4), who)["qwk"])[0] > 0
+    assert passed <= 6
+
+
+@pytest.mark.parametrize("answers", [[3, 2, 1, 0], [2, 3, 0, 1], [0, 0, 0, 0]])
+def test_a_bad_models_estimates_lie_in_their_intervals(answers):
+    true, pred = np.arange(8) % 4, np.array(answers * 2)
+    found = metrics.summarize(true, np.eye(4)[pred], range(4))
+    found = baseline.add_to(found, true, pred, range(4), range(8))
+    for name in ("accuracy", "macro_f1", "qwk", "mae"):
+        low, high = found["intervals"][name]
+        assert low - 0.02 <= found[name] <= high  # no round reaches a QWK of exactly -1

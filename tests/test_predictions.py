@@ -51,8 +51,8 @@ def test_a_spreadsheet_with_named_grades_splits_and_procedures(capsys):
 @pytest.mark.parametrize(
     "header, row, more, expected",
     [
-        ("p_0,p_1", "2.3,-1.1", "", "line 3: 2.3, -1.1 are no probabilities"),
-        ("p_0,p_1", "0.9,0.8", "", "sum to 1"),
+        ("p_0,p_1", "2.3,-1.1", "", "line 3: 2.3, -1.1 are not probabilities"),
+        ("p_0,p_1", "0.9,0.8", "", "a sum of 1"),
         ("p_0,p_1", "1,", "", "line 3"),
         ("p_0,p_1", "inf,0", "", "line 3"),
         ("prob0,prob1", "1,0", "", "named p_0, p_1"),
@@ -75,3 +75,26 @@ def test_a_patient_in_the_tables_training_and_test_rows_is_refused(capsys):
     assert_refused(SCORE, capsys, "--allow-overlap")
     cli(f"{SCORE} --allow-overlap")
     assert len(rows("e/predictions.csv")) == 2
+
+
+def test_rows_of_other_splits_are_not_taken_for_a_test(capsys):
+    write_lines("t.csv", "path,label,split,p_0,p_1", "a.png,0,train,1,0", "b.png,1,val,0,1")
+    assert_refused(SCORE, capsys, "no test rows", "--columns split=")
+    cli(f"{SCORE} --columns split=")
+    assert len(rows("e/predictions.csv")) == 2
+
+
+def test_a_comparison_does_not_depend_on_which_run_names_its_patients_better():
+    for name, size in (("a", 1), ("b", 6)):
+        lines = [
+            f"{i}.png,{i % 2},{i // size},{i % size < 1:d},{i % size > 0:d}" for i in range(60)
+        ]
+        write_lines("t.csv", "path,label,patient,p_0,p_1", *lines)
+        cli(f"{SCORE} --out {name}")
+    ablate.main(["--compare", "a", "b", "--out", "ab"])
+    ablate.main(["--compare", "b", "a", "--out", "ba"])
+    low, high = (
+        rows("ab/compare.csv")[1]["accuracy_low"],
+        rows("ba/compare.csv")[1]["accuracy_high"],
+    )
+    assert float(low) == pytest.approx(-float(high))

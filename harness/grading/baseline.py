@@ -26,9 +26,9 @@ def add_to(
     place = metrics.steps(classes)
     ours, theirs = abs(place[predicted] - place[truth]), abs(place[answer] - place[truth])
     means = {  # each frame's value, and those of an imagined patient who is wrong or right
-        "mae": (ours, [1, 0]),
+        "mae": (ours, [ours.mean() + 1, 0]),
         "accuracy_minus_commonest": (1.0 * (ours == 0) - (theirs == 0), [-1, 1]),
-        "mae_minus_commonest": (ours - theirs, [1, -1]),
+        "mae_minus_commonest": (ours - theirs, [ours.mean() + 1, -theirs.mean() - 1]),
     }
     parts = [
         [metrics.drawn_means(*mean, *weights) for mean in means.values()]

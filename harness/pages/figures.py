@@ -259,9 +259,9 @@ def occlusion(run: Finished) -> tuple[Figure, str]:
         title = textwrap.fill(f"No. {column + 1}: {answer}", 20)
         above.set_title(f"{title}\n{galleries.sureness(row):.0%} sure", fontsize=8)
     caption = text(
-        f"{which} Red marks the parts that the answer relies on: covering them makes the model "
-        "less sure. Blue parts speak against the answer, and the model does not see the dark "
-        "margins. Red on text, a border or an instrument suggests that it has learned the wrong "
-        "thing."
+        f"{which} In the lower row, red marks the parts that the answer relies on: covering them "
+        "makes the model less sure. Blue parts speak against the answer, and the model does not "
+        "see the dark margins. Red on text, a border or an instrument suggests that it has learned "
+        "the wrong thing."
     )
     return figure, caption + items(names, "ol")

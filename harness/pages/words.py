@@ -102,8 +102,9 @@ def _verdict(test: Scores, name: str, classes: list[Any]) -> str:
     said = f"The model is clearly {how} than that" if how else "The model is not shown to do better"
     if not (ends := baseline.lead(test, name, classes)):
         return f"{said}."
-    span = ("{:+.2f} to {:+.2f} grades" if name == "mae" else "{:+.1%} to {:+.1%}").format(*ends)
-    return f"{said}: the difference has a 95% confidence interval of {span}."
+    low, high = ends
+    span = f"{-high:+.2f} to {-low:+.2f} grades" if name == "mae" else f"{low:+.1%} to {high:+.1%}"
+    return f"{said}: its advantage is {span}, with at least 95% confidence."
 
 
 def _counts(test: Scores, unit: str) -> str:

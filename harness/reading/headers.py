@@ -164,7 +164,8 @@ def probability_columns(where: str, header: list[str]) -> dict[str, int]:
     if len(columns) < max(len(places), 2):
         raise InputError(
             f"{where}: --predictions needs one column of probabilities for each grade, named p_0, "
-            f"p_1 and so on, but the headers are {examples(map(repr, header), 30)}. Rename them."
+            f"p_1 and so on, but the headers are {examples(map(repr, header), 30)}. Rename them. "
+            "If your model gives only a grade, write 1 in that grade's column, and 0 in the others."
         )
     return columns
 

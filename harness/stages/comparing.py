@@ -114,8 +114,9 @@ def compare(folders: Sequence[Path], split: str, out: Path) -> None:
         for folder, result in zip(folders, results, strict=True)
     ]
     chosen = _matching(folders, offers, unit)
-    # Whichever run knows a frame's patient says it for all.
-    units = [_unit(rows) for rows in zip(*(rows for _, rows in chosen), strict=True)]
+    # The run that groups the frames into the fewest patients is believed first.
+    tables = sorted((rows for _, rows in chosen), key=lambda t: len({r.get("patient") for r in t}))
+    units = [_unit(rows) for rows in zip(*tables, strict=True)]
     truth, groups = data.class_indices(units, classes), splits.units(units)
     scores = [
         [scored(truth, [classes.index(row["prediction"]) for row in rows], classes, groups)]

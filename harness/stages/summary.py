@@ -125,6 +125,8 @@ def warnings_about(test: Scores, run: Run) -> list[str]:
 def _remedy(run: Run) -> str:
     """The README gives the same advice."""
     args = run.args
+    if args.predictions:
+        return "Check that each p_ column belongs to the grade in its name."
     if not args.training:
         return "Try fine-tuning it on frames like these."
     if args.weights == "none":
