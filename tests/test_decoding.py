@@ -156,4 +156,5 @@ def test_twelve_bits_are_refused_and_a_blank_frame_gets_no_grade(case, capsys):
     assert (
         len(rows("cv/suspects.csv")) == 59 and Grader("cv")("set/0/patient_000.png")["low"] is None
     )
-    assert "59 test frames" in report.write_report(Path("cv")).read_text(encoding="utf-8")
+    page = report.write_report(Path("cv")).read_text(encoding="utf-8")
+    assert "Of 60 test frames, 59 were graded" in page

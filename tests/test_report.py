@@ -51,7 +51,9 @@ def test_a_prediction_opens_with_the_procedures_that_need_a_person(predicted):
     assert "1 of 8 procedures needs a person: visit_7.mp4." in html
     assert "In 7 more, the model is uncertain" in html and "Mayo" not in html  # three grades
     assert re.findall("<h3>(.*?)</h3>", html)[:2] == ["visit_7.mp4", "visit_0.mp4"]
-    assert "Fewer than ten frames are usable" in html and "12 of those are uncertain" in html
+    assert (
+        "Fewer than ten frames are usable" in html and "12 of the usable ones are uncertain" in html
+    )
     seconds = int(float(table[0]["worst_frame"].partition("#t=")[2]))
     assert f"Worst frame at {seconds // 60}:{seconds % 60:02}" in html
     assert html.count('alt="The worst frame"') == html.count('alt="Timeline of') == 8
@@ -146,7 +148,7 @@ def test_a_focal_flag_shows_its_worst_stretch_and_sparse_frames_are_named(tab):
     (got,) = procedures.procedures(frames, [0, 1, 2, 3])
     run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [])
     tab.set_content(entries._pictures(run, entries.Entry("v", got, frames, [])))
-    assert tab.inner_text(".worst figcaption") == "Worst frame, of grade 3, at 0:31"
+    assert tab.inner_text(".worst figcaption") == "Their worst frame is at 0:31"
     assert "grade 2 from 0:12 to 0:15; grade 3 from 0:31 to 0:33." in tab.inner_text("body")
     assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
 
@@ -249,7 +251,8 @@ NAMES = [
 
 def test_long_names_fit_the_timeline(tab):
     tab.set_content(entries._timeline([(i, {"prediction": NAMES[i]}) for i in range(3)], NAMES, 1))
-    assert min(tab.locator("text").evaluate_all("(all) => all.map((t) => t.getBBox().x)")) >= 0
+    ends = "(all) => all.flatMap((t) => [t.getBBox().x, t.getBBox().x + t.getBBox().width])"
+    assert all(0 <= x <= 440 for x in tab.locator("text").evaluate_all(ends))
 
 
 @pytest.mark.renders

@@ -554,8 +554,12 @@ def test_a_frame_must_be_seen_before_it_is_marked_however_it_was_reached(tiny, t
     press(tab, "n", "ArrowRight")
     tab.keyboard.press("0")
     assert "too quickly" in tab.inner_text("#message")
-    press(tab, "1", "m")  # in place of N
+    tab.keyboard.down("ArrowLeft")
+    press(tab, "0")
+    tab.keyboard.up("ArrowLeft")
+    press(tab, "ArrowRight", "1", "m")  # in place of N
     assert "jumped from frame 3 to frame 1" in tab.inner_text("#message")
+    tab.evaluate("window.waited += 500")
     tab.keyboard.press("2")
     assert re.match("You jumped from frame 3 to frame 1.*was ignored", tab.inner_text("#message"))
     assert recorded(tab) == [("", "noisy"), ("1", "clean")]

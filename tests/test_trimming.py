@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from support import (
     LAYOUTS,
     SMALL,
@@ -163,3 +163,26 @@ def test_a_recorders_screen_is_never_used_whole_unasked(case, capsys):
     assert Grader("whole/model.pt")("s0.png") == Grader("whole/model.pt", trim=False)("s0.png")
     cli(f"{TINY} --data t.csv --trim --out cut")
     assert_refused("--stage export --checkpoint cut/model.pt", capsys, "--no-trim")
+
+
+def captioned(picture, colour, box, ink="black"):
+    whole = picture.resize((640, 480))
+    whole.paste(colour, box)
+    text = "SMITH John DOB 01.02.1961 ID 1234567" if box[2] == 640 else "SMITH\nJohn\n1961"
+    ImageDraw.Draw(whole).text((box[0] + 6, box[1] + 5), text, ink, font_size=18)
+    return as_jpeg(whole).convert("RGB")
+
+
+def test_a_strip_with_text_is_cut_off_and_a_white_panel_is_never_the_picture():
+    (lit,) = drawn(1)
+    footer = captioned(lit, "#808080", (0, 450, 640, 480), "yellow")
+    assert trimming.without_captions(footer, (0, 0, 640, 480)) == pytest.approx(
+        (0, 0, 640, 450), abs=2
+    )
+    assert trimming.without_captions(lit, (0, 0, *lit.size)) == (0, 0, *lit.size)
+    scan = Image.fromarray(np.random.default_rng(0).integers(26, 36, (71, 71), np.uint8))
+    scan.paste(255, (25, 25, 45, 45))  # a sharp lesion in dark tissue is no text
+    assert trimming.without_captions(scan, (0, 0, 71, 71)) == (0, 0, 71, 71)
+    for seed in range(4):
+        dark = Image.fromarray(np.random.default_rng(seed).integers(0, 12, (48, 64, 3), np.uint8))
+        assert trimming.find_picture(captioned(dark, "white", (0, 0, 180, 480))) is None

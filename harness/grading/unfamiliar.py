@@ -62,19 +62,23 @@ def distances(features: Sequence[Tensor], folds: Sequence[Statistics]) -> list[f
 
 def among(rows: Iterable[Row]) -> list[Row]:
     """The unfamiliar frames. `review` cannot tell, since it holds only a frame's first reason."""
-    return [row for row in rows if row.get("distance", 0) > 1]
+    return [row for row in _measured(rows) if row["distance"] > 1]
+
+
+def _measured(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if "distance" in row and row.get("review") != "blank"]
 
 
 def summary(rows: Sequence[Row]) -> str:
     """The share in words, or nothing for a model that gives no distance."""
-    count, measured = len(among(rows)), sum("distance" in row for row in rows)
+    count, measured = len(among(rows)), len(_measured(rows))
     if not measured:
         return ""
     return f"{count:,} of {measured:,} frames ({count / measured:.1%}) are unfamiliar"
 
 
 def warn_if_many(rows: Sequence[Row]) -> None:
-    if 3 * len(among(rows)) > sum("distance" in row for row in rows):
+    if 3 * len(among(rows)) > len(_measured(rows)):
         warnings.warn(
             f"{summary(rows)}: they are unlike the model's training frames, so their grades may be "
             "wrong. Check what they show and whether they need --trim, or train on such frames."

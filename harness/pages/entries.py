@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..grading import procedures
+from ..grading import procedures, unfamiliar
 from ..reading import decoding, playback, videos
 from ..runs.records import ProcedureRow, Row
 from . import review
@@ -137,7 +137,9 @@ def _entry(entry: Any, pictures: str) -> str:
     if not any("quality" in frame for frame in entry.frames):
         counts += " They were not checked for soiling."
     if any("low" in frame for frame in entry.frames):
-        counts += f" {entry.uncertain} of those are uncertain."
+        counts += f" {entry.uncertain} of the usable ones are uncertain."
+    if not entry.frames:
+        counts = ""
     counts += "".join(f" {_missing(error, entry)}" for error in entry.errors[:3])
     why, kind = "" if entry.is_wrong else "This grade is not flagged.", "entry"
     if entry.reasons:
@@ -169,7 +171,7 @@ def _pictures(run: Finished, entry: Entry) -> str:
     if "focal" in entry.reasons:  # show what raised the flag, and not some single frame
         stretches = procedures.focal_stretches(entry.frames, entry.row["prediction"], run.classes)
         peak = procedures.worst(itertools.chain(*stretches), run.classes)
-        worst, title = procedures.frame_name(peak), f"Worst frame, of grade {peak['prediction']},"
+        worst, title = procedures.frame_name(peak), "Their worst frame is"
         spans = (_span(stretch, entry, run.classes) for stretch in stretches)
         times = text(f"Where to look: {'; '.join(spans)}.")
     file, seconds = videos.file_and_time(worst or "")
@@ -212,13 +214,8 @@ def _thumbnail(name: str, run: Finished) -> str:
 
 # The timeline, as SVG: a row for each grade, and then one for each reason to doubt a frame
 
-_WIDTH, _TOP, _ROW = 340, 18, 15  # in pixels
+_LEFT, _WIDTH, _TOP, _ROW = 86, 340, 18, 15  # in pixels
 _NARROWEST = 4  # so that two seconds still show in a long video
-
-
-def _text_width(words: str) -> int:
-    """In pixels, on the safe side. Capitals and East Asian letters are wider than others."""
-    return sum(7 if letter.islower() or letter == " " else 12 for letter in words)
 
 
 def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float | None) -> str:
@@ -229,15 +226,16 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
     lanes = [(f"grade {g}", "#0b5394", [own == g for own in grades]) for g in reversed(classes)]
     doubts = {
         "uncertain": [frame.get("review") == "uncertain" for frame in frames],
-        "unfamiliar": [frame.get("distance", 0) > 1 for frame in frames],
+        "unfamiliar": [bool(unfamiliar.among([frame])) for frame in frames],
         "blank or noisy": [not ok for ok in usable],
     }
     lanes += [(name, "#999", marked) for name, marked in doubts.items() if any(marked)]
-    bottom = _TOP + _ROW * len(lanes)
-    margin = max(86, *(_text_width(name) + 8 for name, _, _ in lanes))
+    is_stacked = max(len(str(grade)) for grade in classes) > 4  # a name goes above its row
+    pitch = 2 * _ROW if is_stacked else _ROW
+    bottom = _TOP + pitch * len(lanes)
 
     def x(seconds: float) -> float:
-        return round(margin + _WIDTH * seconds / end, 1)
+        return round(_LEFT + _WIDTH * seconds / end, 1)
 
     def label(words: str, left: float, top: float, anchor: str, colour: str = "#222") -> str:
         place = f'x="{left}" y="{top}" text-anchor="{anchor}" fill="{colour}"'
@@ -248,11 +246,9 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
 
     shapes = []
     for row, (name, colour, marked) in enumerate(lanes):
-        top = _TOP + _ROW * row
-        shapes += [
-            label(name, margin - 5, top + 11, "end"),
-            bar(margin, top, _WIDTH, 13, "#f1f1f1"),
-        ]
+        top = _TOP + pitch * (row + 1) - _ROW
+        place = (2, top - 3, "start") if is_stacked else (_LEFT - 5, top + 11, "end")
+        shapes += [label(name, *place), bar(_LEFT, top, _WIDTH, 13, "#f1f1f1")]
         pairs = zip(marked, times, strict=True)
         for is_marked, stretch in itertools.groupby(pairs, lambda pair: pair[0]):
             if is_marked:
@@ -270,6 +266,5 @@ def _timeline(timed: list[tuple[float, Row]], classes: list[Any], worst: float |
         shapes.append(label("▼", x(worst) + _NARROWEST / 2, _TOP - 3, "middle", "#c00"))
         key += " ▼ marks the frame shown."
     shapes.append(label(key, 2, bottom + 33, "start", "#555"))
-    extent = f"{margin + _WIDTH + 14} {bottom + 38}"
-    size = f'viewBox="0 0 {extent}" font-family="sans-serif" font-size="12"'
+    size = f'viewBox="0 0 440 {bottom + 38}" font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(shapes)}</svg>'

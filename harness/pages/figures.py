@@ -197,7 +197,7 @@ def tsne(run: Finished) -> tuple[Figure, str]:
     axes = figure.add_subplot(xticks=[], yticks=[], xlabel="t-SNE 1", ylabel="t-SNE 2")
     for i, colour in enumerate(grade_colours(run.classes)):
         x, y = points[labels[chosen] == i].T
-        axes.scatter(x, y, s=14, color=colour, label=str(run.classes[i]))
+        axes.scatter(x, y, s=14, color=colour, label=textwrap.fill(str(run.classes[i]), 16))
     if len(run.classes) <= FEW_CLASSES:
         figure.legend(loc="outside right center", title="truth", frameon=False)
     which = f"a random sample of {len(chosen):,} of the" if len(chosen) < len(pool) else "all"
@@ -236,12 +236,14 @@ def occlusion(run: Finished) -> tuple[Figure, str]:
     has_labels = "test" in run.results and not run.by_procedure
     if has_labels and (wrong := [row for row in rows if row["prediction"] != row["label"]]):
         picks = galleries.varied(wrong, 4)
-        which = f"The most confident mistakes{of_fold(run)}, as label → the model's answer."
+        which = f"These are the most confident mistakes{of_fold(run)}, as label → answer."
     else:
         usable = [row for row in rows if run.is_quality or procedures.is_usable(row)] or rows
         surest = {row["prediction"]: row for row in reversed(usable)}
         picks = [surest[grade] for grade in run.classes if grade in surest][:6]
-        which = f"For each answer, the frame that the model{of_fold(run)} is surest of."
+        which = (
+            f"These are the frames of which the model{of_fold(run)} is surest, one for each answer."
+        )
     if not picks:
         raise InputError("no frame was readable")
 

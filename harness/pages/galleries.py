@@ -154,8 +154,8 @@ def suspects(run: Finished) -> tuple[Figure, str]:
     caption = text(
         "Each shows its label → the model's answer. Doubt is how many grades the model expects the "
         "label to be off. Have a person look again: the model may be the one that is wrong. A weak "
-        "model mostly doubts the lowest and the highest grades. Each video or procedure gives one "
-        "frame before any gives a second, and suspects.csv ranks all frames. Those marked noisy "
+        "model mostly doubts the lowest and the highest grades. These frames come from as many "
+        "procedures as possible, and suspects.csv ranks all frames. Those marked noisy "
         "may be too poor a view to grade at all."
     )
     return figure, caption + files
@@ -165,13 +165,10 @@ def unfamiliar(run: Finished) -> tuple[Figure, str]:
     far = sorted(among(run.rows), key=lambda row: -row["distance"])
     if not far:
         raise Inapplicable("no frame is unfamiliar")
-    shown = [row for row in far if row.get("review") != "blank"] or far
-    pictures = [
-        (procedures.frame_name(r), f"distance {r['distance']:.1f}") for r in varied(shown, 6)
-    ]
+    pictures = [(procedures.frame_name(r), f"distance {r['distance']:.2f}") for r in varied(far, 6)]
     figure, files = by_sixes(pictures, run)
     caption = text(
-        "These are examples of frames that are unlike those that the model learned from. A frame "
-        "is unfamiliar if its distance is over 1, and its grade may then be wrong."
+        "These are examples of frames that are unlike those that the model learned from. The "
+        "distance says how unlike. If it is over 1, the frame's grade may be wrong."
     )
     return figure, caption + files

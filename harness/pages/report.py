@@ -25,7 +25,7 @@ PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
        color: #222; background: #fff; overflow-wrap: break-word }
 h2 { margin-top: 1.8em; border-bottom: 1px solid #ddd }
-h2, h3, h2 + p { break-after: avoid; break-inside: avoid }
+h2, h3, p:has(+ :is(h3, figure, .gallery)), h2 + p { break-after: avoid; break-inside: avoid }
 img { max-width: 100%; max-height: 22cm; object-fit: contain }
 table { border-collapse: collapse; margin: 1em 0; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .9em .2em 0; text-align: left; border-bottom: 1px solid #eee }
@@ -36,6 +36,7 @@ li, details td + td, .files td:last-child, figcaption, h1, h3 { overflow-wrap: a
 figure, tr, nav, .head, .entry, .gallery { break-inside: avoid }
 .lead { font-size: 1.25em; font-weight: 600 }
 .table { overflow-x: auto }
+.files td:last-child { min-width: 16em }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(8em, 1fr)); gap: .6em }
 .gallery img { width: 100% }
 @media screen and (max-width: 600px) {
@@ -126,7 +127,7 @@ def headline(run: Finished) -> str:
         )
     if "held_out" in run.results:
         caption += " The named test split was graded by the mean of the folds' models."
-    return table([*header, "baseline"], rows) + text(caption)
+    return table([*header, f"baseline, {next(iter(splits))}"], rows) + text(caption)
 
 
 def rater_table(run: Finished) -> str:

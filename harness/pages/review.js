@@ -13,8 +13,10 @@ let downloaded = ""; // the table as it was last downloaded
 let changes = []; // for undoing: each changed position, with its earlier mark
 let justGraded = null; // the frame whose grade has just moved the page on
 const lastTimes = {}; // when each kind of key was last pressed
-let shownAt = -Infinity; // when the frame on show appeared
+let gradableFrom = 0; // when the frame on show has been there long enough to be seen
 let arrival = ""; // what brought the reader to it, in words
+let jump = ""; // the same, if that was U or M
+let isArrowDown = false;
 let message = "";
 let askedFrom = null; // while R asks to lock the frame on show: where the reader was before
 let revealed = false;
@@ -114,8 +116,10 @@ function handOver() {
 
 // What the keys do
 
-function appear(how = "") {
-  [shownAt, arrival] = [performance.now(), how];
+// A jump may be a slip for N, and the reader needs longer to notice it.
+function appear(byJump = "") {
+  gradableFrom = performance.now() + (byJump ? 3 : 1) * TOO_QUICK;
+  arrival = jump = byJump;
 }
 
 function go(position) {
@@ -143,7 +147,6 @@ function describe(position) {
 function record(change) {
   if (at === frames.length) return false;
   if (marks[at]?.locked) return say(`${describe(at)}. It is locked, and cannot be changed.`);
-  if (change && performance.now() - shownAt < TOO_QUICK) return ignore();
   const before = marks[at]?.grade;
   changes.push([at, marks[at]]);
   if (change) marks[at] = { view: "clean", ...marks[at], ...change };
@@ -152,10 +155,6 @@ function record(change) {
   message = describe(at) + (regraded ? ` (it was grade ${classes[before]})` : "");
   go(at);
   return true;
-}
-
-function ignore() {
-  say(`${arrival} The next key came too quickly, and was ignored.`.trim());
 }
 
 function tooQuick(kind) {
@@ -170,8 +169,11 @@ function toggleNoisy() {
 }
 
 function grade(index) {
-  if (tooQuick("grade")) return ignore();
+  if (tooQuick("grade") || performance.now() < gradableFrom || isArrowDown) {
+    return say(`${arrival} The next grade came too quickly, and was ignored.`.trim());
+  }
   if (!record({ grade: index })) return;
+  message = `${jump} ${message}`.trim();
   go(at + 1);
   justGraded = at - 1;
   arrival = `${describe(justGraded)}.`;
@@ -414,8 +416,11 @@ addEventListener("keydown", (event) => {
   // A key that is held down, also Enter on a button, would grade frames unseen.
   const held = event.repeat && !event.key.startsWith("Arrow") && event.key !== "Tab";
   if (action || held) event.preventDefault();
+  if (action && event.key.startsWith("Arrow")) isArrowDown = true;
   if (action && !held) act(meaning(event));
 });
+addEventListener("keyup", (event) => { isArrowDown &&= !event.key.startsWith("Arrow"); });
+addEventListener("blur", () => { isArrowDown = false; });
 for (const button of document.querySelectorAll("[data-key]")) {
   button.onclick = (event) => {
     if (event.detail) button.blur(); // after a click, the space bar would press it again

@@ -45,7 +45,10 @@ def with_pictures(rows: list[Row], args: Settings) -> tuple[list[dict[str, Any]]
         columns |= {"split": row["split"]} if row.get("split") else {}
         frames.append({"path": path, **columns, "picture": shown})
     if blank:
-        print(f"{blank} frame(s) are left out, since their picture is black, white or flat.")
+        print(
+            f"{blank} frame(s) are left out, since their picture is blank or cannot be found. If "
+            "no frame shows a name, --no-trim keeps them all."
+        )
     if problems:
         warnings.warn(f"{len(problems)} frame(s) cannot be put on the page:{''.join(problems)}")
     return frames, bool(decoding.first_screen([str(frame["path"]) for frame in frames], facts))
@@ -59,7 +62,9 @@ def _box_to_show(whole: Image.Image, args: Settings) -> trimming.Box | None:
     if box or args.trim:
         return box
     box = trimming.largest_block(whole)  # on a plain surround, a small picture is the only one
-    return None if box and trimming.is_drawn_on(whole, apart_from=box) else box
+    if not box or trimming.is_drawn_on(whole, apart_from=box):
+        return None
+    return trimming.without_captions(whole, box)
 
 
 def _masked(picture: Image.Image, args: Settings) -> Image.Image:

@@ -167,7 +167,7 @@ def _of_test(run: Finished) -> list[str]:
         )
     if "held_out" in run.results:
         said.append(
-            "The data names this test split. The mean of a cross-validation's models graded it."
+            "This test data was set aside before training. Several models graded it together."
         )
     elif "folds" in run.results:
         said.append(
@@ -181,8 +181,8 @@ def _of_test(run: Finished) -> list[str]:
         )
     if "coverage" in test:
         said.append(
-            f"It also gives each frame a range of plausible grades, its grade interval. That holds "
-            f"the label for {_share(test, 'coverage')} of the frames, and spans "
+            f"It also gives each frame a range of plausible grades, its grade interval. That "
+            f"contains the label for {_share(test, 'coverage')} of the frames, and spans "
             f"{test['width']:.1f} of the {len(run.classes)} grades on average."
         )
     if run.by_procedure:

@@ -34,7 +34,28 @@ def find_picture(image: Image.Image) -> Box | None:
             is_beside = _area(both) < _area(box) / 2 and _area(box) < 0.9 * _area(main)
             if is_beside and np.asarray(live.resize(image.size).crop(box)).mean() > 0.6:
                 return None
-    return box
+    return without_captions(image, box)
+
+
+def without_captions(image: Image.Image, box: Box) -> Box | None:
+    """Cut flat strips with text off a box's edges. None if the text lies in much of the box.
+
+    `largest_block` can miss a thin strip, and can take a white panel for glare.
+    """
+    grey, edges = np.asarray(image.crop(box).convert("L")), list(box)
+    for side, lines in enumerate((grey.T, grey, grey.T[::-1], grey[::-1])):  # from that side
+        colour = np.median(lines[0])
+        if (abs(lines[0] - colour) <= 6).mean() < 0.9:
+            continue
+        is_flat = ((abs(line - colour) <= 2).mean() > 0.4 for line in lines)
+        depth = len(list(takewhile(bool, is_flat)))
+        ink = abs(lines[:depth] - colour) > 60
+        crossings = max(np.diff(part).sum(axis=1).max(initial=0) for part in (ink, ink.T))
+        if crossings >= 8:  # a line through text crosses many strokes, and one through glare few
+            if depth > len(lines) / 4:
+                return None
+            edges[side] += depth if side < 2 else -depth
+    return edges[0], edges[1], edges[2], edges[3]
 
 
 @lru_cache(8)
