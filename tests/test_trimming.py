@@ -182,7 +182,11 @@ def test_a_strip_with_text_is_cut_off_and_a_white_panel_is_never_the_picture():
     assert trimming.without_captions(lit, (0, 0, *lit.size)) == (0, 0, *lit.size)
     scan = Image.fromarray(np.random.default_rng(0).integers(26, 36, (71, 71), np.uint8))
     scan.paste(255, (25, 25, 45, 45))  # a sharp lesion in dark tissue is no text
-    assert trimming.without_captions(scan, (0, 0, 71, 71)) == (0, 0, 71, 71)
+    assert trimming.without_captions(scan.convert("RGB"), (0, 0, 71, 71)) == (0, 0, 71, 71)
+    ulcers = Image.new("RGB", (144, 144), (160, 30, 40))
+    for x in range(10, 130, 25):
+        ImageDraw.Draw(ulcers).ellipse((x, 20, x + 12, 32), "ivory")
+    assert trimming.without_captions(ulcers, (0, 0, 144, 144)) == (0, 0, 144, 144)
     for seed in range(4):
         dark = Image.fromarray(np.random.default_rng(seed).integers(0, 12, (48, 64, 3), np.uint8))
         assert trimming.find_picture(captioned(dark, "white", (0, 0, 180, 480))) is None

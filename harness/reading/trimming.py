@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,10 +43,12 @@ def without_captions(image: Image.Image, box: Box) -> Box | None:
 
     `largest_block` can miss a thin strip, and can take a white panel for glare.
     """
-    grey, edges = np.asarray(image.crop(box).convert("L")), list(box)
-    for side, lines in enumerate((grey.T, grey, grey.T[::-1], grey[::-1])):  # from that side
+    picture, edges = image.crop(box), list(box)
+    greys = _from_each_side(np.asarray(picture.convert("L")))
+    reds = _from_each_side(_reddish(_small_copy(picture, 32)))
+    for side, lines in enumerate(greys):
         colour = np.median(lines[0])
-        if (abs(lines[0] - colour) <= 6).mean() < 0.9:
+        if reds[side][0].mean() > 0.5 or (abs(lines[0] - colour) <= 6).mean() < 0.9:
             continue
         is_flat = ((abs(line - colour) <= 2).mean() > 0.4 for line in lines)
         depth = len(list(takewhile(bool, is_flat)))
@@ -56,6 +59,11 @@ def without_captions(image: Image.Image, box: Box) -> Box | None:
                 return None
             edges[side] += depth if side < 2 else -depth
     return edges[0], edges[1], edges[2], edges[3]
+
+
+def _from_each_side(values: NDArray[Any]) -> list[NDArray[Any]]:
+    """An array (H, W) as lines that start at its left, top, right and bottom."""
+    return [values.T, values, values.T[::-1], values[::-1]]
 
 
 @lru_cache(8)
@@ -166,8 +174,12 @@ def _panel_cells(cells: NDArray[np.int16]) -> NDArray[np.bool_]:
         plain = (abs(lines - medians[:, :, None]) <= 2).mean(axis=2).min(axis=0) >= 0.85
         for colour in set(map(tuple, (medians[:, plain].T // 2 * 2).tolist())):
             panel |= abs(cells - np.array(colour, np.int16)[:, None, None]).max(axis=0) <= 6
-    reddish = cells[0] - cells[1:].max(axis=0) > 30  # mucosa, however smooth it is
-    return panel & ~reddish
+    return panel & ~_reddish(cells)
+
+
+def _reddish(cells: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """Such cells are mucosa and no panel, however smooth they are."""
+    return np.greater(cells[0] - cells[1:].max(axis=0), 30)
 
 
 def _fullest_run(shares: NDArray[np.float64], least: float) -> slice:
