@@ -161,8 +161,9 @@ def test_a_cross_validation_opens_with_its_named_split_and_the_wrong_procedures(
     lead = html.partition("</p>")[0]
     assert "On the named test split" in lead and "5.mp4" in wrong
     assert f"Of 6 test procedures, 6 were graded, {len(wrong)} of them wrongly." in lead
-    assert re.search("own folds, which the plots show, .* of 30 procedures", html)
-    assert "not from the named test split" in html.partition('id="confusion-matrix"')[2][:200]
+    assert re.search("own folds, which most plots show, .* of 30 procedures", html)
+    assert "is from the named test split" in html.partition('id="confusion-matrix"')[2][:200]
+    assert "not from the named test split" in html.partition('id="learning-curves"')[2][:200]
     listed = html.partition('id="procedures"')[2].partition("<h2")[0]
     assert re.findall(r"<h3>(\S+)", listed)[: len(wrong)] == wrong
     assert listed.count("Graded wrongly") == len(wrong) and listed.count("<h3>") == 6

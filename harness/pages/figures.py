@@ -83,7 +83,7 @@ def curves(run: Finished) -> tuple[Figure, str]:
 
 
 def confusion(run: Finished) -> tuple[Figure, str]:
-    test = records.headline(run.figures())
+    test = records.headline(run.final().figures())
     counts = np.array(test["confusion"])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     longest = min(max(len(str(label)) for label in run.classes), 20)

@@ -198,7 +198,9 @@ def section(run: Finished, title: str, draw: Callable[[Finished], tuple[Figure, 
         with models.atomic(path) as file:
             figure.savefig(file, format=kind, dpi=300, bbox_inches="tight")
     top = heading(title)
-    if "held_out" in run.results:
+    if "held_out" in run.results and draw is figures.confusion:
+        top += text("This is from the named test split.")
+    elif "held_out" in run.results:
         top += text("This is from the cross-validation's folds, and not from the named test split.")
     if draw.__module__ == galleries.__name__:  # the page has its own, which fits a phone
         return top + below

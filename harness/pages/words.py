@@ -32,7 +32,7 @@ def plain_words(run: Finished) -> list[str]:
         folds = records.headline(run.figures())
         said.append(
             "All of that is about the named test split. In the cross-validation's own folds, which "
-            f"the plots show, the model agrees for {_share(folds, 'accuracy')} of {folds['n']:,} "
+            f"most plots show, the model agrees for {_share(folds, 'accuracy')} of {folds['n']:,} "
             f"{folds['unit']}."
         )
     if run.classes == [0, 1, 2, 3]:
