@@ -140,7 +140,7 @@ def probabilities(checkpoint, images):
     return np.array([[row[key] for key in row if key.startswith("p_")] for row in graded])
 
 
-@pytest.mark.parametrize("kind", ["released", "frozen"])
+@pytest.mark.parametrize("kind", ["released", pytest.param("frozen", marks=pytest.mark.slow)])
 def test_a_cross_validation_is_the_mean_of_its_folds(kind, study):
     if kind == "released":
         unpack(2)
