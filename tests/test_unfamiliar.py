@@ -67,6 +67,18 @@ def test_few_validation_frames_give_no_distance_and_the_run_says_so(large, capsy
     cli(f"{MES} --data set --out run")
     assert "needs 20 validation frames, and there are 3" in capsys.readouterr().out
     assert "distance" not in rows("run/predictions.csv")[0]
+    cli("--stage predict --checkpoint run/model.pt --data other --out p")
+    assert "cannot flag unfamiliar frames" in capsys.readouterr().out
+    assert "cannot flag unfamiliar" in report.write_report(Path("p")).read_text(encoding="utf-8")
+
+
+def test_one_fold_with_few_validation_frames_leaves_the_others_distance(large, monkeypatch):
+    obstacles = iter(["it has too few", ""])
+    monkeypatch.setattr(unfamiliar, "obstacle", lambda *_: next(obstacles))
+    cli(f"{MES} --folds 2 --out cv")
+    assert "distance" not in Grader("cv/fold-0/model.pt")("other/0.png")
+    alone = Grader("cv/fold-1/model.pt")("other/0.png")["distance"]
+    assert Grader("cv")("other/0.png")["distance"] == pytest.approx(alone, rel=1e-3)
 
 
 @pytest.mark.parametrize("far, review", [(6, ""), (7, "unfamiliar")])

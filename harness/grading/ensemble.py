@@ -50,7 +50,7 @@ def load(path: str | Path) -> tuple[nn.Module, checkpoints.About]:
     )
     about["seen"] = {"train": trained, "val": validated[~torch.isin(validated, trained)]}
     fitted = [fold.get("familiar", []) for fold in abouts]
-    about["familiar"] = [statistics for (statistics,) in fitted] if all(fitted) else []
+    about["familiar"] = [own[0] if own else {} for own in fitted] if any(fitted) else []
     if about["conformal"] is not None:
         classes = about["classes"]
         tables = (run_tables.read_rows(fold / "predictions.csv", classes) for fold in folds)

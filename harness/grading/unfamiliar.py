@@ -19,6 +19,7 @@ FEWEST_FRAMES = 20  # of validation, to set the scale
 _MOST_FEATURES = 7000  # so that the statistics take under 2 MB
 # `mean` (D,), `directions` (M, D), their `variances` (M,), the variance of the `rest`, and `scale`.
 Statistics = dict[str, Tensor]
+UNCHECKED = "This model cannot flag unfamiliar frames, so it grades whatever it is shown."
 
 
 def obstacle(training: Tensor, validation: Tensor) -> str:
@@ -55,8 +56,9 @@ def _distance(features: Tensor, fitted: Statistics) -> Tensor:
 
 
 def distances(features: Sequence[Tensor], folds: Sequence[Statistics]) -> list[float]:
-    """The mean over a model's folds. Each has its own features, unless they share a backbone."""
-    each = [_distance(own, fitted) for own, fitted in zip(itertools.cycle(features), folds)]
+    """The mean over the folds that have statistics. Folds on one backbone share its features."""
+    pairs = zip(itertools.cycle(features), folds)
+    each = [_distance(own, fitted) for own, fitted in pairs if fitted]
     return torch.stack(each).mean(dim=0).round(decimals=4).tolist()
 
 

@@ -199,6 +199,8 @@ def _print_prediction(rows: list[Row], by_procedure: list[ProcedureRow], run: Ru
 def _print_unfamiliar(rows: list[Row]) -> None:
     if share := unfamiliar.summary(rows):
         print(f"{share}, which means unlike the training frames.")
+    elif not any("distance" in row for row in rows):
+        print(unfamiliar.UNCHECKED)
 
 
 def _print_counts(rows: Sequence[Mapping[str, Any]], unit: str, run: Run) -> None:
