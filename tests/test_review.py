@@ -551,6 +551,9 @@ def test_a_small_subject_on_black_stays_on_the_page(case):
 def test_a_frame_must_be_seen_before_it_is_marked_however_it_was_reached(tiny, tab):
     cli("--stage review --data set --frames 6")
     enter(tab, "A")
+    press(tab, "m")  # in place of N, with nowhere to jump
+    tab.keyboard.press("3")
+    assert re.match("No frame.*changed nothing.*was ignored", tab.inner_text("#message"))
     press(tab, "n", "ArrowRight")
     tab.keyboard.press("0")
     assert "too quickly" in tab.inner_text("#message")

@@ -15,7 +15,7 @@ let justGraded = null; // the frame whose grade has just moved the page on
 const lastTimes = {}; // when each kind of key was last pressed
 let gradableFrom = 0; // when the frame on show has been there long enough to be seen
 let arrival = ""; // what brought the reader to it, in words
-let jump = ""; // the same, if that was U or M
+let jump = ""; // what U or M did on it
 let isArrowDown = false;
 let message = "";
 let askedFrom = null; // while R asks to lock the frame on show: where the reader was before
@@ -116,7 +116,7 @@ function handOver() {
 
 // What the keys do
 
-// A jump may be a slip for N, and the reader needs longer to notice it.
+// M may be a slip for N, and the reader needs longer to notice it.
 function appear(byJump = "") {
   gradableFrom = performance.now() + (byJump ? 3 : 1) * TOO_QUICK;
   arrival = jump = byJump;
@@ -226,10 +226,12 @@ const isUngraded = (mark) => mark && mark.grade === undefined;
 
 function goToFirst(fits, kind) {
   const [from, position] = [at, frames.findIndex((_, index) => fits(marks[index]))];
-  if (position < 0) return say(`No frame ${kind}. You are still at the same place.`);
-  go(position);
   const origin = from < frames.length ? `frame ${from + 1}` : "the end";
-  appear(`You jumped from ${origin} to frame ${at + 1}, the first that ${kind}.`);
+  if (position < 0) appear(`No frame ${kind}, so that key changed nothing.`);
+  else {
+    go(position);
+    appear(`You jumped from ${origin} to frame ${at + 1}, the first that ${kind}.`);
+  }
   say(arrival);
 }
 
