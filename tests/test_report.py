@@ -32,6 +32,7 @@ from support import (
 from harness.grading import procedures
 from harness.networks import backbones
 from harness.pages import entries, figures, report, results
+from harness.pages.words import _verdict
 from harness.runs import run_folder
 
 LONG = "a_folder_with_a_very_long_name_" * 4
@@ -148,7 +149,7 @@ def test_a_focal_flag_shows_its_worst_stretch_and_sparse_frames_are_named(tab):
     (got,) = procedures.procedures(frames, [0, 1, 2, 3])
     run = results.Finished(Path(), {}, {"classes": [0, 1, 2, 3]}, [])
     tab.set_content(entries._pictures(run, entries.Entry("v", got, frames, [])))
-    assert tab.inner_text(".worst figcaption") == "Their worst frame is at 0:31"
+    assert tab.inner_text(".worst figcaption") == "Worst frame, of grade 3, at 0:31"
     assert "grade 2 from 0:12 to 0:15; grade 3 from 0:31 to 0:33." in tab.inner_text("body")
     assert not procedures.too_sparse(frames) and "under 6 s" in procedures.too_sparse(frames[::4])
 
@@ -363,3 +364,11 @@ def test_the_most_confident_mistakes_are_explained_and_named(tiny):
     wrong.sort(key=lambda row: -float(row[f"p_{row['prediction']}"]))
     explained = page("e").partition('id="where-the-model-looks"')[2].partition("<h2")[0]
     assert re.findall("<li>(.*?)</li>", explained) == [row["path"] for row in wrong[:4]]
+
+
+def test_a_clear_verdict_gives_the_least_margin():
+    intervals = {"accuracy": [0.7, 0.99], "accuracy_minus_commonest": [0.15, 0.7]}
+    intervals |= {"mae": [0.8, 1.2], "mae_minus_commonest": [0.4, 0.9]}
+    test = {"confusion": [[5, 0], [0, 5]], "intervals": intervals}  # the baseline has 0.5 in both
+    assert "better than that: by 15.0 percentage" in _verdict(test, "accuracy", [0, 1])
+    assert "worse than that: by 0.30 grades" in _verdict(test, "mae", [0, 1])

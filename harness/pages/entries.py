@@ -171,7 +171,7 @@ def _pictures(run: Finished, entry: Entry) -> str:
     if "focal" in entry.reasons:  # show what raised the flag, and not some single frame
         stretches = procedures.focal_stretches(entry.frames, entry.row["prediction"], run.classes)
         peak = procedures.worst(itertools.chain(*stretches), run.classes)
-        worst, title = procedures.frame_name(peak), "Their worst frame is"
+        worst, title = procedures.frame_name(peak), f"Worst frame, of grade {peak['prediction']},"
         spans = (_span(stretch, entry, run.classes) for stretch in stretches)
         times = text(f"Where to look: {'; '.join(spans)}.")
     file, seconds = videos.file_and_time(worst or "")

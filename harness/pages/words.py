@@ -65,6 +65,8 @@ def _of_prediction(run: Finished) -> list[str]:
     marked = Counter(row["review"] for row in frames if "review" in row)
     for reason in filter(marked.get, ("blank", "quality", "uncertain")):
         said.append(f"{marked[reason]:,} frame(s) are {FRAME_REASONS[reason]}.")
+    if not any("distance" in row for row in frames):
+        said.append(unfamiliar.UNCHECKED)
     return [*said, "Every frame's result is in predictions.csv, in the folder of this report."]
 
 
@@ -99,12 +101,11 @@ def _share(test: Scores, key: str) -> str:
 
 def _verdict(test: Scores, name: str, classes: list[Any]) -> str:
     how = baseline.verdict(test, name, classes)
-    said = f"The model is clearly {how} than that" if how else "The model is not shown to do better"
-    if not (ends := baseline.lead(test, name, classes)):
-        return f"{said}."
-    low, high = ends
-    span = f"{-high:+.2f} to {-low:+.2f} grades" if name == "mae" else f"{low:+.1%} to {high:+.1%}"
-    return f"{said}: its advantage is {span}, with at least 95% confidence."
+    if not how:
+        return "The model is not shown to do better."
+    least = min(map(abs, baseline.lead(test, name, classes) or ()))
+    margin = f"{least:.2f} grades" if name == "mae" else f"{100 * least:.1f} percentage points"
+    return f"The model is clearly {how} than that: by {margin} or more, with 95% confidence."
 
 
 def _counts(test: Scores, unit: str) -> str:
