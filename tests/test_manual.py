@@ -211,7 +211,7 @@ def test_a_pages_commands_and_examples_run(page, code):
     examples = "".join(blocks(page, "python")) if page.stem not in OWN_TESTS else ""
     if code.name == "cloe":
         examples = examples.replace("from grader", "from cloe.grader")
-        examples = examples.replace("import metrics", "from cloe import metrics")
+        examples = re.sub("import (data|metrics|models)", r"from cloe import \1", examples)
     call(["python", "-c", f"image = 'frame.png'; images = [image]\n{examples}"], code)
 
 
