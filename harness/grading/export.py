@@ -66,7 +66,7 @@ class _WithPreprocessing(nn.Module):
         # The width and then the height, as in Pillow 12. Pillow 13 takes the height first for many
         # portrait frames, so that some pixels differ by one. TensorRT needs the cast to come first.
         images = _resize_rows(frames.float().permute(0, 3, 1, 2), side, bands=16)
-        images = _resize_rows(images.transpose(2, 3), side, bands=2)  # (N, 3, x, y)
+        images = _resize_rows(images.transpose(2, 3), side, bands=8)  # (N, 3, x, y)
         aspects = torch.full((count,), width).float() / torch.full((count,), height).float()
         boxes = data.centre_boxes(aspects, self.size)
         images = data.crop(images.permute(0, 3, 2, 1), boxes, self.size)
