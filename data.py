@@ -380,7 +380,9 @@ def stored_side(size: int) -> int:
 
 def squeeze(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], float]:
     """A frame resized to a square (S, S, 3), and its true aspect ratio, which the crops use."""
-    square = image.resize((stored_side(size),) * 2, Image.Resampling.BILINEAR)
+    side, bilinear = stored_side(size), Image.Resampling.BILINEAR
+    # The width comes first. Pillow's own order, and so its rounding, depends on its version.
+    square = image.resize((side, image.height), bilinear).resize((side, side), bilinear)
     return np.asarray(square), image.width / image.height
 
 

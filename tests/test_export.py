@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from support import assert_refused, checkpoint, cli
 
+import data
 import demo
 from grader import Grader
 from harness.grading import export
@@ -56,6 +57,15 @@ def test_the_plain_resize_is_pillows(width, side):
     got = export._resize_rows(torch.tensor(pixels).float().transpose(1, 2), side, 16).transpose(
         1, 2
     )
+    assert (got.numpy() == want).all()
+
+
+@pytest.mark.parametrize("height, width", [(288, 352), (288, 100), (1920, 1080), (29, 352)])
+def test_a_frame_of_any_shape_gets_the_pixels_that_training_stores(height, width):
+    pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    want, _ = data.squeeze(Image.fromarray(pixels), 224)
+    narrowed = export._resize_rows(torch.tensor(pixels).float().permute(2, 0, 1), 256, 16)
+    got = export._resize_rows(narrowed.transpose(1, 2), 256, 8).permute(2, 1, 0)
     assert (got.numpy() == want).all()
 
 

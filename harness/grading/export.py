@@ -63,8 +63,7 @@ class _WithPreprocessing(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         count, height, width, _ = frames.shape
         side = data.stored_side(self.size)
-        # The width and then the height, as in Pillow 12. Pillow 13 takes the height first for many
-        # portrait frames, so that some pixels differ by one. TensorRT needs the cast to come first.
+        # The width and then the height. TensorRT needs the cast to come before anything else.
         images = _resize_rows(frames.float().permute(0, 3, 1, 2), side, bands=16)
         images = _resize_rows(images.transpose(2, 3), side, bands=8)  # (N, 3, x, y)
         aspects = torch.full((count,), width).float() / torch.full((count,), height).float()

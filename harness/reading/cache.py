@@ -22,8 +22,7 @@ from . import decoding, videos
 CACHE_GB = 20  # unless the variable CLOE_CACHE_GB gives another limit
 
 
-# Unfinished predictions store these names, so a change here would make them start again. The name
-# leaves out Pillow's version, although Pillow 13 resizes some portrait frames differently from 12.
+# Unfinished predictions store these names, so a change here would make them start again.
 _VERSION = 2
 _RULES = 2  # of `decoding.decode`. Raise it when the same file would get other facts.
 FACTS = np.dtype(  # NumPy 1 on Windows would take int to have 32 bits
