@@ -344,7 +344,9 @@ def split_frames(args: Config, classes: list[data.Label] | None = None) -> list[
 def score_quality(frames: list[data.Frame], path: Path, device: torch.device) -> None:
     """Give each frame its probability of being clean."""
     if not path.exists():
-        raise data.InputError(f"there is no {path}. Run --stage quality, or use --protocol std-a.")
+        raise data.InputError(
+            f"there is no {path}. Run --stage quality, or use --protocol std-a with no --quality."
+        )
     if path.suffix == ".csv":  # your own scores
         return data.read_scores(path, frames)
     if path.suffix != ".pt" or models.read_file(path).get("stage") != "quality":

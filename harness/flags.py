@@ -159,12 +159,12 @@ _STAGES_OF = {  # the flags that only some stages take
 
 def _check_paths(args: Settings) -> None:
     further = {name: getattr(args, name) or [] for name in ("grades", "key", "skip_graded")}
-    named = [args.data, args.quality, args.folds, *further["grades"], *further["skip_graded"]]
-    if (args.columns or args.key) and not any(map(tables.is_table, named)):
+    has_table = any(map(tables.is_table, args.tables))
+    if (args.columns or args.key) and not has_table:
         raise InputError("--columns and --key are for a table: pass one as --data")
     reviews_folder = args.stage == "review" and args.data and args.data.is_dir()
     of_a_run = args.resume or args.fold_count or reviews_folder
-    if args.images and not (of_a_run or any(map(tables.is_table, named))):
+    if args.images and not (of_a_run or has_table):
         raise InputError("--images is for a table, or for a run whose files have moved")
     for name in ("data", "images", "quality", "checkpoint", "folds"):
         if (path := getattr(args, name)) and not videos.exists(path):
@@ -222,18 +222,19 @@ def _inherited(args: Settings, given: dict[str, Any]) -> dict[str, Any]:
     if not found:
         return {}
     about: Mapping[str, Any] = checkpoints.read_model(found[0])
+    as_weights = terminal.quoted("--weights", args.checkpoint, "--backbone", about["backbone"])
+    as_weights = f"\nFor its backbone under a new head, replace --checkpoint by: {as_weights}"
     if args.training and about["stage"] != args.stage:
         raise InputError(
-            f"--checkpoint {args.checkpoint} is from --stage {about['stage']}. To start --stage "
-            f"{args.stage} from its backbone under a new head, pass it as --weights."
+            f"--checkpoint {args.checkpoint} is from --stage {about['stage']}.{as_weights}"
         )
     fixed = {name: about[name] for name in ("backbone", "image_size", "classes", "mean", "std")}
     for name in fixed.keys() & given.keys():
         if given[name] != fixed[name]:
-            other = ", or pass the model as --weights to keep its backbone only"
+            other = as_weights if args.training and name != "backbone" else ""
             raise InputError(
                 f"--checkpoint fixes {terminal.flag(name)} at {fixed[name]}. Leave that flag "
-                f"out{other if args.training else ''}."
+                f"out.{other}"
             )
     fixed |= _trimming(about, args)
     if args.training:

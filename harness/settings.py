@@ -197,6 +197,18 @@ class Settings(train.Config):
         return self.stage not in ("predict", "review")
 
     @property
+    def tables(self) -> list[Path]:
+        """The inputs that can be tables, and that --columns then describes."""
+        named = [
+            self.data,
+            self.quality,
+            self.folds,
+            *(self.grades or ()),
+            *(self.skip_graded or ()),
+        ]
+        return list(filter(None, named))
+
+    @property
     def refuses_screens(self) -> bool:
         """Whether nobody has said what to do with a recorder's screen."""
         return not (self.trim or self.no_trim)

@@ -52,7 +52,8 @@ def memory_advice(args: Settings) -> str:
         return _MORE_MEMORY + (" Or pass --device cpu." if args.device.type != "cpu" else "")
     replayed = args.device.type == "cuda" and not args.no_cuda_graph
     more = ", or pass --no-cuda-graph" if replayed else ""
-    return f"Lower --batch-size or --image-size{more}."
+    size = "" if args.checkpoint else " or --image-size"  # a checkpoint fixes it
+    return f"Lower --batch-size{size}{more}."
 
 
 def flag(name: str) -> str:

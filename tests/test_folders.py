@@ -113,7 +113,11 @@ def test_numbers_that_are_unlikely_grades_are_doubted_until_confirmed(names, dou
     classes = sorted({int(Path(folder).name) for folder in names.split()})
     assert find_frames("set", classes)[0].label == classes[0]
     assert (find_frames("set", labelled=False)[0].label is None) == doubted
-    with pytest.raises(ValueError, match="like patients.*grades.csv") if doubted else nullcontext():
+    with (
+        pytest.raises(ValueError, match="(?s)like patients.*grades.csv")
+        if doubted
+        else nullcontext()
+    ):
         find_frames("set")
 
 

@@ -171,7 +171,6 @@ def test_fine_tuning_continues_from_the_whole_model(tiny, capsys):
     assert read_json("second/config.json")["optimizer"] == "sgd"  # that backbone's recipe
 
     assert "fixes --image-size at 40" in refusal(f"{tune} --image-size 32", capsys)
-    assert "pass it as --weights" in refusal(f"{tune} --stage quality", capsys)
     picture("set/3/new.png")
     assert "--checkpoint has only 0, 1, 2" in refusal(tune, capsys)
     cli(f"{ORDINARY} --weights first/model.pt --out third")

@@ -137,7 +137,7 @@ def _files_in_folder(
             "them as PNG or JPEG frames. To train on videos, put them in a folder that has no "
             "images."
         )
-    hint = f" If the labels are in {examples(sorted(sheets))}, pass that as --data."
+    hint = f"\nIf the labels are in {examples(sorted(sheets))}, pass that as --data."
     return images, hint if sheets else ""
 
 
@@ -181,7 +181,7 @@ def _frames_in_folder(
         if label is not None:
             parents.add("/".join(name for name in above if not layouts.split_within(name)))
     if (strays or spare) and not frames:
-        raise InputError(_no_class_folders(root, levels, classes) + hint)
+        raise InputError(_no_class_folders(root, levels, args.classes) + hint)
     if loose := strays.pop("", 0):
         warn(f"{loose} image(s) lie directly in {root}, so they have no grade and are left out")
     if strays:
@@ -197,14 +197,17 @@ def _frames_in_folder(
         if not labelled:
             return unlabelled
         names = sorted(depths[depth], key=int)
+        remedy = "list them in --classes"
+        if args.classes:  # a checkpoint's, which the flag may only repeat
+            remedy = f"confirm that with --classes {','.join(map(str, args.classes))}"
         raise InputError(
             f"{root}: the folders {names[0]} to {names[-1]} look like patients or visits, and not "
-            f"like grades. If they are grades, list them in --classes. If one is a code, such as "
-            f"99, explain it with --recode.{hint}"
+            f"like grades. If they are grades, {remedy}. If one is a code, such as 99, explain it "
+            f"with --recode.{hint}"
         )
     if labelled and depths:
         places = dict.fromkeys(depths[depth], "a folder")
-        if problem := labels.odd_values(root, places, classes):
+        if problem := labels.odd_values(root, places, classes, args):
             raise InputError(problem)
     if labelled and len(parents) > 1 and not all(re.search(data.PATIENT, p) for p in parents):
         warn(
@@ -230,12 +233,18 @@ def _unlikely_grades(names: list[str], parents: set[str], root: Path) -> bool:
 
 def _no_class_folders(root: Path, levels: dict[Any, list[str]], classes: labels.Classes) -> str:
     seen = examples((os.path.join(root, *parts) for parts in levels), 5)
-    if classes and isinstance(classes[0], str):
+    names = sorted({folders[-1] for folders in levels.values() if folders})
+    if not names:
+        return (
+            f"the images in {root} lie in no class folder, so they have no labels. Put them in a "
+            "folder for each class, or grade them with --stage predict."
+        )
+    if classes:
         return (
             f"{root} has no folders named {examples(classes, 9)}. Its images are in {seen}.\n"
-            "Check the names, and that the --stage or --checkpoint is for these classes."
+            "Check that the --stage or --checkpoint is for this data. If so, say what each folder "
+            f"holds, by replacing GRADE in: {labels.recode_flag(names[:30])}"
         )
-    names = sorted({folders[-1] for folders in levels.values() if folders})
     return (
         f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
         f"If the folders {' and '.join(map(repr, names[:10]))} are grades, list them in order "

@@ -46,11 +46,13 @@ def far_off(grades: Collection[int]) -> list[int]:
     return []
 
 
-def odd_values(source: Path, first_lines: Mapping[str, Any], classes: Classes) -> str:
+def odd_values(
+    source: Path, first_lines: Mapping[str, Any], classes: Classes, args: Settings
+) -> str:
     """A message about the values that are no grades, if any. Each comes with where it stands."""
     parsed = {value: data.parse_label(value, classes) for value in first_lines}
     numbers = {grade for grade in parsed.values() if isinstance(grade, int)}
-    codes = set(far_off(numbers)) - set(classes or ())
+    codes = set(far_off(numbers)) - set(args.classes or ())
     if not (odd := [value for value, grade in parsed.items() if grade is None or grade in codes]):
         return ""
     listing = data.examples((f"{value[:80]!r} ({first_lines[value]})" for value in odd), 30)
@@ -66,8 +68,8 @@ def odd_values(source: Path, first_lines: Mapping[str, Any], classes: Classes) -
             "If these are means of several readers, round them to whole grades, or give the "
             "readers' own columns, as in --columns label=r1,label=r2,label=r3."
         )
-    elif not (numbers or classes or re.search(r"[\d,]", "".join(odd))):
+    elif not (numbers or args.classes or re.search(r"[\d,]", "".join(odd))):
         remedy += " If all are names of grades, you can list them from the lowest in --classes."
-    elif not classes and all(parsed[value] in range(20) for value in odd):
+    elif not args.classes and all(parsed[value] in range(20) for value in odd):
         remedy += f" If all are grades, pass --classes {','.join(map(str, sorted(numbers)))}"
     return f"{source}: a label must be {expected}. These are not: {listing}.\n{remedy}"

@@ -89,7 +89,7 @@ def _refuse_bad_cells(
     no_grade = tables.MISSING
     if re.search(data.SEVERITIES, words) or data.parse_label("none", classes):
         no_grade = no_grade.replace("|none", "")
-    args, problems = reading.args, [_odd_labels(path, rows, classes, no_grade)]
+    args, problems = reading.args, [_odd_labels(path, rows, classes, no_grade, reading.args)]
     empty = [(n, row) for n, row in rows if re.fullmatch(no_grade, row["label"])]
     if empty := [(line, row) for line, row in empty if line not in excused]:
         spellings = dict.fromkeys(row["label"] for _, row in empty)
@@ -183,7 +183,9 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
     return done, emptied
 
 
-def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes, no_grade: str) -> str:
+def _odd_labels(
+    path: Path, rows: tables.Rows, classes: labels.Classes, no_grade: str, args: Settings
+) -> str:
     cells = {line: [v for k, v in row.items() if k.startswith("label")] for line, row in rows}
     one_hot = ([data.parse_label(cell) for cell in own if cell != "0"] for own in cells.values())
     if all(len(own) > 1 for own in cells.values()) and cells and all(o == [1] for o in one_hot):
@@ -196,7 +198,7 @@ def _odd_labels(path: Path, rows: tables.Rows, classes: labels.Classes, no_grade
         for cell in own:
             if not re.fullmatch(no_grade, cell):
                 first_lines.setdefault(cell, f"line {line}")
-    return labels.odd_values(path, first_lines, classes)
+    return labels.odd_values(path, first_lines, classes, args)
 
 
 def _grades(row: dict[str, str], classes: labels.Classes) -> raters.Grades:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 from warnings import warn
@@ -57,15 +57,27 @@ class Reading:
             return name
         return self.spellings.setdefault((column, cohorts.loose_id(name)), name)
 
-    def given(self, table: Path, text: str) -> Columns:
-        """--columns describes the --data table, or with no such table all others.
+    def given(self, table: Path) -> tuple[Columns, Columns]:
+        """Those of --columns that describe a table, and those that only other tables have.
 
-        A table in --grades takes those of the columns that it has.
+        A header that no table has is demanded of each, so that a typo is refused.
         """
-        columns = self.args.columns or {}
-        if self._is_main(table):
+        own, others = self._found_in(table), Columns()
+        for other in self.args.tables:
+            others |= {c: header for c, header in self._found_in(other).items() if c not in own}
+        return {c: h for c, h in self._relevant(table).items() if c not in others}, others
+
+    def _relevant(self, table: Path) -> Columns:
+        """A table of scores or folds takes no other column: its `score` is not the label."""
+        args, columns = self.args, self.args.columns or {}
+        if table == args.data or table not in (args.quality, args.folds):
             return columns
-        return headers.present(columns, text) if table in (self.args.grades or ()) else {}
+        return {column: columns[column] for column in ("path", *_MATCHED) if columns.get(column)}
+
+    def _found_in(self, table: Path) -> Columns:
+        if not (self.args.columns and is_table(table)):
+            return {}
+        return headers.present(self._relevant(table), _decode(table, self.args.encoding))
 
     def root(self, source: Path) -> Path:
         """The folder in which the relative paths of a table or a folder start."""
@@ -85,9 +97,11 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     several rows. Further raters' columns have the keys `label 2` and so on.
     """
     args, root, text = reading.args, reading.root(path), _decode(path, reading.args.encoding)
-    given = reading.columns[path] = reading.given(path, text)
+    given, of_others = reading.given(path)
+    reading.columns[path] = given
     wants_patient = args.training and need in ("label", "view") and not args.patient_pattern
-    ((line, header), *lines), places = headers.from_header(path, text, need, given, wants_patient)
+    wanted = headers.Wanted(need, given, of_others, wants_patient)
+    ((line, header), *lines), places = headers.from_header(path, text, wanted)
     where = f"{path}, line {line}"
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
@@ -108,6 +122,7 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
 
     if need in _MATCHED:  # rows that differ only in their labels or raters say the same here
         rows = [(number, {"path": row["path"], need: row[need]}) for number, row in rows]
+        unused = {}
     if need == "id":
         hidden_names.check_key(path, rows)
     elif ids := hidden_names.ids(rows):
@@ -120,7 +135,7 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
         _read_quality_words(path, rows, args)
     if need in ("label", "view"):
         if not args.procedure_labels:
-            _refuse_stretches(path, rows, unused)
+            _refuse_stretches(path, rows, unused, need == "label" and not args.predictions)
         reading.label_headers += [header[i] for k, i in places.items() if k.startswith("label")]
         varied = [name for name, own in unused.items() if len(set(own.values())) > 1]
         reading.possible_patients += sorted(varied, key=lambda name: not re.search(_IDS, name))
@@ -224,17 +239,17 @@ def _without_repeats(path: Path, root: Path, rows: Rows, unused: headers.Unused)
     return list(kept.values())
 
 
-def _refuse_stretches(path: Path, rows: Rows, unused: headers.Unused) -> None:
+def _refuse_stretches(path: Path, rows: Rows, unused: headers.Unused, may_be_whole: bool) -> None:
     """A label beside a whole video and a time is probably meant for that time alone."""
     times = [name for name in unused if re.fullmatch(_TIMES, data.plain_words(name))]
     for line, row in rows:
         named = [name for name in times if unused[name][line]]
         if named and videos.is_video(row["path"]):
+            whole = "\nIf each label does cover its whole video, pass --procedure-labels."
             raise InputError(
                 f"{path}, line {line}: the label would cover the whole video, but the column "
                 f"{named[0]!r} suggests only a part of it. Write a row for each graded frame, with "
-                f"its time in seconds, as in {row['path']}#t=12.5\n"
-                "If each label does cover its whole video, pass --procedure-labels."
+                f"its time in seconds, as in {row['path']}#t=12.5{whole if may_be_whole else ''}"
             )
 
 
@@ -276,7 +291,7 @@ def cell(
 def _read_keys(found: Iterable[Path], args: Settings) -> hidden_names.Key:
     key = {}
     for file in found:
-        as_written = replace(args, data=file, columns={"id": "id"}, encoding=None)
+        as_written = Settings(data=file, images=args.images, columns={"id": "id"})
         try:
             rows = read_table(file, "id", Reading(as_written))
         except headers.MissingColumns as error:

@@ -82,7 +82,10 @@ def list_training_frames(args: Settings, in_study: bool) -> Listing:
         frames = procedure_labels.with_highest(frames, args)
     listing = Listing(frames, args.classes, given_labels, reading)
     if not listing.to_split:
-        raise InputError("--folds has no frames to divide, since all are in the test split.")
+        raise InputError(
+            "--folds has no frames to divide, since all are in the test split. Pass --data that "
+            "has training frames too. To ignore a table's split, pass --columns split="
+        )
     if listing.held_out:
         print(f"The {len(listing.held_out)} frames of the named test split are in no fold.")
     classes = args.classes or data.grades(listing.to_split)

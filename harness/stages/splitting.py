@@ -27,7 +27,10 @@ def check_listed(listing: inputs.Listing, past: lineage.Past, args: Settings) ->
     if args.folds and args.fold_names:
         names = splits.named_folds(frames, args.folds, args)
         if empty := set(args.fold_names) - set(names):
-            raise InputError(f"--data has no frames of the fold {min(empty)} in {args.folds}.")
+            raise InputError(
+                f"--data has no frames of the fold {min(empty)} in {args.folds}. Add them to "
+                "--data, or remove that fold's rows from the table."
+            )
         folds = {f.path: args.fold_names.index(n) for f, n in zip(frames, names, strict=True)}
     by_fold = [_as_fold(frames, folds, number) for number in range(len(args.fold_names))]
     # A cross-validation tests its folds, whether or not the data names a test split.
