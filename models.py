@@ -170,7 +170,9 @@ def checked(model: nn.Module, backbone: str, image_size: int) -> nn.Module:
     try:
         logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
     except (RuntimeError, AssertionError) as error:
-        raise InputError(f"{backbone} cannot take --image-size {image_size}: {error}") from error
+        raise InputError(
+            f"{backbone} fails at --image-size {image_size}. Try 224. ({error})"
+        ) from error
     if not (heads(model) and isinstance(logits, Tensor)):
         raise InputError(
             f"--backbone {backbone} does not end in a linear layer that returns plain logits. "

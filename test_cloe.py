@@ -291,7 +291,7 @@ def test_recipes(backbone, optimizer, expected, monkeypatch):
         ("squeezenet1_1", "linear layer"),
         ("googlenet", "auxiliary"),
         ("vit_b_32", "multiple of 32"),
-        ("alexnet", "cannot take --image-size 48"),
+        ("alexnet", "fails at --image-size 48"),
         ("raft_small", "unknown"),
     ],
 )

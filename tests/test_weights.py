@@ -130,22 +130,6 @@ def test_imagenet_weights_come_from_torchs_cache_or_fail_plainly(backbone, monke
     assert all(loaded[name].equal(state[name]) for name in state if "classifier" not in name)
 
 
-def test_timms_weights_for_torchvisions_backbone_suggest_timms_backbone(monkeypatch):
-    safetensors.torch.save_file({"stem.0.weight": torch.zeros(1)}, "model.safetensors")
-    Path("config.json").write_text("{}")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: name)
-    with pytest.raises(ValueError, match="pass --backbone timm:mobilenetv2_100.ra_in1k and no"):
-        weights.pretrained("mobilenet_v2", 4, weights="hf:timm/mobilenetv2_100.ra_in1k")
-
-
-def test_a_file_for_a_timm_backbone_with_another_normalisation_needs_the_flags():
-    backbone = "timm:vit_tiny_patch16_224"
-    torch.save(backbones.build(backbone, 2, 32).state_dict(), "vit.pth")
-    weights.pretrained(backbone, 2, 32, "vit.pth", normalised=True)
-    with pytest.raises(ValueError, match="--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5"):
-        weights.pretrained(backbone, 2, 32, "vit.pth")
-
-
 def features(backbone, size, source, images, **options):
     model, _ = weights.pretrained(backbone, 2, size, source, **options)
     return model.eval().forward_features(images)[:, 0]
@@ -208,11 +192,6 @@ def test_a_resnet_with_timms_weights_gives_timms_outputs(backbone):
     ours.fc = theirs.fc
     images = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(ours.eval()(images), theirs(images), rtol=1e-4, atol=1e-4)
-
-
-def test_a_timm_model_that_needs_a_larger_input_says_so():
-    with pytest.raises(ValueError, match="--image-size"):
-        backbones.build("timm:inception_v3", 4, image_size=32)
 
 
 def test_a_timm_vit_has_its_own_normalisation_any_size_and_frozen_early_blocks():

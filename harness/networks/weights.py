@@ -100,10 +100,10 @@ def _imagenet_weights(backbone: str) -> tuple[str, dict[str, Any]]:
     try:
         tensors = models.imagenet_weights(backbone)
     except OSError as error:
-        on_hub = f"timm:{_ON_THE_HUB.get(backbone, backbone)}"
+        on_hub = _ON_THE_HUB.get(backbone, "NAME")  # timm has its own name for many networks
         raise OSError(
-            f"{error}\nIf the Hugging Face hub can be reached, try --backbone {on_hub} instead.\n"
-            + backbones.OTHER_WEIGHTS
+            f"{error}\nIf the Hugging Face hub can be reached, use timm's version of this network: "
+            f"--backbone timm:{on_hub}\n{backbones.OTHER_WEIGHTS}"
         ) from error
     if backbone in models.OWN_BACKBONES:
         return backbone, tensors
