@@ -67,14 +67,16 @@ def _finished_folds(top: Path) -> list[Path]:
     for number, fold in enumerate(folds):
         if not run_folder.is_finished(fold):
             raise InputError(
-                f"{fold} is not finished, so {top} cannot be used as a model yet. Use --resume."
+                f"{fold} is not finished, so {top} cannot be used as a model yet. Repeat the "
+                "command that trains it, with --resume."
             )
         run_folder.check_fold(fold)
         wanted = same_run.Description(config | {"fold": number})
         if changes := same_run.differences(wanted, same_run.read(fold)):
             raise InputError(
                 f"{fold} does not match the cross-validation in {top}: {'; '.join(changes)}. "
-                "Put the original fold back, or train the folds again with --overwrite."
+                "Put the original fold back, or repeat the command that trained the folds, with "
+                "--overwrite."
             )
     same_run.check_folds(folds[0], same_run.read(folds[0]))
     return folds

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import InputError, data, files, settings
+from .. import InputError, data, files, settings, terminal
 from ..settings import Settings
 from . import formats
 from .records import Results
@@ -29,6 +29,10 @@ FILES = (
 )
 _BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json", "ancestors.json"}
 _RESULTS = {"metrics.json", "model.onnx", "review.html"}  # of the stages that cannot be resumed
+_START_AGAIN = (
+    "To start again, choose another --out. Outside a study, you can also replace this run: pass "
+    "--overwrite in place of --resume."
+)
 _FOLD_FILES = {  # by the entry of a fold's metrics.json that holds the file's digest
     "model_digest": "model.pt",
     "frames_digest": "frames.csv",
@@ -101,12 +105,14 @@ def fold_digests(fold: Path) -> Any:
 def check_fold(fold: Path) -> None:
     """Refuse a finished fold whose files are not those that it wrote."""
     recorded = read_metrics(fold)
+    number = fold.name.removeprefix("fold-")
+    again = terminal.quoted("--out", fold.parent, "--fold", number, "--overwrite")
     for key, name in _FOLD_FILES.items():
         file = fold / name
         if not file.exists() or recorded.get(key) not in (None, files.files_digest([file])):
             raise InputError(
-                f"{file} is missing, or is not the file that this fold wrote. Restore it, or train "
-                "the fold again with --fold and --overwrite."
+                f"{file} is missing, or is not the file that this fold wrote. Restore it, or "
+                f"repeat the command that trained the folds, with no --resume, and add: {again}"
             )
 
 
@@ -221,18 +227,17 @@ def has_begun(out: Path) -> bool:
     if has <= _BEFORE_TRAINING:
         return False
     if is_cross_validation(out):
-        count = read_config(out)["fold_count"]
-        raise InputError(f"{out} was made with --folds {count}. Pass that, or another --out.")
+        flags = terminal.quoted("--folds", read_config(out)["fold_count"], "--out", out)
+        raise InputError(f"{out} holds a cross-validation. To go on with it, add: {flags}")
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
-        raise InputError(f"cannot resume {out}: it has no last.pt or frames.csv. Use --overwrite.")
+        raise InputError(f"cannot resume {out}: it has no last.pt or frames.csv.\n{_START_AGAIN}")
     return True
 
 
 def refuse_changes(out: Path, changes: list[str]) -> None:
     if changes:
         lines = [f"cannot resume {out}:", *changes]
-        remedy = "Undo that, or start again in another --out or (outside a study) with --overwrite."
-        raise InputError("\n  ".join(lines) + f"\n{remedy}")
+        raise InputError("\n  ".join(lines) + f"\nUndo that, to resume. {_START_AGAIN}")
 
 
 def clear(out: Path, names: Iterable[str] = FILES) -> None:

@@ -33,7 +33,10 @@ def make_page(run: Run) -> None:
         run = run.with_flags(classes=classes)
         frames, are_screens = review.with_pictures(rows, args)
         if not frames:
-            raise InputError(f"no frame of --data {args.data} can be shown. See the lines above.")
+            remedy = "" if args.no_trim else " If no frame shows a name, try --no-trim."
+            raise InputError(
+                f"no frame of --data {args.data} can be shown. The lines above say why.{remedy}"
+            )
         if are_screens and args.refuses_screens:  # so training on these grades will need the flag
             run = run.with_flags(trim=True)
         random.Random(args.seed).shuffle(frames)  # their order would hint at their grades
