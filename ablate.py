@@ -44,14 +44,21 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
         allow_abbrev=False,
     )
 
-    def add(flag: str, text: str, default: list[Any], **options: Any) -> None:
+    def add(names: str, text: str, default: list[Any], **options: Any) -> None:
         text += f" (default: {' '.join(map(str, default)) or 'as in train.py'})"
-        parser.add_argument(flag, nargs="+", default=default, help=text, **options)
+        # train.py's messages advise the singular, as in --protocol std-a.
+        parser.add_argument(*names.split(), nargs="+", default=default, help=text, **options)
 
-    add("--protocols", "as in train.py; PROTOCOL:MIX fixes that row's mix", ["std-a", "cl"])
-    add("--mixes", "the mixes for protocols that name none", [], choices=[*cloe.MIXES, "none"])
-    add("--backbones", "as in train.py", ["convnext_tiny"])
-    add("--seeds", "train a run with each seed", [0, 1, 2], type=int)
+    add(
+        "--protocols --protocol",
+        "as in train.py; PROTOCOL:MIX fixes that row's mix",
+        ["std-a", "cl"],
+    )
+    add(
+        "--mixes --mix", "the mixes for protocols that name none", [], choices=[*cloe.MIXES, "none"]
+    )
+    add("--backbones --backbone", "as in train.py", ["convnext_tiny"])
+    add("--seeds --seed", "train a run with each seed", [0, 1, 2], type=int)
     add("--select", "tabulate each of these rules", ["best"], choices=["best", "last-phase"])
     add("--decide", "tabulate each of these rules", ["argmax"], choices=metrics.DECISIONS)
     add("--epochs", "for each phase: N for all protocols, and PROTOCOL=N for one", [])
@@ -72,10 +79,9 @@ def plan(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[Se
         return study, []
     study.mixes = study.mixes or ["none" if "--freeze" in others else "resizemix"]
     given = {word.partition("=")[0] for word in others}
-    if clash := given & {"--protocol", "--mix", "--backbone", "--seed", "--stage", "--overwrite"}:
+    if clash := given & {"--stage", "--overwrite"}:
         parser.error(
-            f"ablate.py takes no {min(clash)}. Use --protocols, --mixes, --backbones and --seeds; "
-            "to start again, choose another --out."
+            f"ablate.py takes no {min(clash)}. Leave it out. To start again, choose another --out."
         )
 
     epochs = dict(entry.rpartition("=")[::2] for entry in study.epochs)  # "" holds a bare N

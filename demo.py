@@ -18,13 +18,13 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFilter
 
 if TYPE_CHECKING or not __package__:
-    from harness import data, files, terminal
-    from harness.reading import checks, decoding, folders, playback, splits, tables
+    from harness import data, files, flags, terminal
+    from harness.reading import checks, decoding, folders, playback, splits, tables, videos
     from harness.runs import run_tables
     from harness.settings import Settings
 else:
-    from .harness import data, files, terminal
-    from .harness.reading import checks, decoding, folders, playback, splits, tables
+    from .harness import data, files, flags, terminal
+    from .harness.reading import checks, decoding, folders, playback, splits, tables, videos
     from .harness.runs import run_tables
     from .harness.settings import Settings
 
@@ -156,14 +156,21 @@ def _write_videos(out: Path, seed: int) -> None:
             _record(folder / f"new/visit_{i}.mp4", scenes)
 
 
-def write_soiled(args: argparse.Namespace) -> None:
+DATA_FLAGS = (  # those that a refusal of the data may advise
+    *("--classes", "--columns", "--recode", "--combine", "--encoding", "--images", "--key"),
+    *("--patient-pattern", "--split-by", "--skip-unreadable"),
+)
+
+
+def write_soiled(args: argparse.Namespace, settings: Settings) -> None:
     """OUT/mes is the soiled copy, listed in OUT/frames.csv. OUT/quality has other frames."""
     rng = np.random.default_rng(args.seed)
-    flags = Settings(data=args.data, patient_pattern=args.patient_pattern, split_by=args.split_by)
-    frames = folders.find_frames(reading := tables.Reading(flags))
-    grades: list[Any] = sorted({frame.label or 0 for frame in frames})
+    frames = folders.find_frames(reading := tables.Reading(settings))
+    missing = videos.missing(frame.path for frame in frames)
+    frames = checks.drop_unreadable(frames, missing, settings.skip_unreadable)
+    grades: list[Any] = settings.classes or data.grades(frames)
     checks.require_patients(frames, reading)
-    data.draw_splits(frames, splits.units(frames, args.split_by))
+    data.draw_splits(frames, splits.units(frames, settings.split_by))
     checks.check_splits(frames, grades)
 
     def pick(pool: list[int], count: float) -> list[int]:
@@ -172,7 +179,8 @@ def write_soiled(args: argparse.Namespace) -> None:
     pools = {name: [i for i, f in enumerate(frames) if f.split == name] for name in data.SPLITS}
     if args.quality_frames > len(pools["train"]) / 2:
         raise data.InputError(
-            f"lower --quality-frames: there are {len(pools['train'])} to train on"
+            f"--quality-frames may take half of the {len(pools['train'])} training frames. Pass "
+            f"--quality-frames {len(pools['train']) // 2} or fewer."
         )
     spare = pick(pools["train"], args.quality_frames or len(pools["train"]) / 5)
     rest = sorted(set(pools["train"]) - set(spare))
@@ -227,9 +235,12 @@ def main() -> None:
     add("--moved", type=float, default=0.4, help="share of soiled training labels to move (0.4)")
     add("--train-frames", type=int, default=0, help="training frames to keep (default: all)")
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
-    add("--patient-pattern", help="as in train.py")
-    add("--split-by", choices=["patient", "image"], default="patient", help="as in train.py")
-    args = parser.parse_args()
+    soiling.epilog = f"To read DATA, it takes these flags of train.py: {', '.join(DATA_FLAGS)}."
+    args, others = parser.parse_known_args()
+    known = DATA_FLAGS if args.command == "soil" else ()
+    names = [word.partition("=")[0] for word in others if word.startswith("--") or not known]
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"{args.command} takes no {unknown[0]}. Leave it out.")
     with terminal.plain_errors(), terminal.noted_warnings([]):
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
             raise data.InputError("--soiled and --moved are shares: pass numbers from 0 to 1")
@@ -242,7 +253,7 @@ def main() -> None:
         elif min(args.train_frames, args.quality_frames) < 0:
             raise data.InputError("--train-frames and --quality-frames are counts: pass 1 or more")
         else:
-            write_soiled(args)
+            write_soiled(args, flags.parse_args([*others, "--stage=mes", f"--data={args.data}"]))
 
 
 if __name__ == "__main__":

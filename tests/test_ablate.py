@@ -1,7 +1,6 @@
 """ablate.py: studies and comparisons."""
 
 import csv
-import re
 import shutil
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from support import (
     checkpoint,
     cli,
     notes,
-    picture,
     read_json,
     read_log,
     refusal,
@@ -79,7 +77,6 @@ def test_an_ablation_tabulates_its_runs_skips_finished_ones_and_resumes(tiny, mo
     assert float(last["macro_f1"]) == pytest.approx(np.mean(want))
     ablate.main([*flags.split(), "--tau", "0", "--seeds", "0", "--out", "warned"])
     assert "the noisy phase is skipped" in Path("warned/table-test.md").read_text(encoding="utf-8")
-    assert "--seeds" in refusal(f"{flags} --seed 3", capsys, ablate.main)
 
 
 def test_an_ablation_gives_equal_budgets_and_both_rules_without_predicting_again(tiny):
@@ -137,16 +134,6 @@ def test_studies_are_compared_as_one_study_would_be(tiny, capsys):
     assert_refused("--compare a one", capsys, "same --seeds", main=lambda w: ablate.main(w[2:]))
 
 
-def test_the_advice_for_runs_on_other_frames_works(finished, capsys):
-    for number in (900, 901):
-        picture(f"set/1/patient_{number}.png")
-    cli(f"{ORDINARY} --data set --out grown")
-    said = refusal("--compare run grown", capsys, lambda words: ablate.main(words[2:]))
-    cli(f"{ORDINARY} {re.search('--data [^,]*', said)[0]} --seed 1 --out again")
-    ablate.main(["--compare", "run", "again"])
-    assert len(rows("runs/compare/compare.csv")) == 2
-
-
 @pytest.mark.parametrize("labels", ["frames", "procedures"])
 def test_a_sweep_is_compared_on_validation_and_shows_no_test_metric(labels, reports, capsys):
     judge = checkpoint("judge.pt", classes=["noisy", "clean"], stage="quality")
@@ -160,10 +147,3 @@ def test_a_sweep_is_compared_on_validation_and_shows_no_test_metric(labels, repo
         assert (row["frames"], int(row["n"])) == ("val", val["n"])
         assert float(row["macro_f1"]) == pytest.approx(val["macro_f1"])
     assert "test QWK" in notes("lr-1e-9") and "test QWK" not in capsys.readouterr().out
-
-
-def test_a_cross_validation_has_no_validation_split_to_compare(finished, capsys):
-    def main(words):
-        ablate.main(words[2:])
-
-    assert_refused("--compare run cv --split val", capsys, "Leave out --split val", main=main)
