@@ -169,7 +169,9 @@ def film(path, pictures, times=None, rotation=0, pixel_shape=1, sound=0, **optio
     """Save pictures as a video, at ten a second unless their `times` are given."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as file:
-        stream = file.add_stream(CODECS[Path(path).suffix.lower()], rate=10)
+        # With AVX-512, x264 would otherwise encode small frames differently from run to run.
+        repeatable = {"x264-params": "cpu-independent=1"}
+        stream = file.add_stream(CODECS[Path(path).suffix.lower()], 10, repeatable)
         stream.width, stream.height = pictures[0].size
         stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
         stream.set_display_rotation(rotation)

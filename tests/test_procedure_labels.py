@@ -45,7 +45,7 @@ def test_pooling_by_hand():
 
 
 def test_a_table_of_videos_gives_a_frame_grader_that_every_tool_takes(reports, capsys):
-    cli(f"{MES} --epochs 40 --lr 0.02 --out run")
+    cli(f"{MES} --epochs 40 --lr 0.02 --batch-size 8 --out run")
     said = capsys.readouterr().out
     assert "Each label describes a whole procedure" in said and "on 6 procedures" in said
     test, table = read_json("run/metrics.json")["test"], rows("run/procedures.csv")
