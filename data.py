@@ -151,7 +151,7 @@ def walk(folder: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[
 def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> list[Frame]:
     """The images in root/CLASS or root/SPLIT/CLASS, sorted by path. Named classes must be given."""
     if not os.path.isdir(root):
-        raise InputError(f"there is no folder {root}. Unpack the dataset there, or pass --data.")
+        raise InputError(f"{root} is not a folder. Pass a folder of class folders as --data.")
     frames, strays, left_out = [], set(), []
     for folder, names in walk(os.path.abspath(root)):
         parts = Path(folder).relative_to(os.path.abspath(root)).parts
@@ -165,7 +165,7 @@ def list_frames(root: str | Path, classes: Sequence[Label] | None = None) -> lis
                 strays.add(name or parts[-1])
     if strays or not frames:
         wanted = examples(classes or ["Mayo 0", "Mayo 1 and so on"])
-        found = f" Rename or move out {examples(sorted(strays), 30)}." if strays else ""
+        found = f" Rename or move out {examples(map(repr, sorted(strays)), 30)}." if strays else ""
         raise InputError(f"{root} must hold only folders of images named {wanted}.{found}")
     if left_out:
         listing = f"{len(left_out)} file(s), such as {examples(left_out)}"

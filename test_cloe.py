@@ -672,13 +672,13 @@ def test_the_monitored_metric_ends_phases_and_selects(monitor, expected, history
 @pytest.mark.parametrize(
     "flags, words",
     [
-        ("--data nowhere", "there is no folder nowhere"),
+        ("--data nowhere", "nowhere is not a folder"),
         ("--data run", "named Mayo 0"),
         ("--data broken", "cannot read .*bad.png"),
         ("--protocol cl", "model.pt. Run --stage quality"),
         ("--out run", "run.model.pt exists"),
         ("--weights run/model.pt", "not a plain state dict"),
-        ("--data table.csv", "no folder table.csv"),
+        ("--data table.csv", "table.csv is not a folder"),
         ("--quality table.csv", "needs a row with a quality"),
         ("--quality quote.csv", "quote.csv cannot be read .* Close every quote"),
         ("--resume", "--resume .* whole project"),

@@ -70,6 +70,7 @@ def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
         if given["device"].type == "cuda" and "LOCAL_RANK" in os.environ:
             given["device"] = torch.device("cuda")  # under torchrun, each rank takes its own GPU
         if "columns" in given:  # a repeated --columns adds to the earlier ones
+            given["earlier_columns"] = tuple(given["columns"][:-1])
             given["columns"] = {k: v for part in given["columns"] for k, v in part.items()}
         for name in given.keys() & {"checkpoint", "quality", "weights"}:
             if (model := run_folder.model_in(Path(given[name]))) != Path(given[name]):
@@ -170,9 +171,9 @@ def _check_paths(args: Settings) -> None:
         if (path := getattr(args, name)) and not videos.exists(path):
             raise InputError(f"--{name} {path}: no such file or folder. Check the path.")
     if args.weights not in ("imagenet", "none") and Path(args.weights).is_dir():
+        example = [*run_folder.model_files(Path(args.weights)), "model.safetensors"][0]
         raise InputError(
-            f"--weights {args.weights} is a folder. Pass the file of weights in it, such as "
-            "model.safetensors."
+            f"--weights {args.weights} is a folder. Pass a file in it, such as {example}."
         )
     for name, path in ((name, path) for name, paths in further.items() for path in paths):
         if not (tables.is_table(path) and path.exists()):

@@ -185,6 +185,7 @@ class Settings(train.Config):
     default_out: Path = Path("runs/mes")
     fold_count: int | None = None  # in a cross-validation
     fold_names: tuple[str, ...] = ()  # if its folds come from a table
+    earlier_columns: tuple[dict[str, str], ...] = ()  # each --columns but the last
     given: tuple[str, ...] = ()  # the fields that the command line set
 
     @property
@@ -214,7 +215,7 @@ class Settings(train.Config):
         return not (self.trim or self.no_trim)
 
 
-DERIVED = ("demo", "root", "default_out", "fold_count", "fold_names", "given")
+DERIVED = ("demo", "root", "default_out", "fold_count", "fold_names", "earlier_columns", "given")
 
 
 def unused(config: Mapping[str, Any]) -> set[str]:

@@ -1,7 +1,6 @@
 """The advice for flags that are missing, malformed or in conflict, also in the five files."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -162,7 +161,7 @@ test_values_that_cannot_be_read = for_each(
     case("--stage eval --predictions run", "the path of a CSV file", SCORE, then=scored(12)),
     case(
         f"{FROZEN} --weights weights",
-        "the file of weights",
+        "a file in it",
         "+ --weights weights/w.pth",
         given=weights_folder,
         then=model("freeze", True),
@@ -240,11 +239,10 @@ test_the_five_files = for_each(
         given=views,
         then=GRADER,
     ),
-    case(PLAIN, "or pass --data", "+ --data set", then=GRADER),
     case(
-        PLAIN,
-        "Unpack the dataset there",
-        lambda: shutil.copytree("set", "datasets/limuc"),
+        f"{PLAIN} --data set.csv",
+        "a folder of class folders as --data",
+        "+ --data set",
         then=GRADER,
     ),
     case(f"{PLAIN} --data nameless", "--split-by image", PASTE, given=nameless, then=GRADER),

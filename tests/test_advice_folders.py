@@ -77,7 +77,64 @@ def only_clean():
     graded("views", (12,), ["clean"])
 
 
+def mayo_from_one():
+    untrained()
+    graded("shifted", names=["Mayo 1", "Mayo 2", "Mayo 3"])
+
+
+def a_stray_folder():
+    for i in range(4):
+        picture(f"set/to check/patient_90{i}.png")
+
+
+def an_unknown_split():
+    graded("parts/train")
+    graded("parts/holdout", (4, 4, 4), prefix="patient_9")
+
+
 test_folders = for_each(
+    case(
+        f"{EVAL} shifted",
+        "--recode 'Mayo 1=0' 'Mayo 2=1' 'Mayo 3=2'",
+        PASTE,
+        given=mayo_from_one,
+        then=ALL_SCORED,
+    ),
+    case(
+        f"{EVAL} words --recode none=1 mild=2 severe=3",
+        "--recode none=0 mild=1 severe=2",
+        PASTE,
+        given=words,
+        then=ALL_SCORED,
+    ),
+    case(
+        f"{TINY} --data set --recode 'to check=test'",
+        "'to check=GRADE'",
+        "+ --recode 'to check=2'",
+        given=a_stray_folder,
+        then=tally("label", {"0": 20, "1": 20, "2": 24}),
+    ),
+    case(
+        f"{TINY} --data parts",
+        "--recode holdout=SPLIT",
+        "+ --recode holdout=test",
+        given=an_unknown_split,
+        then=tally("label", dict.fromkeys("012", 4), "out/predictions.csv"),
+    ),
+    case(
+        f"{TINY} --data words",
+        "Leave out any other with --recode NAME=",
+        "+ --classes none,severe --recode mild=",
+        given=words,
+        then=tally("label", {"none": 20, "severe": 20}),
+    ),
+    case(
+        f"{QUALITY} --data views --recode good=1 poor=0",
+        "--recode poor=VIEW good=VIEW",
+        "+ --recode poor=noisy good=clean",
+        given=views,
+        then=tally("label", {"clean": 12, "noisy": 12}),
+    ),
     case(
         f"{TINY} --data words",
         "--classes LOWEST",
@@ -157,7 +214,7 @@ test_folders = for_each(
     ),
     case(
         f"{QUALITY} --data set",
-        "say with --recode",
+        "--recode 0=VIEW 1=VIEW 2=VIEW",
         "+ --recode 0=clean 1=noisy 2=noisy",
         then=tally("label", {"clean": 20, "noisy": 40}),
     ),
@@ -188,6 +245,10 @@ test_folders = for_each(
 # Quality scores
 
 
+def scores_in_words():
+    listed("path,quality", lambda i, row: [row["path"], "good" if i % 3 else "poor"], "scores.csv")
+
+
 def one_score():
     judge()
     write_lines("scores.csv", "path,quality", "set/0/patient_000.png,0.9")
@@ -204,6 +265,13 @@ def poor_judge():
 
 
 test_quality_scores = for_each(
+    case(
+        f"{CURRICULUM} --quality scores.csv",
+        "--recode poor=VIEW good=VIEW",
+        "+ --recode poor=noisy good=clean",
+        given=scores_in_words,
+        then=tally("quality", {"0.0": 20, "1.0": 40}),
+    ),
     case(CURRICULUM, "--protocol std-a", PASTE, then=ALL_GRADES),
     case(CURRICULUM, "--quality FILE", "+ --quality set.csv", then=ALL_QUALITIES),
     case(

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import inputs
-from advice import PASTE, case, distinct, edit, equal, for_each, frames, listed, scored
+from advice import PASTE, case, distinct, edit, equal, for_each, frames, listed, run, scored
 from support import QUICK, TINY, picture, rows, write_lines
 
 TABLE = f"{TINY} --data t.csv"
@@ -35,7 +35,32 @@ def sides(run="out"):
     return max(sum(other == patient for other, _ in pairs) for patient, _ in pairs)
 
 
+def hospital_numbers():
+    ids_in_both_splits()
+    edit("t.csv", "study_id", "Hospital No")()
+
+
+def a_lost_file_with_no_patient():
+    inputs.sheet("path,label,patient", inputs.pairs())
+    inputs.sheet("path,label", [["p01_0.png", 0], ["gone.png", 1]], "b.csv")
+
+
 test_patients = for_each(
+    case(
+        TABLE,
+        "--columns 'patient=Hospital No'",
+        PASTE,
+        "+ --columns split=",
+        given=hospital_numbers,
+        then=equal(sides, 1),
+    ),
+    case(
+        f"{TABLE} --grades b.csv",
+        "--skip-unreadable",
+        PASTE,
+        given=a_lost_file_with_no_patient,
+        then=equal(sides, 1),
+    ),
     case(
         f"{TINY} --data d",
         r"--patient-pattern 'case(\d+)'",
@@ -206,3 +231,11 @@ test_folds = for_each(
         then=scored(24),
     ),
 )
+
+
+def test_fold_k_of_named_folds_is_the_one_that_a_cross_validation_numbers_k(finished):
+    listed("path,fold", lambda i, row: [row["path"], "CAB"[i % 3]], "folds.csv")
+    run(f"{QUICK} --folds folds.csv --out all")
+    run(f"{QUICK} --folds folds.csv --fold 2")
+    alone, among = (rows(f"{folder}/predictions.csv") for folder in ("out", "all/fold-2"))
+    assert [row["path"] for row in alone] == [row["path"] for row in among] and len(alone) == 20

@@ -20,7 +20,7 @@ from advice import (
     tally,
     untrained,
 )
-from support import QUICK, TINY, graded, picture, rows, write_lines
+from support import QUICK, SMALL, TINY, graded, picture, rows, write_lines
 
 TABLE = f"{TINY} --data t.csv"
 EVAL = "--stage eval --checkpoint model.pt --data"
@@ -102,7 +102,57 @@ def two_homes():
 
 READERS = f"{TABLE} --columns label=rectum,label=sigmoid,label=caecum"
 
+
+def grades_and_views():
+    listed("path,mayo,prep", lambda i, row: [row["path"], row["label"], "good" if i % 3 else "bad"])
+
+
+def spaces_in_headers():
+    listed("path,Final score", lambda i, row: [row["path"], row["label"]])
+
+
+def other_endings():
+    listed("path,label", lambda i, row: [row["path"].replace(".png", ".jpg"), row["label"]])
+
+
+OF_VIEWS = f"--stage quality {SMALL} --data t.csv"
+VIEWS = tally("label", {"clean": 40, "noisy": 20})
+
 test_tables = for_each(
+    case(
+        OF_VIEWS,
+        "--columns view=HEADER",
+        "+ --columns view=prep --recode good=clean bad=noisy",
+        given=grades_and_views,
+        then=VIEWS,
+    ),
+    case(
+        f"{OF_VIEWS} --columns view=prep",
+        "--recode bad=GRADE good=GRADE",
+        "+ --recode good=clean bad=noisy",
+        given=grades_and_views,
+        then=VIEWS,
+    ),
+    case(
+        TABLE,
+        '--columns "label=HEADER,',
+        '+ --columns "label=Final score"',
+        given=spaces_in_headers,
+        then=ALL_GRADES,
+    ),
+    case(
+        TABLE,
+        "the names' endings",
+        edit("t.csv", ".jpg", ".png"),
+        given=other_endings,
+        then=ALL_GRADES,
+    ),
+    case(
+        f"{TABLE} --recode 2=GRADE",
+        "--recode 2=GRADE",
+        "+ --recode 2=3",
+        then=tally("label", dict.fromkeys("013", 20)),
+    ),
     case(
         f"{TINY} --data away/t.csv",
         "as --images",
@@ -147,7 +197,7 @@ test_tables = for_each(
     ),
     case(
         f"{EVAL} t.csv",
-        "means that no grade was given.",
+        "Replace GRADE by 0 or 1 or 2",
         "+ --recode calm=0 red=1 bleeding=2",
         given=label_words,
         then=ALL_SCORED,
@@ -264,8 +314,8 @@ test_a_second_table = for_each(
     ),
     case(
         f"{TABLE} --columns path=Bild --quality scores.csv",
-        "rename the right header(s) to path",
-        edit("scores.csv", "Datei", "path"),
+        "--columns path=HEADER",
+        "+ --columns path=Datei",
         given=other_paths,
         then=ALL_QUALITIES,
     ),

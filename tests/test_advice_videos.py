@@ -58,6 +58,20 @@ STILLS = f"{REPORTS} --split-by procedure"
 TWELVE_VIDEOS = distinct("procedure", 12)
 
 test_screens_and_videos = for_each(
+    case(
+        REPORTS.replace("--freeze", ""),
+        "Pass --freeze",
+        "+ --freeze",
+        given=videos,
+        then=TWELVE_VIDEOS,
+    ),
+    case(
+        "--stage mes --data t.csv --epochs 2 --checkpoint run --new-patients",
+        "Pass --freeze",
+        "+ --freeze",
+        given=videos,
+        then=TWELVE_VIDEOS,
+    ),
     case(TABLE, "--trim", PASTE, given=screens, then=model("trim", True)),
     case(TABLE, "--no-trim", PASTE, given=screens, then=model("no_trim", True)),
     case(REPORTS, "--procedure-labels", PASTE, given=timed_videos, then=TWELVE_VIDEOS),

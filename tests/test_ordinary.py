@@ -65,7 +65,7 @@ def test_the_published_trees_need_no_flag(name, more, labels, layer, case, capsy
 
 def test_a_folder_beside_the_grades_is_named_in_both_layers(case, capsys):
     case("normal_beside_mayo")
-    assert_refused(f"{FOLDER} --plain", capsys, "Rename or move out Normal")
+    assert_refused(f"{FOLDER} --plain", capsys, "Rename or move out 'Normal'")
     assert_refused(FOLDER, capsys, "Normal (10 images)")
 
 

@@ -53,7 +53,7 @@ def test_folds_match_by_path_and_by_name_only_where_that_is_unique():
         assert column(frames, "split") == want
     with pytest.raises(ValueError, match="another frame has the same name"):
         splits.apply_fold(
-            frames, table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1, Settings()
+            frames[:6], table("path,fold", ["frame_0.png,0", "frame_1.png,1"]), 1, Settings()
         )
 
 

@@ -249,7 +249,7 @@ def _warnings(own: list[str]) -> str:
 def _applied(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that affected the result. A field that is added to train.Config is one."""
     internal = "format version out root default_out resume overwrite skipped warnings files sample"
-    internal += " drawn copies code fold_names"
+    internal += " drawn copies code fold_names earlier_columns"
     left_out = settings.unused(config) | {*internal.split(), "no_cuda_graph", "no_malloc_tuning"}
     shown = {k: v for k, v in config.items() if k not in left_out and not k.endswith("_digest")}
     return {key: value for key, value in shown.items() if value is not None}

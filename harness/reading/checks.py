@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import InputError, data, terminal
 from ..runs import cohorts
-from . import labels, splits, tables, videos
+from . import label_advice, splits, tables, videos
 
 examples = data.examples
 
@@ -25,7 +25,8 @@ def drop_unreadable(
     if len(unreadable) == len(frames):
         raise InputError(
             f"{videos.listing(unreadable)}\nNo file can be read. If a table's files are in another "
-            "folder, or have moved, pass that folder as --images. It is put before a relative path."
+            "folder, or have moved, pass that folder as --images. It is put before a relative "
+            "path. Also check the names' endings, such as .jpg and .png."
         )
     report_unreadable(unreadable, skip)
     return [frame for frame in frames if frame.path not in unreadable]
@@ -40,11 +41,15 @@ def report_unreadable(unreadable: dict[str, str], skip: bool) -> None:
         warn(f"skipped {videos.listing(unreadable)}")
 
 
-def check_labels(frames: Sequence[data.Frame], classes: Sequence[data.Label], owner: str) -> None:
+def check_labels(
+    frames: Sequence[data.Frame], classes: Sequence[data.Label], owner: str, reading: tables.Reading
+) -> None:
     if stray := [frame for frame in frames if frame.label not in classes]:
         values = data.grades(frames)
         # A scale that is shifted, such as 1-4 for 0-3, makes every label wrong.
-        flag = labels.recode_flag(values, classes if len(values) == len(classes) else ())
+        flag = label_advice.recode_flag(
+            values, reading, classes if len(values) == len(classes) else ()
+        )
         raise InputError(
             f"{stray[0].path} has grade {stray[0].label}, but {owner} has only "
             f"{examples(classes, 12)}. If the data numbers its grades in another way, say what "
@@ -116,6 +121,8 @@ def check_severity(frames: Sequence[data.Frame], tau: float) -> None:
 def require_patients(frames: Sequence[data.Frame], reading: tables.Reading) -> None:
     """Refuse a split that could put one patient on both sides without anyone noticing."""
     args = reading.args
+    if args.skip_unreadable:  # a missing file is in no split
+        frames = [frame for frame in frames if videos.exists(frame.path)]
     loose = [frame.path for frame in videos.as_procedures(frames) if not frame.procedure]
     if args.split_by == "procedure" and loose:
         raise InputError(

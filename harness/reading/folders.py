@@ -3,14 +3,15 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from warnings import warn
 
 from .. import InputError, data
 from ..settings import Settings
-from . import labels, layouts, locating, raters, rows, splits, tables, videos
+from . import label_advice, labels, layouts, locating, raters, rows, splits, tables, videos
 
 examples = data.examples
 
@@ -57,7 +58,7 @@ def _list_source(
 
     def read(classes: labels.Classes) -> list[data.Frame]:
         if path.is_dir():
-            return _frames_in_folder(path, classes, suffixes, args)
+            return _frames_in_folder(path, classes, suffixes, reading)
         if tables.is_table(path):
             need = "view" if of_views else "label" if args.labelled else "path"
             return rows.frames_in_table(path, need, classes, reading)
@@ -100,10 +101,13 @@ def _clean_or_noisy(
             raise
     names = reading.label_headers or [path.resolve().name, *map(str, given)]
     if not re.search("(?i)bbps|boston", " ".join(names)):
+        numbers = sorted({int(str(score)[-1]) for score in given - {None}})
+        other = "If another column rates the view, name it with --columns view=HEADER.\n"
         raise InputError(
             f"--stage quality needs frames that are labelled clean or noisy, and {path} has "
-            f"numbers under the name {names[0]!r}. Grades of disease are for --stage mes. If the "
-            "numbers rate the view, say with --recode which of them mean clean, and which noisy."
+            f"numbers under the name {names[0]!r}. Grades of disease are for --stage mes.\n"
+            f"{'' if path.is_dir() else other}If the numbers rate the view, replace each VIEW by "
+            f"clean or noisy in: {label_advice.recode_flag(numbers, reading, repeat('VIEW'))}"
         )
     print("The labels are bowel preparation (BBPS) scores: 0 and 1 are noisy, and 2 and 3 clean.")
     sides = {score: "clean" if str(score)[-1] in "23" else "noisy" for score in given}
@@ -142,12 +146,13 @@ def _files_in_folder(
 
 
 def _frames_in_folder(
-    root: Path, classes: labels.Classes, suffixes: set[str], args: Settings
+    root: Path, classes: labels.Classes, suffixes: set[str], reading: tables.Reading
 ) -> list[data.Frame]:
-    labelled = args.labelled
+    args, labelled = reading.args, reading.args.labelled
     found, hint = _files_in_folder(root, suffixes)
     images: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for parts, paths in found.items():
+        reading.written_labels.update(parts)
         if all(recoded := tuple(labels.recoded(name, args) for name in parts)):
             images[recoded] += paths
         else:
@@ -165,7 +170,7 @@ def _frames_in_folder(
         )
     depth = min(depths, default=0)
 
-    frames, parents = [], set()
+    frames, parents, with_classes = [], set(), set()
     strays, spare = Counter[str](), Counter[str]()
     for parts, paths in images.items():
         name = levels[parts][depth] if len(levels[parts]) > depth else ""
@@ -174,6 +179,8 @@ def _frames_in_folder(
             for path in paths:
                 is_spare = any(data.is_spare(folder, path) for folder in parts)
                 (spare if is_spare else strays)[name or "".join(parts[-1:])] += 1
+            if set(levels[parts][depth + 1 :]) & set(depths.get(depth, ())):
+                with_classes.add(name)
             continue
         above = levels[parts][:depth]
         split = data.split_of(parts) or layouts.split_within("/".join(above))
@@ -181,15 +188,17 @@ def _frames_in_folder(
         if label is not None:
             parents.add("/".join(name for name in above if not layouts.split_within(name)))
     if (strays or spare) and not frames:
-        raise InputError(_no_class_folders(root, levels, args.classes) + hint)
+        raise InputError(_no_class_folders(root, found, levels, reading) + hint)
     if loose := strays.pop("", 0):
         warn(f"{loose} image(s) lie directly in {root}, so they have no grade and are left out")
     if strays:
         listing = examples((f"{name} ({count} images)" for name, count in strays.items()), 30)
+        places = ["SPLIT" if name in with_classes else "GRADE" for name in strays]
+        remedy = label_advice.how_to_recode(strays, reading, places)
+        if with_classes:
+            remedy += "\nReplace SPLIT by train, val or test, since that folder has class folders."
         raise InputError(
-            f"{root} has folders of images beside its class folders: {listing}.\nSay what each "
-            f"holds, by replacing GRADE in: {labels.recode_flag(strays)}\nWrite nothing after the "
-            "= to leave a folder out. If it is a split, write train, val or test."
+            f"{root} has folders of images beside its class folders: {listing}.\n{remedy}"
         )
     if spare:
         print(f"{spare.total()} images of the published set are not for this task.")
@@ -206,8 +215,8 @@ def _frames_in_folder(
             f"with --recode.{hint}"
         )
     if labelled and depths:
-        places = dict.fromkeys(depths[depth], "a folder")
-        if problem := labels.odd_values(root, places, classes, args):
+        seen = dict.fromkeys(depths[depth], "a folder")
+        if problem := label_advice.odd_values(root, seen, classes, reading):
             raise InputError(problem)
     if labelled and len(parents) > 1 and not all(re.search(data.PATIENT, p) for p in parents):
         warn(
@@ -231,24 +240,26 @@ def _unlikely_grades(names: list[str], parents: set[str], root: Path) -> bool:
     )
 
 
-def _no_class_folders(root: Path, levels: dict[Any, list[str]], classes: labels.Classes) -> str:
-    seen = examples((os.path.join(root, *parts) for parts in levels), 5)
+def _no_class_folders(
+    root: Path, written: Iterable[Any], levels: dict[Any, list[str]], reading: tables.Reading
+) -> str:
+    seen = examples((os.path.join(root, *parts) for parts in written), 5)
     names = sorted({folders[-1] for folders in levels.values() if folders})
     if not names:
         return (
             f"the images in {root} lie in no class folder, so they have no labels. Put them in a "
             "folder for each class, or grade them with --stage predict."
         )
-    if classes:
+    if classes := reading.args.classes:
         return (
             f"{root} has no folders named {examples(classes, 9)}. Its images are in {seen}.\n"
-            "Check that the --stage or --checkpoint is for this data. If so, say what each folder "
-            f"holds, by replacing GRADE in: {labels.recode_flag(names[:30])}"
+            "Check that the --stage or --checkpoint is for this data, and for these folders.\n"
+            + label_advice.how_to_recode(names[:30], reading)
         )
     return (
         f"{root} has no folders named as grades (0, Mayo 1). Its images are in {seen}.\n"
         f"If the folders {' and '.join(map(repr, names[:10]))} are grades, list them in order "
-        "as --classes LOWEST,...,HIGHEST. "
+        "as --classes LOWEST,...,HIGHEST. Leave out any other with --recode NAME=\n"
         "Clean and noisy frames are for --stage quality, and unlabelled ones for --stage predict."
     )
 

@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 from warnings import warn
 
 from .. import InputError, data, terminal
@@ -41,15 +40,6 @@ class MissingColumns(InputError):
     pass
 
 
-class Wanted(NamedTuple):
-    """What a command seeks in a table's header."""
-
-    need: str  # the column that must stand beside the path
-    given: Columns  # by --columns
-    of_others: Columns  # those of --columns that describe only the command's other tables
-    patient: bool
-
-
 def _parsings(text: str) -> Iterator[Lines]:
     for delimiter in SEPARATORS:
         source = io.StringIO(text.replace("\0", ""), newline=None)
@@ -68,16 +58,19 @@ def _names_file(cell: str) -> bool:
     return data.is_image(cell.strip()) or videos.is_video(cell.strip().partition("#t=")[0])
 
 
-def from_header(path: Path, text: str, wanted: Wanted) -> tuple[Lines, dict[str, int]]:
+def from_header(
+    path: Path, text: str, need: str, given: Columns, wants_patient: bool
+) -> tuple[Lines, dict[str, int]]:
     """The numbered lines from the header on, and each column's place. A title may come first."""
-    need, given, first_rows = wanted.need, wanted.given, []
+    first_rows = []
     for lines in _parsings(text):
         for at, (line, header) in enumerate(lines):
             found = _candidates(header, need, given)
             if _lacking(found, need, given) or any(map(_names_file, header)):
                 continue
             if any(len(places) > 1 for places in found.values()):
-                raise InputError(_unknown(f"{path}, line {line}", header, wanted))
+                where = f"{path}, line {line}"
+                raise InputError(_unknown(where, header, need, given, wants_patient))
             return lines[at:], {column: places[0] for column, places in found.items() if places}
         first_rows += [row for _, row in lines[:9]]
     # The header is the first row that is nearly as full as any, since an index has no header.
@@ -89,7 +82,7 @@ def from_header(path: Path, text: str, wanted: Wanted) -> tuple[Lines, dict[str,
             f"{path} has no header row. Add a first line that names its columns, such as "
             "path,label,patient."
         )
-    raise MissingColumns(_unknown(str(path), header, wanted))
+    raise MissingColumns(_unknown(str(path), header, need, given, wants_patient))
 
 
 def _candidates(header: list[str], need: str, given: Columns) -> dict[str, list[int]]:
@@ -122,9 +115,8 @@ def _lacking(found: dict[str, list[int]], need: str, given: Columns) -> list[str
     return [column for column in dict.fromkeys(["path", need, *named]) if not found[column]]
 
 
-def _unknown(where: str, header: list[str], wanted: Wanted) -> str:
+def _unknown(where: str, header: list[str], need: str, given: Columns, wants_patient: bool) -> str:
     """All that is unclear about a header, at once."""
-    need, given = wanted.need, wanted.given
     found = _candidates(header, need, given)
     lacking = _lacking(found, need, given)
     rivals = {column: places for column, places in found.items() if len(places) > 1}
@@ -138,20 +130,17 @@ def _unknown(where: str, header: list[str], wanted: Wanted) -> str:
         problems.append(f"it needs the column(s) {needed}, but its headers are {seen}")
     unclear = [column.split()[0] for column in (*lacking, *rivals)]
     remedy = ""
-    if wanted.patient and not found["patient"] and "patient" not in given:
+    if wants_patient and not found["patient"] and "patient" not in given:
         unclear.append("patient")
         remedy = "\nLeave out the patient if no column holds it."
     if "\ufffd" in seen:
         remedy += f"\nSome headers cannot be decoded. {OTHER_ENCODING}"
     if len(header) == 1:
         remedy += "\nAlso check the separator: it must be a comma, semicolon, tab or bar."
-    flag = "--columns " + ",".join(f"{column}=HEADER" for column in unclear)
-    advice = f"Say which header is which column: {flag}"
-    if taken := [column for column in unclear if column in wanted.of_others]:
-        advice = (
-            f"--columns already gives another table's {examples(taken, 9)}. So in this table, "
-            f"rename the right header(s) to {examples(unclear, 9)}."
-        )
+    pairs = ",".join(f"{column}=HEADER" for column in unclear)
+    if any(re.search(r"[^\w.-]", cell) for cell in header):  # a shell would split it at a space
+        pairs = f'"{pairs}"'
+    advice = f"Say which header is which column: --columns {pairs}"
     return f"{where}: {'; '.join(problems)}.\n{advice}{remedy}"
 
 

@@ -1,11 +1,9 @@
 """What the values in a label column mean: --recode, and the values that are no grades."""
 
-import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, repeat
 from typing import Any
 from unicodedata import normalize
 
@@ -20,8 +18,8 @@ def _plain(value: str) -> str:
 
 
 def meanings(value: str, args: Settings) -> list[str]:
-    """What --recode says that a value means. One code may serve as a grade and as a quality."""
-    return [new for old, new in args.recode or () if _plain(old) == _plain(value)]
+    """What --recode says of a value, latest first. A code may serve as a grade and a quality."""
+    return [new for old, new in reversed(args.recode or ()) if _plain(old) == _plain(value)]
 
 
 def recoded(value: str, args: Settings) -> str:
@@ -31,7 +29,7 @@ def recoded(value: str, args: Settings) -> str:
 
 
 def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:
-    pairs = zip(values, chain(grades, itertools.repeat("GRADE")), strict=False)
+    pairs = zip(values, chain(grades, repeat("GRADE")), strict=False)
     return "--recode " + terminal.quoted(*(f"{str(old)[:80]}={new}" for old, new in pairs))
 
 
@@ -44,32 +42,3 @@ def far_off(grades: Collection[int]) -> list[int]:
         if span and gap >= span and gap > 2 * step and ordered[at] > 4:
             return ordered[at:]
     return []
-
-
-def odd_values(
-    source: Path, first_lines: Mapping[str, Any], classes: Classes, args: Settings
-) -> str:
-    """A message about the values that are no grades, if any. Each comes with where it stands."""
-    parsed = {value: data.parse_label(value, classes) for value in first_lines}
-    numbers = {grade for grade in parsed.values() if isinstance(grade, int)}
-    codes = set(far_off(numbers)) - set(args.classes or ())
-    if not (odd := [value for value, grade in parsed.items() if grade is None or grade in codes]):
-        return ""
-    listing = data.examples((f"{value[:80]!r} ({first_lines[value]})" for value in odd), 30)
-    expected = (
-        f"one of {classes}" if classes else "a whole number on the scale, such as 2 or Mayo 2"
-    )
-    remedy = (
-        f"Say what each means, by replacing GRADE in: {recode_flag(odd[:30])}\n"
-        "Write nothing after the = if a value means that no grade was given."
-    )
-    if all(re.fullmatch(r"\d*[.,]\d+", value) for value in odd):
-        remedy = (
-            "If these are means of several readers, round them to whole grades, or give the "
-            "readers' own columns, as in --columns label=r1,label=r2,label=r3."
-        )
-    elif not (numbers or args.classes or re.search(r"[\d,]", "".join(odd))):
-        remedy += " If all are names of grades, you can list them from the lowest in --classes."
-    elif not args.classes and all(parsed[value] in range(20) for value in odd):
-        remedy += f" If all are grades, pass --classes {','.join(map(str, sorted(numbers)))}"
-    return f"{source}: a label must be {expected}. These are not: {listing}.\n{remedy}"

@@ -93,10 +93,13 @@ def check_flags(args: Settings, in_study: bool) -> None:
             "use ablate.py --compare."
         )
     if not args.freeze:
-        raise InputError(
-            f"{problem}, and training from those needs a frozen backbone. Pass --freeze --backbone "
-            "timm:vit_small_patch14_dinov2 --weights hf:facebook/dinov2-small"
-        )
+        remedy = "Pass --freeze"
+        if args.weights in ("imagenet", "none"):  # so the user has no file or checkpoint to freeze
+            remedy = (
+                "In place of any --weights, pass --freeze --backbone timm:vit_small_patch14_dinov2 "
+                "--weights hf:facebook/dinov2-small"
+            )
+        raise InputError(f"{problem}, and training from those needs a frozen backbone. {remedy}")
     for name, allowed in (("protocol", "std-a"), ("optimizer", "adamw")):
         if name in args.given and getattr(args, name) != allowed:
             flag = terminal.flag(name)

@@ -10,7 +10,7 @@ from warnings import warn
 
 from .. import InputError, cloe, data
 from ..settings import Settings
-from . import labels, locating, raters, tables, videos
+from . import label_advice, labels, locating, raters, tables, videos
 
 
 def frames_in_table(
@@ -18,8 +18,9 @@ def frames_in_table(
 ) -> list[data.Frame]:
     """The table's frames. With raters, or with --grades, each keeps all its `grades`."""
     args, labelled = reading.args, reading.args.labelled
-    rows, not_given = _recoded(path, tables.read_table(path, need, reading), args)
+    rows = tables.read_table(path, need, reading)
     columns, root = reading.columns[path], reading.root(path)
+    rows, not_given = _recoded(path, rows, reading)
     _refuse_merged_cells(path, rows)
     rated = args.grades or any(row.keys() & {"rater", "label 2"} for _, row in rows)
     if _bad_cells(rows, "quality", tables.parse_quality) and not _needs_scores(args):
@@ -89,7 +90,7 @@ def _refuse_bad_cells(
     no_grade = tables.MISSING
     if re.search(data.SEVERITIES, words) or data.parse_label("none", classes):
         no_grade = no_grade.replace("|none", "")
-    args, problems = reading.args, [_odd_labels(path, rows, classes, no_grade, reading.args)]
+    args, problems = reading.args, [_odd_labels(path, rows, classes, no_grade, reading)]
     empty = [(n, row) for n, row in rows if re.fullmatch(no_grade, row["label"])]
     if empty := [(line, row) for line, row in empty if line not in excused]:
         spellings = dict.fromkeys(row["label"] for _, row in empty)
@@ -109,12 +110,9 @@ def _refuse_bad_cells(
             f"SPLIT by one of those in: {flag}\nOr draw new splits with --columns split="
         )
     if scores := _bad_cells(rows, "quality", tables.parse_quality):
-        codes = list(_bad_cells(rows, "quality", lambda cell: None))
-        flag = labels.recode_flag(codes, repeat("VIEW"))
-        remedy = f"If the column holds codes, replace each VIEW by clean or noisy in: {flag}"
         problems.append(
             f"{path}: a quality must be from 0 to 1, and not {listing(scores)}. "
-            f"{remedy if len(codes) <= 12 else 'Correct them.'}\n"
+            f"{tables.advice_for_scores(rows)}\n"
             "To leave the column unread, pass --columns quality="
         )
     problems = list(filter(None, problems))
@@ -157,16 +155,20 @@ def _refuse_merged_cells(path: Path, rows: tables.Rows) -> None:
             )
 
 
-def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows, set[int]]:
+def _recoded(
+    path: Path, rows: tables.Rows, reading: tables.Reading
+) -> tuple[tables.Rows, set[int]]:
     """The rows after --recode, and the lines in which it has emptied a cell.
 
     For the quality stage, a `view` that says clean or noisy takes the labels' place.
     """
+    args, columns = reading.args, reading.columns[path]
     done, emptied = [], set()
     for line, row in rows:
         new = {
             k: labels.recoded(v, args) for k, v in row.items() if k.startswith(("label", "view"))
         }
+        reading.written_labels.update(row[column] for column in new)
         if any("" in labels.meanings(row[column], args) for column in new):
             emptied.add(line)
         if "split" in row:
@@ -174,7 +176,8 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
             new["split"] = next(named, row["split"])
         done.append((line, row | new))
     views = (data.parse_label(row.get("view", ""), data.QUALITY_CLASSES) for _, row in done)
-    if any(views) or (done and done[0][1].keys() & {"view", "label"} == {"view"}):
+    first = done[0][1] if done else {}
+    if "view" in first and (any(views) or "view" in columns or "label" not in first):
         print(f"{path}: the column `view` (clean or noisy) is used as the label.")
         for _, row in done:
             for column in [column for column in row if column.startswith("label")]:
@@ -184,7 +187,7 @@ def _recoded(path: Path, rows: tables.Rows, args: Settings) -> tuple[tables.Rows
 
 
 def _odd_labels(
-    path: Path, rows: tables.Rows, classes: labels.Classes, no_grade: str, args: Settings
+    path: Path, rows: tables.Rows, classes: labels.Classes, no_grade: str, reading: tables.Reading
 ) -> str:
     cells = {line: [v for k, v in row.items() if k.startswith("label")] for line, row in rows}
     one_hot = ([data.parse_label(cell) for cell in own if cell != "0"] for own in cells.values())
@@ -198,7 +201,7 @@ def _odd_labels(
         for cell in own:
             if not re.fullmatch(no_grade, cell):
                 first_lines.setdefault(cell, f"line {line}")
-    return labels.odd_values(path, first_lines, classes, args)
+    return label_advice.odd_values(path, first_lines, classes, reading)
 
 
 def _grades(row: dict[str, str], classes: labels.Classes) -> raters.Grades:

@@ -26,7 +26,11 @@ def apply_fold(frames: Sequence[data.Frame], folds: Path, fold: int, args: Setti
         splits = _limuc_splits(frames, folds / f"fold_{fold}")
     else:
         listed = read_folds(folds, args)
-        sides = {path: "test" if name == str(fold) else "train" for path, name in listed.items()}
+        tested, names = str(fold), sorted(set(listed.values()))
+        if fold < len(names) and not any(map(str.isdigit, names)):  # as fold-0 is hospital A
+            tested = names[fold]
+            print(f"Fold {fold} is {tested}.")
+        sides = {path: "test" if name == tested else "train" for path, name in listed.items()}
         if "test" not in sides.values():
             raise InputError(
                 f"--fold {fold} is not in {folds}. To run all its folds, leave out --fold."
@@ -41,8 +45,9 @@ def read_folds(table: Path, args: Settings) -> dict[str, str]:
     reading = tables.Reading(args)
     listed, root = {}, reading.root(table)
     for line, row in tables.read_table(table, "fold", reading):
-        name = tables.cell(f"{table}, line {line}", row, "fold", lambda c: c or None, "a name")
-        listed[locating.locate(root, row["path"])] = re.sub(r"\.0$", "", name)
+        if not row["fold"]:
+            raise InputError(f"{table}, line {line}: the fold is missing. Fill it in.")
+        listed[locating.locate(root, row["path"])] = re.sub(r"\.0$", "", row["fold"])
     return listed
 
 
@@ -58,12 +63,13 @@ def named_folds(frames: Sequence[data.Frame], table: Path, args: Settings) -> li
 
 
 def _single(frames: Sequence[data.Frame], matches: list[set[str | None]], folds: Path) -> list[Any]:
-    for frame, found in zip(frames, matches, strict=True):
-        if not found:
-            raise InputError(
-                f"--folds {folds} does not list {frame.path}. Pass the folds that were made for "
-                "this --data."
-            )
+    pairs = list(zip(frames, matches, strict=True))
+    if unlisted := [frame.path for frame, found in pairs if not found]:
+        raise InputError(
+            f"--folds {folds} does not list {data.examples(unlisted)}. Add those frames to it, or "
+            "pass the folds that were made for this --data."
+        )
+    for frame, found in pairs:
         if len(found) > 1:
             raise InputError(
                 f"--folds {folds} lists frames by their file names, and another frame has the same "

@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from warnings import warn
 
 from .. import InputError, data, terminal
@@ -16,16 +17,19 @@ from . import headers, hidden_names, labels, locating, videos
 
 examples = data.examples
 
-T = TypeVar("T")
 Columns = headers.Columns
 Rows = list[tuple[int, dict[str, str]]]  # a table's line numbers, and their cells by column
 
 PAPERWORK_SUFFIXES = {".csv", ".tsv", ".txt", ".md", ".json", ".xlsx", ".pdf", ".db", ".ini"}
 MISSING = r"(?i)|#?n[./]?a\.?|<na>|nan|nat|null|none|nil|unknown|missing|\\n|-+|\?+|\."
 _MATCHED = ("quality", "fold")  # these tables' rows are matched to frames by their paths' endings
-_IDS = r"(?i)patient|subject|person|participant|case|record|study|id$|(?<![a-z])(id|no|nr)(?![a-z])"
+_IDS = (
+    r"(?i)patient|subject|person|participant|case|record|study|id$|(hospital|nhs).?num|"
+    r"(?<![a-z])(id|no|nr)(?![a-z])"
+)
 _OTHER_IDS = (  # such columns have the same values in every split
-    r"frame|image|img|slice|row|class|label|grade|categ|site|cent(er|re)|hospital|scope|device|"
+    r"hospital(?! ?(no|nr|num))|"  # a hospital number is a patient's
+    r"frame|image|img|slice|row|class|label|grade|categ|site|cent(er|re)|scope|device|"
     r"annot|reader|rater|doctor|visit|fold|valid|date|year|\bage\b|sex|gender|type|group"
 )
 _VISITS = r"((exam|examination|procedure|study|visit) )?date|visit( (id|no|number))?"
@@ -44,6 +48,7 @@ class Reading:
 
     args: Settings
     label_headers: list[str] = field(default_factory=list)
+    written_labels: set[str] = field(default_factory=set)  # cells and folders, before --recode
     possible_patients: list[str] = field(default_factory=list)  # the headers of unused columns
     lines: dict[str, str] = field(default_factory=dict)  # by path: where a table lists that frame
     unused_ids: dict[str, dict[str, str]] = field(default_factory=dict)  # by header, and by path
@@ -57,27 +62,25 @@ class Reading:
             return name
         return self.spellings.setdefault((column, cohorts.loose_id(name)), name)
 
-    def given(self, table: Path) -> tuple[Columns, Columns]:
-        """Those of --columns that describe a table, and those that only other tables have.
-
-        A header that no table has is demanded of each, so that a typo is refused.
-        """
-        own, others = self._found_in(table), Columns()
-        for other in self.args.tables:
-            others |= {c: header for c, header in self._found_in(other).items() if c not in own}
-        return {c: h for c, h in self._relevant(table).items() if c not in others}, others
-
-    def _relevant(self, table: Path) -> Columns:
-        """A table of scores or folds takes no other column: its `score` is not the label."""
-        args, columns = self.args, self.args.columns or {}
-        if table == args.data or table not in (args.quality, args.folds):
-            return columns
-        return {column: columns[column] for column in ("path", *_MATCHED) if columns.get(column)}
+    def given(self, table: Path) -> Columns:
+        """Those of --columns that a table has. One that no table has is demanded, as a typo."""
+        found = {pair for other in self.args.tables for pair in self._found_in(other).items()}
+        wanted = self._relevant(self.args.columns or {}, table)
+        return self._found_in(table) | dict(pair for pair in wanted.items() if pair not in found)
 
     def _found_in(self, table: Path) -> Columns:
         if not (self.args.columns and is_table(table)):
             return {}
-        return headers.present(self._relevant(table), _decode(table, self.args.encoding))
+        text, found = _decode(table, self.args.encoding), Columns()
+        for columns in (*self.args.earlier_columns, self.args.columns):
+            found |= headers.present(self._relevant(columns, table), text)
+        return found
+
+    def _relevant(self, columns: Columns, table: Path) -> Columns:
+        """A table of scores or folds takes no other column: its `score` is not the label."""
+        if table == self.args.data or table not in (self.args.quality, self.args.folds):
+            return columns
+        return {column: columns[column] for column in ("path", *_MATCHED) if columns.get(column)}
 
     def root(self, source: Path) -> Path:
         """The folder in which the relative paths of a table or a folder start."""
@@ -97,11 +100,10 @@ def read_table(path: Path, need: str, reading: Reading) -> Rows:
     several rows. Further raters' columns have the keys `label 2` and so on.
     """
     args, root, text = reading.args, reading.root(path), _decode(path, reading.args.encoding)
-    given, of_others = reading.given(path)
-    reading.columns[path] = given
-    wants_patient = args.training and need in ("label", "view") and not args.patient_pattern
-    wanted = headers.Wanted(need, given, of_others, wants_patient)
-    ((line, header), *lines), places = headers.from_header(path, text, wanted)
+    given = reading.columns[path] = reading.given(path)
+    wants_patient = args.training and path == args.data and not args.patient_pattern
+    wants_patient &= need in ("label", "view")
+    ((line, header), *lines), places = headers.from_header(path, text, need, given, wants_patient)
     where = f"{path}, line {line}"
     if need not in _MATCHED and "split" not in places | given:
         places |= headers.split_column(path, header, lines, places)
@@ -278,14 +280,13 @@ def parse_quality(cell: str) -> float | None:
     return float(number) if valid else None
 
 
-def cell(
-    where: str, row: dict[str, str], column: str, parse: Callable[[str], T | None], expected: str
-) -> T:
-    value = parse(row[column])
-    if value is None:
-        found = repr(row[column][:60]) if row[column] else "missing"
-        raise InputError(f"{where}: the {column} is {found}. It must be {expected}.")
-    return value
+def advice_for_scores(rows: Rows) -> str:
+    """For a quality column that holds something other than scores from 0 to 1."""
+    codes = dict.fromkeys(row["quality"] for _, row in rows if row["quality"])
+    if len(codes) > 12:
+        return "Correct such cells."
+    flag = labels.recode_flag(codes, repeat("VIEW"))
+    return f"If the column holds codes, replace each VIEW by clean or noisy in: {flag}"
 
 
 def _read_keys(found: Iterable[Path], args: Settings) -> hidden_names.Key:
@@ -309,11 +310,16 @@ def read_scores(table: Path, frames: Sequence[data.Frame], args: Settings) -> li
     scores: dict[tuple[str, float], tuple[int, float]] = {}
     reading = Reading(args)
     root = reading.root(table)
-    for line, row in read_table(table, "quality", reading):
+    rows = read_table(table, "quality", reading)
+    for line, row in rows:
         if not row["quality"]:
             continue
         where = f"{table}, line {line}"
-        score = cell(where, row, "quality", parse_quality, "from 0 to 1")
+        if (score := parse_quality(row["quality"])) is None:
+            raise InputError(
+                f"{where}: the quality is {row['quality'][:60]!r}. It must be from 0 to 1. "
+                + advice_for_scores(rows)
+            )
         paths = [locating.locate(root, row["path"])]
         if not videos.exists(paths[0]):
             paths = ending_in.get(os.path.normpath(row["path"]), [])

@@ -24,7 +24,7 @@ INCIDENTAL = {
     *("version", "skip_unreadable", "skipped", "warnings", "weights_source"),
     *("columns", "images", "grades", "frames", "key", "recode", "combine", "encoding"),
     *("drawn", "copies", "no_trim", "allow_overlap", "hide_names", "mask", "skip_graded"),
-    *("allow_new_code", "resumed_with", "checkpoint"),
+    *("allow_new_code", "resumed_with", "checkpoint", "earlier_columns"),
 }
 Digests = Sequence[tuple[int, int]]  # for each frame: that of its stored pixels, and of its file
 
@@ -91,7 +91,8 @@ def _of_settings(before: dict[str, Any], now: dict[str, Any], free: Sequence[str
         elif key.endswith("_digest"):
             changes.append(f"the contents of --{key.removesuffix('_digest')} differ")
         else:
-            changes.append(f"{key.replace('_', '-')} was {before[key]}, and is now {now[key]}")
+            old, new = ("not given" if c[key] is None else c[key] for c in (before, now))
+            changes.append(f"{key.replace('_', '-')} was {old}, and is now {new}")
     # A run with frame labels has its scores in frames.csv. For other runs, the flag itself counts.
     if all(c.get("stage") == "predict" or c.get("procedure_labels") for c in (before, now)):
         old, new = (config.get("quality") for config in (before, now))

@@ -53,7 +53,8 @@ def _load(args: Settings) -> grader.Grader:
 
 
 def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
-    frames = folders.find_frames(tables.Reading(args), with_videos=True)
+    reading = tables.Reading(args)
+    frames = folders.find_frames(reading, with_videos=True)
     stills = [frame for frame in frames if not videos.is_video(frame.path)]
     mixed = args.data.is_dir() and 0 < len(stills) < len(frames)
     if mixed and (args.stage == "eval" or not importlib.util.find_spec("av")):
@@ -71,7 +72,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         if not test:
             print("The data names no test split, so all of it is the test.")
         frames = test or frames
-        checks.check_labels(frames, model.classes, "the model")
+        checks.check_labels(frames, model.classes, "the model", reading)
         inputs.refuse_missing(frames, args)
     elif not labels <= set(model.classes):
         warnings.warn(
@@ -80,7 +81,7 @@ def _find_frames(model: grader.Grader, args: Settings) -> list[data.Frame]:
         )
         frames = [replace(frame, label=None) for frame in frames]
     elif labels and args.data.is_dir():
-        print(f"The folders give `label` the grades {data.examples(sorted(map(str, labels)))}.")
+        print(f"The folders give `label` the grades {data.examples(sorted(map(str, labels)), 9)}.")
     return frames
 
 

@@ -103,7 +103,7 @@ def _calibrate(
 def held_out(listing: inputs.Listing, run: Run) -> list[Row]:
     """The rows that a cross-validation's mean gives its named test split."""
     args, model = run.args, grader.Grader(run.folder, device=run.args.device)
-    checks.check_labels(listing.frames, model.classes, "the model")
+    checks.check_labels(listing.frames, model.classes, "the model", listing.reading)
     network, frames = model.networks[0], list(map(replace, listing.held_out))
     digest = run_folder.read_config(run.folder).get("backbone_digest")
     if args.procedure_labels:  # each is cached by itself, so take only these, as `eval` sees them

@@ -94,9 +94,8 @@ def list_training_frames(args: Settings, in_study: bool) -> Listing:
             f"--data has {len(classes)} classes ({data.examples(classes)}), and the limit "
             f"is {MAX_CLASSES}. If those are patients, pass a table with each frame's grade."
         )
-    checks.check_labels(
-        listing.to_split, classes, "--checkpoint" if args.checkpoint else "--classes"
-    )
+    owner = "--checkpoint" if args.checkpoint else "--classes"
+    checks.check_labels(listing.to_split, classes, owner, reading)
     return listing._replace(classes=classes)
 
 

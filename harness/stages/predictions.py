@@ -30,7 +30,7 @@ def score(run: Run) -> None:
             raise InputError(f"{whole[0]} is a whole video. Name each frame, as in a.mp4#t=12.5")
         columns = _columns(reading.predicted[frames[0].path][1], args)
         run = run.with_flags(classes=list(columns))
-        checks.check_labels(frames, run.classes, "the table of probabilities")
+        checks.check_labels(frames, run.classes, "the table of probabilities", reading)
         inputs.add_quality(frames, args)
         rows = [_row(frame, columns, reading) for frame in frames]
         test = scoring.scores(rows, frames, run)
