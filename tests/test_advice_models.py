@@ -263,6 +263,13 @@ def test_a_checkpoints_backbone_takes_a_new_head(stage, flags, name, value, few,
     assert torch.load("out/model.pt")[name] == value
 
 
+def test_a_checkpoint_as_weights_names_its_backbone(few, capsys):
+    checkpoint("old.pt", "mobilenet_v2")
+    line = f"{FEW} {STILL} --weights old.pt --backbone resnet18"
+    follow(capsys, line, "--backbone mobilenet_v2", PASTE)
+    assert_starts_from(torch.load("old.pt")["state_dict"])
+
+
 def new_frames():
     graded("new", prefix="patient_9")
 
@@ -273,6 +280,13 @@ def plain_weights():
 
 
 test_checkpoints = for_each(
+    case(
+        f"{TUNE} --image-size 32 --weights cv",
+        str(Path("cv/fold-0/model.pt")),
+        "+ --weights cv/fold-0/model.pt",
+        given=new_frames,
+        then=frames(60),
+    ),
     case(
         f"{TUNE} --checkpoint run --backbone resnet18",
         "Leave that flag out.\n",

@@ -17,6 +17,7 @@ from advice import (
     follow,
     for_each,
     frames,
+    listed,
     run,
     running,
     scored,
@@ -29,6 +30,7 @@ from support import (
     QUICK,
     TINY,
     checkpoint,
+    contents,
     graded,
     interrupted,
     notes,
@@ -44,6 +46,7 @@ from harness.runs import source
 PREDICT = "--stage predict --checkpoint run --data set"
 BY_FOLDS = "--stage predict --checkpoint cv --data set"
 USUAL = "runs/mes-convnext_tiny"  # the folder of a single run with no --out
+DELETE_FOLD = f"Delete {Path('cv/fold-1')}, and repeat"
 AGAIN = "pass --overwrite in place of --resume"
 
 
@@ -57,6 +60,10 @@ def a_page():
 
 def no_list_of_frames():
     os.remove("run/frames.csv")
+
+
+def delete_fold():
+    shutil.rmtree("cv/fold-1")
 
 
 def one_fold_missing():
@@ -84,21 +91,33 @@ def a_file():
 
 
 test_run_folders = for_each(
+    case(
+        f"{QUICK} --out run --folds 2",
+        "Add --overwrite",
+        "+ --overwrite",
+        then=count("run/predictions.csv", 60),
+    ),
+    case(
+        "--stage mes --data set.csv --epochs 1 --checkpoint run --out run",
+        "this command's inputs",
+        "+ --out out",
+        then=frames(60),
+    ),
     case(f"{QUICK} --out run", "--overwrite", PASTE, then=setting("epochs", 1, "run")),
-    case(f"{QUICK} --out run", "choose another folder", "+ --out out", then=frames(60)),
+    case(f"{QUICK} --out run", "another folder", "+ --out out", then=frames(60)),
     case(f"{QUICK} --out taken", "Pass a folder", "+ --out out", given=a_file, then=frames(60)),
     case(f"{QUICK} --out set.csv/run", "Choose another --out", "+ --out out", then=frames(60)),
     case(
         f"{QUICK} --out mine",
-        "choose another folder",
+        "another folder",
         "+ --out out",
         given=a_users_file,
         then=frames(60),
     ),
-    case(f"{PREDICT} --out run", "choose another folder", "+ --out out", then=scored(60)),
+    case(f"{PREDICT} --out run", "another folder", "+ --out out", then=scored(60)),
     case(
         f"{TINY} --out run --overwrite",
-        "pass --data",
+        "Pass your --data",
         "+ --data set",
         then=setting("data", "set", "run"),
     ),
@@ -157,7 +176,7 @@ test_resuming = for_each(
         f"{FOLDS.removesuffix(' --folds 2')} --out cv --resume",
         "--folds 2",
         PASTE,
-        given=lambda: shutil.rmtree("cv/fold-1"),
+        given=delete_fold,
         then=count("cv/fold-1/predictions.csv", 24),
     ),
     case(
@@ -179,13 +198,14 @@ test_resuming = for_each(
         BY_FOLDS,
         "Repeat the command that trains it, with --resume",
         running(f"{FOLDS} --out cv --resume"),
-        given=lambda: shutil.rmtree("cv/fold-1"),
+        given=delete_fold,
         then=scored(60),
     ),
     case(
         BY_FOLDS,
-        "--out cv --fold 1 --overwrite",
-        running(f"{FOLDS} --out cv --fold 1 --overwrite"),
+        DELETE_FOLD,
+        delete_fold,
+        running(f"{FOLDS} --out cv --resume"),
         given=one_fold_damaged,
         then=scored(60),
     ),
@@ -197,6 +217,25 @@ test_resuming = for_each(
         then=scored(60),
     ),
 )
+
+
+@pytest.mark.parametrize("folds", ["2", "folds.csv"])
+def test_a_damaged_fold_is_trained_again_and_the_other_is_kept(folds, tiny, capsys):
+    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
+    run(line := f"{QUICK} --folds {folds} --out cv")
+    pooled, kept = rows("cv/predictions.csv"), Path("cv/fold-0/model.pt").stat().st_mtime_ns
+    os.remove("cv/fold-1/metrics.json")
+    follow(capsys, f"{line} --resume", DELETE_FOLD, delete_fold)
+    assert rows("cv/predictions.csv") == pooled
+    assert Path("cv/fold-0/model.pt").stat().st_mtime_ns == kept
+
+
+def test_one_fold_of_a_table_never_replaces_a_whole_cross_validation(tiny, capsys):
+    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
+    run(line := f"{QUICK} --folds folds.csv --out cv")
+    before = contents("cv")
+    follow(capsys, f"{line} --fold 1 --overwrite", "made with --folds folds.csv", "+ --out out")
+    assert contents("cv") == before and len(rows("out/predictions.csv")) == 30
 
 
 @pytest.mark.parametrize("advice", ["Wait", "choose another --out"])
@@ -223,8 +262,8 @@ def test_a_run_resumes_once_the_disk_has_room(finished, monkeypatch, capsys):
     "line, advice",
     [
         (ORDINARY, "Add --resume"),
-        ("report out", "--resume finishes a run"),
-        ("ablate --compare run out", "--resume finishes a run"),
+        ("report out", "the command that began it, with --resume"),
+        ("ablate --compare run out", "the command that began it, with --resume"),
     ],
 )
 def test_an_interrupted_run_is_finished_by_resuming(line, advice, finished, monkeypatch, capsys):
@@ -304,7 +343,7 @@ test_patients_that_may_not_be_new = for_each(
     ),
     case(
         "--stage eval --checkpoint lone.pt --data new",
-        "its run's complete folder",
+        "use that run's folder",
         "+ --checkpoint run/model.pt",
         given=a_lone_model,
         then=scored(60),

@@ -156,6 +156,27 @@ def unlike_studies(flags):
 
 
 test_comparisons = for_each(
+    case(
+        f"{COMPARE} cv grown",
+        "the same --data and --folds as cv",
+        running(f"{FOLDS} --seed 1 --out grown --overwrite"),
+        given=other_frames,
+        then=TWO_ROWS,
+    ),
+    case(
+        f"{COMPARE} b run",
+        "one of the runs in a study's folder",
+        f"{COMPARE} b/convnext_tiny-std-a-resizemix-seed1 run",
+        given=unlike_studies("--seeds 0 1"),
+        then=TWO_ROWS,
+    ),
+    case(
+        "report a",
+        "A study holds one for each of its runs",
+        "report a/convnext_tiny-std-a-resizemix-seed0",
+        given=running(f"{ONE_ROW} --out a"),
+        then=equal(lambda: len(list(Path("a").rglob("report.html"))), 1),
+    ),
     case(f"{COMPARE} run", "two or more runs", "+ curriculum", then=TWO_ROWS),
     case(
         f"{COMPARE} run curriculum --seeds 1",
@@ -193,7 +214,7 @@ test_comparisons = for_each(
     ),
     case(
         f"{COMPARE} run grown",
-        "run --stage eval for each model",
+        "Run --stage eval for each model",
         evaluating("new.csv", "run", "grown"),
         f"{COMPARE} eval-run eval-grown",
         given=other_frames_and_new_ones,

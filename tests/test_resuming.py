@@ -287,7 +287,7 @@ def test_a_broken_prediction_resumes_to_the_same_tables(models_and_table, monkey
         assert "another run" in refusal(f"{flags} --out taken", capsys)
     assert "cannot write" in refusal(f"{flags} --out t.csv/inside", capsys) and not calls
     assert "--resume" in refusal(f"{flags} --out p", capsys)
-    with pytest.raises(ValueError, match="--resume finishes"):
+    with pytest.raises(ValueError, match="with --resume"):
         results.read_run(Path("p"))
     with open("p/unfinished.jsonl", "a") as file:
         file.write('\n["half a li')

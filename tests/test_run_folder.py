@@ -130,7 +130,7 @@ def test_finished_work_is_never_replaced_and_the_cache_is_private(case, capsys):
     assert_refused("--stage mes --protocol std-a --out m --overwrite", capsys, "--data")
     for file in set(Path("m").iterdir()) - {Path("m/model.pt"), Path("m/config.json")}:
         file.unlink()
-    assert_refused(f"{TINY} --data t.csv --out m --resume", capsys, "no last.pt")
+    assert_refused(f"{TINY} --data t.csv --out m --resume", capsys, "no frames.csv")
     assert Path("m/model.pt").read_bytes() == weights
 
 

@@ -15,7 +15,7 @@ from ..settings import Settings
 
 Facts = Mapping[str, decoding.Facts]  # by path, for the frames that are decoded
 _NO_TEST_IDS = "{} has no patient. Name one with --columns patient=HEADER or --patient-pattern."
-_NO_MODEL_IDS = "Its patients' ids are not at hand. Use the model.pt in its run's complete folder."
+_NO_MODEL_IDS = "Its patients' ids are unknown. If it was copied from a run, use that run's folder."
 
 
 def _videos(frames: Sequence[data.Frame]) -> dict[str, int]:

@@ -59,8 +59,6 @@ def pretrained(
         state = checkpoints.read_tensors(Path(weights))
         if state.get("format") == "cloe":
             config = state
-            if state.get("backbone", backbone) != backbone:
-                weights += f" (a {state['backbone']})"
             warnings.warn(
                 f"--weights takes only the backbone of {weights}, and starts a new head. To "
                 "continue from the whole model, pass it as --checkpoint."
@@ -68,6 +66,10 @@ def pretrained(
     try:
         count = load_backbone(model, state, weights)
     except ValueError as error:
+        if (own := config.get("backbone", backbone)) != backbone:  # one of our checkpoints
+            raise InputError(
+                f"--weights {weights} does not fit {backbone}. Pass --backbone {own}"
+            ) from error
         if weights.startswith("hf:timm/") and not backbone.startswith("timm:"):
             raise InputError(
                 f"--weights {weights} does not fit {backbone}. Those are timm's weights: pass "

@@ -106,9 +106,8 @@ def read_run(folder: Path) -> Finished:
     predicted = config.get("stage") == "predict"
     if not config or not run_folder.is_finished(folder):
         last = "predictions.csv" if predicted else "metrics.json"
-        raise InputError(
-            f"there is no {folder / last}. Pass the folder of a finished training run, "
-            "cross-validation, eval or predict. --resume finishes a run that was broken off."
+        raise run_folder.not_finished(
+            folder / last, "training run, cross-validation, eval or predict"
         )
     try:
         results: Any = config if predicted else run_folder.read_metrics(folder)

@@ -30,9 +30,11 @@ FILES = (
 _BEFORE_TRAINING = {"config.json", "frames.csv", "digests.json", "ancestors.json"}
 _RESULTS = {"metrics.json", "model.onnx", "review.html"}  # of the stages that cannot be resumed
 _START_AGAIN = (
-    "To start again, choose another --out. Outside a study, you can also replace this run: pass "
-    "--overwrite in place of --resume."
+    "To start again, choose another --out. Or, except with ablate.py, pass --overwrite in place of "
+    "--resume."
 )
+# --overwrite would replace the other folds too.
+_TRAIN_FOLD_AGAIN = "Delete {}, and repeat the command that trained the folds, with --resume."
 _FOLD_FILES = {  # by the entry of a fold's metrics.json that holds the file's digest
     "model_digest": "model.pt",
     "frames_digest": "frames.csv",
@@ -55,15 +57,20 @@ def read_metrics(folder: Path) -> Results:
     try:
         results = json.loads(file.read_bytes())
     except FileNotFoundError:
-        raise InputError(
-            f"there is no {file}. Pass the folder of a finished training run, cross-validation or "
-            "eval. --resume finishes a run that was interrupted."
-        ) from None
+        raise not_finished(file, "training run, cross-validation or eval") from None
     except ValueError:
         results = None
     if not (isinstance(results, dict) and results.keys() >= {"classes", "warnings", "test"}):
         raise InputError(f"{file} is empty or damaged. Restore it, or repeat that run.")
     return formats.results(results)
+
+
+def not_finished(file: Path, kinds: str) -> InputError:
+    """For a folder that lacks the `file` that its run writes last."""
+    remedy = f"Pass the folder of a finished {kinds}. A study holds one for each of its runs."
+    if read_config(file.parent).get("stage") in settings.RESUMABLE:
+        remedy = "That run is not finished. Repeat the command that began it, with --resume."
+    return InputError(f"there is no {file}. {remedy}")
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -105,14 +112,12 @@ def fold_digests(fold: Path) -> Any:
 def check_fold(fold: Path) -> None:
     """Refuse a finished fold whose files are not those that it wrote."""
     recorded = read_metrics(fold)
-    number = fold.name.removeprefix("fold-")
-    again = terminal.quoted("--out", fold.parent, "--fold", number, "--overwrite")
     for key, name in _FOLD_FILES.items():
         file = fold / name
         if not file.exists() or recorded.get(key) not in (None, files.files_digest([file])):
             raise InputError(
-                f"{file} is missing, or is not the file that this fold wrote. Restore it, or "
-                f"repeat the command that trained the folds, with no --resume, and add: {again}"
+                f"{file} is missing, or is not the file that this fold wrote. Restore it if you "
+                f"can. If not: {_TRAIN_FOLD_AGAIN.format(fold)}"
             )
 
 
@@ -200,37 +205,47 @@ def check(out: Path, args: Settings) -> None:
         return  # it ended before its first epoch, so there is nothing to lose
     if earlier == stage and stage not in settings.RESUMABLE and not kept & _RESULTS:
         return  # nor is there here
-    # Only its own cross-validation may replace a fold.
-    replaced = args.overwrite and (args.fold_count or not folds or config["fold"] is None)
+    # Only its own cross-validation may replace a fold, and no single fold replaces them all.
+    is_whole = config.get("fold") is None and args.fold is None
+    replaced = args.overwrite and (args.fold_count or not folds or is_whole)
     if earlier is None:
-        why = f"holds a {present[0].name}, but no readable config.json of a CLoE run"
+        why = f"holds a {present[0].name}, but no readable config.json of a CLoE run. Choose"
     elif was_training and not args.training:
-        why = f"holds a training run, which {stage} never replaces"
+        why = f"holds a training run, which {stage} never replaces. Choose"
     elif args.training and args.demo and not config["demo"]:
-        why = "holds a real run, which the demo never replaces. To train on your data, pass --data"
+        why = "holds a real run, which the demo never replaces. Pass your --data, or choose"
     elif not (args.resume or args.overwrite):
-        flags = "--resume or --overwrite" if stage in settings.RESUMABLE else "--overwrite"
-        raise InputError(f"--out {out} already holds a run. Add {flags}, or choose another folder.")
+        spare_inputs(out, present, inputs_of(vars(args)))  # --overwrite would be refused for this
+        can_resume = stage in settings.RESUMABLE and folds == args.fold_count
+        why = (
+            f"already holds a run. Add {'--resume or ' if can_resume else ''}--overwrite, or choose"
+        )
     elif folds != args.fold_count and not replaced:
-        how = f"with --folds {folds}" if folds else "without --folds"
-        why = f"holds a run made {how}. To go on with it, pass the same flags"
+        how = f"with {_folds_flag(config)}" if folds else "without --folds"
+        why = f"holds a run made {how}. To go on with it, pass the same flags. Otherwise choose"
     else:
         return
-    raise InputError(f"--out {out} {why}. Otherwise choose another folder.")
+    raise InputError(f"--out {out} {why} another folder.")
+
+
+def _folds_flag(config: dict[str, Any]) -> str:
+    return terminal.quoted("--folds", config["folds"] or config["fold_count"])
 
 
 def has_begun(out: Path) -> bool:
     """Whether `out` holds something to resume. A training run must have saved an epoch."""
-    has = {name for name in FILES if (out / name).exists()}
-    if read_config(out).get("stage") not in (None, *settings.TRAINING_STAGES):
+    config, has = read_config(out), {name for name in FILES if (out / name).exists()}
+    if config.get("stage") not in (None, *settings.TRAINING_STAGES):
         return True
     if has <= _BEFORE_TRAINING:
         return False
     if is_cross_validation(out):
-        flags = terminal.quoted("--folds", read_config(out)["fold_count"], "--out", out)
+        flags = f"{_folds_flag(config)} --out {terminal.quoted(out)}"
         raise InputError(f"{out} holds a cross-validation. To go on with it, add: {flags}")
     if "frames.csv" not in has or not has & {"last.pt", "metrics.json"}:
-        raise InputError(f"cannot resume {out}: it has no last.pt or frames.csv.\n{_START_AGAIN}")
+        lost = "last.pt" if "frames.csv" in has else "frames.csv"
+        remedy = _TRAIN_FOLD_AGAIN.format(out) if config.get("fold_count") else _START_AGAIN
+        raise InputError(f"cannot resume {out}: it has no {lost}.\n{remedy}")
     return True
 
 

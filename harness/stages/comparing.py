@@ -220,12 +220,15 @@ def _matching(
         else:
             return chosen
     _, nearest = min(refusals)
-    raise InputError(
-        f"{nearest}\nTo test on the same frames, train the others with --data "
-        f"{terminal.quoted(folders[0] / 'frames.csv')}, or with a copy of it that has more rows "
-        "in the train split. Or run --stage eval for each model on data that is new to all of "
-        "them, and compare those runs."
-    )
+    remedy = "Run --stage eval for each model on data that is new to all, and compare those runs."
+    if (table := folders[0] / "frames.csv").exists():
+        remedy += (
+            f" Or train the others with --data {terminal.quoted(table)}, or with a copy of it that "
+            "has more rows in the train split."
+        )
+    elif run_folder.is_cross_validation(folders[0]):
+        remedy += f" Or train the others with the same --data and --folds as {folders[0]}."
+    raise InputError(f"{nearest}\n{remedy}")
 
 
 def where_first_is(rows: list[Row], first: list[Row]) -> list[Row]:

@@ -54,7 +54,8 @@ def compare(folders: Sequence[Path], split: str, out: Path) -> None:
         if seeds != expected:
             raise InputError(
                 f"{key[0]} has the seeds {seeds}, and {first[0]} has {expected}. Rows are paired "
-                "by seed, so repeat their commands with the same --seeds."
+                "by seed, so give each study the same --seeds. Compare a single run with one of "
+                "the runs in a study's folder."
             )
         if comparing.where_first_is(runs[0]["tested"], wanted[0]["tested"]) != wanted[0]["tested"]:
             raise InputError(

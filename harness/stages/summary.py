@@ -139,7 +139,8 @@ def _remedy(run: Run) -> str:
         return "Add procedures, or grade frames with --stage review and train on those."
     if args.freeze:
         return f"Fine-tune instead: leave out --freeze and --weights, and pass {RECOMMENDED}"
-    return f"Add frames. The recommended flags for a small set are {RECOMMENDED}"
+    start = "" if args.weights == "imagenet" else ", in place of your --weights or --checkpoint,"
+    return f"Add frames. The recommended flags for a small set{start} are {RECOMMENDED}"
 
 
 def format_scores(test: Scores, classes: list[Any]) -> str:
