@@ -85,6 +85,10 @@ def odd_split():
     listed("path,label,split", lambda i, row: [row["path"], row["label"], "AB"[i % 2]])
 
 
+def split_in_numbers():
+    listed("path,label,split", lambda i, row: [row["path"], row["label"], int(i % 4 == 0)])
+
+
 def odd_quality():
     listed("path,label,quality", lambda i, row: [row["path"], row["label"], i])
     judge()
@@ -119,6 +123,13 @@ OF_VIEWS = f"--stage quality {SMALL} --data t.csv"
 VIEWS = tally("label", {"clean": 40, "noisy": 20})
 
 test_tables = for_each(
+    case(
+        TABLE,
+        "--recode 1=SPLIT 0=SPLIT",
+        "+ --recode 1=test 0=train",
+        given=split_in_numbers,
+        then=tally("label", dict.fromkeys("012", 5), "out/predictions.csv"),
+    ),
     case(
         OF_VIEWS,
         "--columns view=HEADER",

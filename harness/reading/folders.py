@@ -152,8 +152,9 @@ def _frames_in_folder(
     found, hint = _files_in_folder(root, suffixes)
     images: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for parts, paths in found.items():
-        reading.written_labels.update(parts)
-        if all(recoded := tuple(labels.recoded(name, args) for name in parts)):
+        recoded = tuple(labels.recoded(name, args, is_folder=True) for name in parts)
+        reading.recoded.update(zip(parts, recoded, strict=True))
+        if all(recoded):
             images[recoded] += paths
         else:
             print(f"--recode leaves out {os.path.join(root, *parts)}, with {len(paths)} file(s).")

@@ -15,8 +15,7 @@ def recode_flag(values: Iterable[Any], reading: Reading, grades: Iterable[Any] =
     """The flag must name each value as the data spells it, such as II or Mayo 2 for 2."""
     entries, turned = {}, []
     for value, grade in zip(values, chain(grades, repeat("GRADE")), strict=False):
-        for old in sorted(reading.written_labels):
-            new = labels.recoded(old, reading.args)
+        for old, new in sorted(reading.recoded.items()):
             if value in (new, data.parse_label(new)):
                 entries[old] = grade
                 turned += [f"{old!r} into {new!r}"] if new != old else []

@@ -22,10 +22,14 @@ def meanings(value: str, args: Settings) -> list[str]:
     return [new for old, new in reversed(args.recode or ()) if _plain(old) == _plain(value)]
 
 
-def recoded(value: str, args: Settings) -> str:
-    """A label as --recode explains it. An empty result means that no grade was given."""
+def recoded(value: str, args: Settings, is_folder: bool = False) -> str:
+    """A label as --recode explains it. An empty result means that no grade was given.
+
+    Entries for a table's quality and split are passed over. A folder, though, can be a split.
+    """
     of_quality = {"clean", "noisy"} - set(args.classes or ()) if args.stage != "quality" else set()
-    return next((new for new in meanings(value, args) if new.lower() not in of_quality), value)
+    found = (new for new in meanings(value, args) if new.lower() not in of_quality)
+    return next((new for new in found if is_folder or not data.parse_split(new)), value)
 
 
 def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:

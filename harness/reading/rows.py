@@ -168,7 +168,7 @@ def _recoded(
         new = {
             k: labels.recoded(v, args) for k, v in row.items() if k.startswith(("label", "view"))
         }
-        reading.written_labels.update(row[column] for column in new)
+        reading.recoded |= {row[column]: label for column, label in new.items()}
         if any("" in labels.meanings(row[column], args) for column in new):
             emptied.add(line)
         if "split" in row:

@@ -48,7 +48,7 @@ class Reading:
 
     args: Settings
     label_headers: list[str] = field(default_factory=list)
-    written_labels: set[str] = field(default_factory=set)  # cells and folders, before --recode
+    recoded: dict[str, str] = field(default_factory=dict)  # each label and folder: its --recode
     possible_patients: list[str] = field(default_factory=list)  # the headers of unused columns
     lines: dict[str, str] = field(default_factory=dict)  # by path: where a table lists that frame
     unused_ids: dict[str, dict[str, str]] = field(default_factory=dict)  # by header, and by path
