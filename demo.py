@@ -7,9 +7,11 @@ python demo.py soil DATA OUT   copy DATA with some frames soiled and some of the
 
 import argparse
 import itertools
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +20,12 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFilter
 
 if TYPE_CHECKING or not __package__:
-    from harness import data, files, flags, terminal
+    from harness import data, files, flags, terminal, train
     from harness.reading import checks, decoding, folders, playback, splits, tables, videos
     from harness.runs import run_tables
     from harness.settings import Settings
 else:
-    from .harness import data, files, flags, terminal
+    from .harness import data, files, flags, terminal, train
     from .harness.reading import checks, decoding, folders, playback, splits, tables, videos
     from .harness.runs import run_tables
     from .harness.settings import Settings
@@ -156,15 +158,17 @@ def _write_videos(out: Path, seed: int) -> None:
             _record(folder / f"new/visit_{i}.mp4", scenes)
 
 
-DATA_FLAGS = (  # those that a refusal of the data may advise
-    *("--classes", "--columns", "--recode", "--combine", "--encoding", "--images", "--key"),
-    *("--patient-pattern", "--split-by", "--skip-unreadable"),
+DATA_FLAGS = (  # the fields of Settings that a refusal of the data may advise
+    *("classes", "columns", "recode", "combine", "encoding", "images", "key"),
+    *("patient_pattern", "split_by", "skip_unreadable"),
 )
 
 
-def write_soiled(args: argparse.Namespace, settings: Settings) -> None:
+def write_soiled(args: argparse.Namespace) -> None:
     """OUT/mes is the soiled copy, listed in OUT/frames.csv. OUT/quality has other frames."""
     rng = np.random.default_rng(args.seed)
+    given = {k: v for k, v in vars(args).items() if k in ("data", "earlier_columns", *DATA_FLAGS)}
+    settings = Settings(**given, given=tuple(given))
     frames = folders.find_frames(reading := tables.Reading(settings))
     missing = videos.missing(frame.path for frame in frames)
     frames = checks.drop_unreadable(frames, missing, settings.skip_unreadable)
@@ -235,12 +239,10 @@ def main() -> None:
     add("--moved", type=float, default=0.4, help="share of soiled training labels to move (0.4)")
     add("--train-frames", type=int, default=0, help="training frames to keep (default: all)")
     add("--quality-frames", type=int, default=0, help="training frames for quality/ (a fifth)")
-    soiling.epilog = f"To read DATA, it takes these flags of train.py: {', '.join(DATA_FLAGS)}."
-    args, others = parser.parse_known_args()
-    known = DATA_FLAGS if args.command == "soil" else ()
-    names = [word.partition("=")[0] for word in others if word.startswith("--") or not known]
-    if unknown := [name for name in names if name not in known]:
-        parser.error(f"{args.command} takes no {unknown[0]}. Leave it out.")
+    for entry in fields(Settings):
+        if entry.name in DATA_FLAGS:
+            train.add_flag(soiling, entry)
+    args = flags.parse_words(parser, sys.argv[1:])
     with terminal.plain_errors(), terminal.noted_warnings([]):
         if not all(0 <= getattr(args, share, 0) <= 1 for share in ("soiled", "moved")):
             raise data.InputError("--soiled and --moved are shares: pass numbers from 0 to 1")
@@ -253,7 +255,7 @@ def main() -> None:
         elif min(args.train_frames, args.quality_frames) < 0:
             raise data.InputError("--train-frames and --quality-frames are counts: pass 1 or more")
         else:
-            write_soiled(args, flags.parse_args([*others, "--stage=mes", f"--data={args.data}"]))
+            write_soiled(args)
 
 
 if __name__ == "__main__":

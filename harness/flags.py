@@ -61,17 +61,23 @@ def make_parser() -> train.Parser:
     return parser
 
 
-def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
-    parser = make_parser()
+def parse_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """For any parser that has --recode and --columns."""
     # argparse would take the -1= of --recode for a flag, unless it holds a space.
     parsed = parser.parse_args([re.sub(r"^(?=-[^-].*=)", " ", word) for word in argv])
+    if "columns" in parsed:  # a repeated --columns adds to the earlier ones
+        parsed.earlier_columns = tuple(parsed.columns[:-1])
+        parsed.columns = {k: v for part in parsed.columns for k, v in part.items()}
+    return parsed
+
+
+def parse_args(argv: Sequence[str], demo: bool = False) -> Settings:
+    parser = make_parser()
+    parsed = parse_words(parser, argv)
     try:
         given = train.given_flags(parsed, argv)
         if given["device"].type == "cuda" and "LOCAL_RANK" in os.environ:
             given["device"] = torch.device("cuda")  # under torchrun, each rank takes its own GPU
-        if "columns" in given:  # a repeated --columns adds to the earlier ones
-            given["earlier_columns"] = tuple(given["columns"][:-1])
-            given["columns"] = {k: v for part in given["columns"] for k, v in part.items()}
         for name in given.keys() & {"checkpoint", "quality", "weights"}:
             if (model := run_folder.model_in(Path(given[name]))) != Path(given[name]):
                 given[name] = str(model) if name == "weights" else model

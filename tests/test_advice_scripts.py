@@ -282,7 +282,12 @@ test_soiling = for_each(
     case(f"{SOIL} --soiled 40", "numbers from 0 to 1", "+ --soiled 0.4", then=copied(60)),
     case(f"{SOIL} --train-frames -1", "pass 1 or more", "+ --train-frames 1", then=copied(25)),
     case(f"{SOIL} --quality-frames 40", "--quality-frames 22", PASTE, then=frames(38)),
-    case(f"{SOIL} --epochs 1", "Leave it out", "- --epochs 1", then=copied(60)),
+    case(
+        "demo soil --split-by image sets out",
+        "--data sets: no such file",
+        "demo soil --split-by image set out",
+        then=copied(60),
+    ),
     case(
         "demo soil words out --moved 1",
         "--classes",
