@@ -229,8 +229,11 @@ def _inherited(args: Settings, given: dict[str, Any]) -> dict[str, Any]:
     if not found:
         return {}
     about: Mapping[str, Any] = checkpoints.read_model(found[0])
-    as_weights = terminal.quoted("--weights", args.checkpoint, "--backbone", about["backbone"])
-    as_weights = f"\nFor its backbone under a new head, replace --checkpoint by: {as_weights}"
+    size = given.get("image_size", about["image_size"])
+    start = ["--weights", args.checkpoint, "--backbone", about["backbone"], "--image-size", size]
+    as_weights = (
+        f"\nFor its backbone under a new head, replace --checkpoint by: {terminal.quoted(*start)}"
+    )
     if args.training and about["stage"] != args.stage:
         raise InputError(
             f"--checkpoint {args.checkpoint} is from --stage {about['stage']}.{as_weights}"

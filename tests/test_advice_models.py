@@ -251,16 +251,17 @@ def test_a_file_that_cannot_be_used(spoil, advice, tiny, capsys):
 
 
 @pytest.mark.parametrize(
-    "stage, flags, name, value",
-    [("quality", "", "classes", [0, 1]), ("mes", "--image-size 48", "image_size", 48)],
+    "stage, flags, size", [("quality", "", 32), ("mes", "--image-size 48", 48)]
 )
-def test_a_checkpoints_backbone_takes_a_new_head(stage, flags, name, value, few, capsys):
+def test_a_checkpoints_backbone_takes_a_new_head(stage, flags, size, few, capsys):
     classes = ["noisy", "clean"] if stage == "quality" else [0, 1]
     checkpoint("old.pt", "mobilenet_v2", classes, stage=stage)
-    line = f"{FEW} {STILL} --checkpoint old.pt {flags}"
-    follow(capsys, line, "--weights old.pt --backbone mobilenet_v2", PASTE, "- --checkpoint old.pt")
+    line = f"--stage mes --protocol std-a --data few --epochs 1 {STILL} --checkpoint old.pt {flags}"
+    advice = f"--weights old.pt --backbone mobilenet_v2 --image-size {size}"
+    follow(capsys, line, advice, PASTE, "- --checkpoint old.pt")
     assert_starts_from(torch.load("old.pt")["state_dict"])
-    assert torch.load("out/model.pt")[name] == value
+    saved = torch.load("out/model.pt")
+    assert (saved["classes"], saved["image_size"]) == ([0, 1], size)
 
 
 def test_a_checkpoint_as_weights_names_its_backbone(few, capsys):

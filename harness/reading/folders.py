@@ -196,8 +196,10 @@ def _frames_in_folder(
         listing = examples((f"{name} ({count} images)" for name, count in strays.items()), 30)
         places = ["SPLIT" if name in with_classes else "GRADE" for name in strays]
         remedy = label_advice.how_to_recode(strays, reading, places)
-        if with_classes:
-            remedy += "\nReplace SPLIT by train, val or test, since that folder has class folders."
+        if "GRADE" not in places:
+            remedy = f"Say what each is: {label_advice.recode_flag(strays, reading, places)}"
+        if "SPLIT" in places:
+            remedy += "\nReplace SPLIT by train, val or test, or by nothing to leave a folder out."
         raise InputError(
             f"{root} has folders of images beside its class folders: {listing}.\n{remedy}"
         )

@@ -105,7 +105,7 @@ def compare(folders: Sequence[Path], split: str, out: Path) -> None:
         if result["classes"] != classes:
             raise InputError(
                 f"{folder} has the classes {result['classes']}, and {folders[0]} has {classes}. "
-                "Compare runs with the same --classes."
+                "Train both models with the same --classes, and --recode any labels that differ."
             )
     # A run that knows no frame labels can be compared only by its procedures.
     unit = "frames" if all("accuracy" in result["test"] for result in results) else "procedures"
