@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from warnings import warn
 
@@ -40,16 +41,16 @@ class MissingColumns(InputError):
     pass
 
 
-def _parsings(text: str) -> Iterator[Lines]:
+def _parsings(text: str, limit: int | None = None) -> Iterator[Lines]:
     for delimiter in SEPARATORS:
         source = io.StringIO(text.replace("\0", ""), newline=None)
         reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-        yield [(reader.line_num, row) for row in reader]
+        yield [(reader.line_num, row) for row in islice(reader, limit)]
 
 
 def present(given: Columns, text: str) -> Columns:
     """Those of the given columns that a table has, or that are to be left unread."""
-    cells = (cell for lines in _parsings(text) for _, row in lines[:9] for cell in row)
+    cells = (cell for lines in _parsings(text, 9) for _, row in lines for cell in row)
     names = {"", *map(data.plain_words, cells)}
     return {column: name for column, name in given.items() if data.plain_words(name) in names}
 

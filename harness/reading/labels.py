@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, repeat
 from typing import Any
 from unicodedata import normalize
 
@@ -32,8 +31,8 @@ def recoded(value: str, args: Settings, is_folder: bool = False) -> str:
     return next((new for new in found if is_folder or not data.parse_split(new)), value)
 
 
-def recode_flag(values: Iterable[Any], grades: Iterable[Any] = ()) -> str:
-    pairs = zip(values, chain(grades, repeat("GRADE")), strict=False)
+def recode_flag(values: Iterable[Any], grades: Iterable[Any]) -> str:
+    pairs = zip(values, grades, strict=False)
     return "--recode " + terminal.quoted(*(f"{str(old)[:80]}={new}" for old, new in pairs))
 
 

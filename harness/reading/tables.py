@@ -64,9 +64,11 @@ class Reading:
 
     def given(self, table: Path) -> Columns:
         """Those of --columns that a table has. One that no table has is demanded, as a typo."""
-        found = {pair for other in self.args.tables for pair in self._found_in(other).items()}
+        every = dict.fromkeys([*self.args.tables, table])  # one file may serve several flags
+        by_table = {other: self._found_in(other) for other in every}
+        found = {pair for columns in by_table.values() for pair in columns.items()}
         wanted = self._relevant(self.args.columns or {}, table)
-        return self._found_in(table) | dict(pair for pair in wanted.items() if pair not in found)
+        return by_table[table] | dict(pair for pair in wanted.items() if pair not in found)
 
     def _found_in(self, table: Path) -> Columns:
         if not (self.args.columns and is_table(table)):
