@@ -92,6 +92,10 @@ def listed(header, cells, name="t.csv"):
     inputs.sheet(header, [cells(i, row) for i, row in enumerate(rows("set.csv"))], name)
 
 
+def two_folds():
+    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
+
+
 def untrained():
     """A grader to which all frames are new."""
     checkpoint("model.pt", classes=[0, 1, 2])

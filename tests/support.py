@@ -27,7 +27,7 @@ import models  # noqa: E402
 import train  # noqa: E402
 from harness.networks import backbones  # noqa: E402
 from harness.reading import folders, tables  # noqa: E402
-from harness.runs import run_folder  # noqa: E402
+from harness.runs import run_folder, source  # noqa: E402
 from harness.runs.run import Run  # noqa: E402
 from harness.settings import Settings  # noqa: E402
 
@@ -267,6 +267,13 @@ def interrupted(flags, monkeypatch, capsys, epoch=2, main=train.main):
     with monkeypatch.context() as patch:
         patch.setattr(train, "train_epoch", until_interrupted)
         assert "--resume" in refusal(flags, capsys, main)
+
+
+def edit_code(monkeypatch):
+    now = source.current()
+    monkeypatch.setattr(
+        source, "current", lambda: now | {"digests": now["digests"] | {"cloe.py": "x"}}
+    )
 
 
 def read_json(path):

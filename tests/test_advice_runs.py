@@ -17,11 +17,12 @@ from advice import (
     follow,
     for_each,
     frames,
-    listed,
     run,
     running,
     scored,
     setting,
+    two_folds,
+    untrained,
 )
 from PIL import Image
 from support import (
@@ -31,6 +32,7 @@ from support import (
     TINY,
     checkpoint,
     contents,
+    edit_code,
     graded,
     interrupted,
     notes,
@@ -41,7 +43,6 @@ from support import (
 )
 
 from harness import files
-from harness.runs import source
 
 PREDICT = "--stage predict --checkpoint run --data set"
 BY_FOLDS = "--stage predict --checkpoint cv --data set"
@@ -67,7 +68,7 @@ def delete_fold():
 
 
 def one_fold_missing():
-    shutil.rmtree("cv/fold-1")
+    delete_fold()
     os.remove("cv/metrics.json")
 
 
@@ -76,13 +77,13 @@ def one_fold_damaged():
 
 
 def folds_in_the_usual_folder():
-    shutil.rmtree("cv/fold-1")
+    delete_fold()
     os.renames("cv", USUAL)
 
 
 def a_foreign_fold():
     run(f"{FOLDS} --seed 1 --out other")
-    shutil.rmtree("cv/fold-1")
+    delete_fold()
     shutil.copytree("other/fold-1", "cv/fold-1")
 
 
@@ -221,7 +222,7 @@ test_resuming = for_each(
 
 @pytest.mark.parametrize("folds", ["2", "folds.csv"])
 def test_a_damaged_fold_is_trained_again_and_the_other_is_kept(folds, tiny, capsys):
-    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
+    two_folds()
     run(line := f"{QUICK} --folds {folds} --out cv")
     pooled, kept = rows("cv/predictions.csv"), Path("cv/fold-0/model.pt").stat().st_mtime_ns
     os.remove("cv/fold-1/metrics.json")
@@ -231,7 +232,7 @@ def test_a_damaged_fold_is_trained_again_and_the_other_is_kept(folds, tiny, caps
 
 
 def test_one_fold_of_a_table_never_replaces_a_whole_cross_validation(tiny, capsys):
-    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
+    two_folds()
     run(line := f"{QUICK} --folds folds.csv --out cv")
     before = contents("cv")
     follow(capsys, f"{line} --fold 1 --overwrite", "made with --folds folds.csv", "+ --out out")
@@ -280,9 +281,7 @@ def test_changed_code(folds, flags, tiny, monkeypatch, capsys):
         run(f"{ORDINARY} {folds} --fold 0")
     else:
         interrupted(f"{ORDINARY} --out out", monkeypatch, capsys)
-    now = source.current()
-    edited = now | {"digests": now["digests"] | {"cloe.py": "x"}}
-    monkeypatch.setattr(source, "current", lambda: edited)
+    edit_code(monkeypatch)
     follow(capsys, f"{ORDINARY} {folds} --resume", flags.split()[0], f"+ {flags}")
     is_mixed = flags == "--allow-new-code"
     assert ("two versions" in notes("out" if is_mixed else "other")) == is_mixed
@@ -393,7 +392,7 @@ test_patients_that_may_not_be_new = for_each(
 
 
 def blank_frames():
-    checkpoint("model.pt", classes=[0, 1, 2])
+    untrained()
     for i in range(3):
         inputs.still(f"new/{i}/black.png", Image.new("RGB", (48, 48)))
 
@@ -401,7 +400,7 @@ def blank_frames():
 def a_readers_grades():
     a_page()
     write_lines("grades.csv", "path,label", *(f"{row['id']},1" for row in rows("page/key.csv")))
-    checkpoint("model.pt", classes=[0, 1, 2])
+    untrained()
 
 
 def moved_frames():

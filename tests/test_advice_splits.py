@@ -6,7 +6,19 @@ import shutil
 from pathlib import Path
 
 import inputs
-from advice import PASTE, case, distinct, edit, equal, for_each, frames, listed, run, scored
+from advice import (
+    PASTE,
+    case,
+    distinct,
+    edit,
+    equal,
+    for_each,
+    frames,
+    listed,
+    run,
+    scored,
+    two_folds,
+)
 from support import QUICK, TINY, picture, rows, write_lines
 
 TABLE = f"{TINY} --data t.csv"
@@ -120,29 +132,25 @@ test_patients = for_each(
 # Folds
 
 
-def folds():
-    listed("path,fold", lambda i, row: [row["path"], i % 2], "folds.csv")
-
-
 def partial_folds():
-    folds()
+    two_folds()
     write_lines("part.csv", *Path("folds.csv").read_text().splitlines()[:-1])
 
 
 def spare_fold():
-    folds()
+    two_folds()
     write_lines("folds.csv", Path("folds.csv").read_text(), "other.png,2")
 
 
 def twins():
-    folds()
+    two_folds()
     shutil.copy("set/0/patient_000.png", "set/0/patient_001.png")
 
 
 def namesakes():
     picture("set/1/patient_000.png")
     write_lines("set.csv", Path("set.csv").read_text(), "set/1/patient_000.png,1,0.5")
-    folds()
+    two_folds()
     names = [[Path(row["path"]).name, row["fold"]] for row in rows("folds.csv")[:-1]]
     inputs.sheet("path,fold", names, "names.csv")
 
@@ -169,12 +177,18 @@ VALIDATED = equal(
 )
 
 test_folds = for_each(
-    case(f"{QUICK} --fold 1", "needs --folds", "+ --folds folds.csv", given=folds, then=scored(30)),
+    case(
+        f"{QUICK} --fold 1",
+        "needs --folds",
+        "+ --folds folds.csv",
+        given=two_folds,
+        then=scored(30),
+    ),
     case(
         f"{QUICK} --fold 2 --folds folds.csv",
         "leave out --fold",
         "- --fold 2",
-        given=folds,
+        given=two_folds,
         then=scored(60),
     ),
     case(f"{QUICK} --folds 1", "2 to 1000", "+ --folds 2", then=scored(60)),

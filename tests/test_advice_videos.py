@@ -49,8 +49,7 @@ def visits_of_one_kind():
 
 def images_of_visits():
     tiny_weights()
-    inputs.sheet("path,label,visit", inputs.pairs())
-    edit("t.csv", "visit", "exam")()
+    inputs.sheet("path,label,exam", inputs.pairs())
 
 
 REPORTS = "--stage mes --data t.csv --freeze --weights start.pth --image-size 32 --epochs 2"

@@ -13,6 +13,7 @@ from support import (
     checkpoint,
     cli,
     contents,
+    edit_code,
     interrupted,
     notes,
     picture,
@@ -94,13 +95,6 @@ def test_only_the_code_counts_in_a_digest():
     plain = source.digest("def f(x):\n    return x + 1")
     assert source.digest(""""Module."\ndef f(x):\n    "Adds."\n    return x+1  # one""") == plain
     assert source.digest("def f(x):\n    return x + 2") != plain
-
-
-def edit_code(monkeypatch):
-    now = source.current()
-    monkeypatch.setattr(
-        source, "current", lambda: now | {"digests": now["digests"] | {"cloe.py": "x"}}
-    )
 
 
 def test_a_study_never_mixes_versions_of_the_code(tiny, monkeypatch, capsys):
